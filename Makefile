@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+BIN := $(VENV)/bin
+ARGS ?= -n 2 --dist worksteal
+
+.PHONY: demo test lint peers
+
+demo: $(VENV)/.core
+	$(BIN)/canter train ppo CartPole-v1
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The libraries that benchmarks/ measures beside canter. TorchRL's extension needs this torch.
+peers:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet torch==2.14.1 -r benchmarks/peers.txt -e ".[mujoco]"
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/pip install --quiet torch==2.13.0 -e ".[dev]"
+	touch $@

@@ -1,0 +1,37 @@
+"""Errors that the command line reports in one line, and helpers for wording them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UsageError(ValueError):
+    """A mistake in what the user asked for."""
+
+
+class NonFiniteError(FloatingPointError):
+    """An env, a policy or a loss produced NaN or infinity."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed."""
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest valid one."""
+    lowered = {choice.lower(): choice for choice in choices}
+    match = difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0)
+    return f'; the nearest is "{lowered[match[0]]}"' if match else ""
+
+
+def install_hint(extra: str) -> str:
+    return f"""run `pip install ".[{extra}]"` in canter's checkout"""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(f"{error.name} is not installed; {install_hint(extra)}") from error

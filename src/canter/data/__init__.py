@@ -1,0 +1,1 @@
+"""How experience is described and kept."""
