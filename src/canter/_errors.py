@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """A mistake in what the user asked for."""
 
 
+class SpecError(UsageError):
+    """A value does not fit the spec that was declared for it."""
+
+
 class NonFiniteError(FloatingPointError):
     """An env, a policy or a loss produced NaN or infinity."""
 

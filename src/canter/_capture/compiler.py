@@ -1,0 +1,128 @@
+"""Compiles a traced graph to a shared library, which is cached on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter._capture.trace import Trace
+from canter._storage.atomic import atomic_write
+
+Runner = Callable[[list[Tensor]], list[Tensor]]
+
+_OPTIONS = {
+    # Random operations that stay in the graph use torch's generators, not Inductor's own stream.
+    "fallback_random": True,
+    "compile_threads": 1,  # no pool of helper processes
+}
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("CANTER_CACHE_DIR") or Path(home) / "canter")
+
+
+def compile_trace(trace: Trace) -> Runner:
+    """A function from the graph's inputs to its outputs. It changes written inputs in place."""
+    device = next((x.device for x in trace.inputs if x.device.type != "cpu"), torch.device("cpu"))
+    cached = cache_folder() / f"{_digest(trace, device)}.so"
+    runner = None
+    if cached.exists():
+        with contextlib.suppress(RuntimeError):  # a damaged file is built again
+            runner = _load(cached, device)
+    if runner is None:
+        built = _build(trace)
+        runner = _load(built, device)
+        _rehearse(runner, trace.inputs, device)
+        # Operations that run through the dispatcher are listed in a file beside the library.
+        with contextlib.suppress(OSError):
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            for suffix in (".json", ".so"):
+                if built.with_suffix(suffix).exists():
+                    with atomic_write(cached.with_suffix(suffix)) as file:
+                        file.write(built.with_suffix(suffix).read_bytes())
+    return _as_cuda_graph(runner, trace, device) if device.type == "cuda" else runner
+
+
+def _build(trace: Trace) -> Path:
+    import torch._inductor
+
+    with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        examples = tuple(_copy(x) for x in trace.inputs)
+        return Path(
+            str(torch._inductor.aot_compile(trace.module, examples, options=dict(_OPTIONS)))
+        )
+
+
+def _load(library: Path, device: torch.device) -> Runner:
+    aoti: Any = torch._C._aoti
+    if device.type == "cpu":
+        return aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+    return aoti.AOTIModelContainerRunnerCuda(str(library), 1, str(device)).run
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, which compiled code takes for granted."""
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    flat = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
+    return flat.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _rehearse(runner: Runner, inputs: Sequence[Tensor], device: torch.device) -> None:
+    """Run once on copies, so that a library that fails does so before it touches anything."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        runner([_copy(x) for x in inputs])
+
+
+def _as_cuda_graph(runner: Runner, trace: Trace, device: torch.device) -> Runner:
+    """Replay the library's kernels as one CUDA graph, over inputs at fixed addresses."""
+    changing = [*trace.arguments, *(place for place, _ in trace.draws if place is not None)]
+    static = list(trace.inputs)
+    _rehearse(runner, static, device)
+    if any(x.device != device for x in static):
+        return runner
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph):
+            outputs = runner(static)
+    except RuntimeError:
+        return runner
+
+    def replay(inputs: list[Tensor]) -> list[Tensor]:
+        for place in changing:
+            static[place].copy_(inputs[place])
+        graph.replay()
+        return [x.clone() for x in outputs]
+
+    return replay
+
+
+def _digest(trace: Trace, device: torch.device) -> str:
+    """Everything that the compiled code depends on. The tensors' values are not among it."""
+    layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in trace.inputs]
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    settings = (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_float32_matmul_precision(),
+    )
+    parts = (trace.module.code, layouts, settings, _OPTIONS, torch.__version__, _processor(), gpu)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+@functools.cache
+def _processor() -> str:
+    """The code is built for this very CPU, and a home folder may be shared among several."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return platform.platform()

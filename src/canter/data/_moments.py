@@ -1,0 +1,54 @@
+"""Running statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter._keys import align
+from canter.data.specs.base import Device, Shape, as_size
+
+
+class RunningMoments(nn.Module):
+    """Mean and variance in float64, merged a batch at a time (Chan, Golub and LeVeque, 1979).
+
+    Each update first multiplies the weight of everything before it by `decay`.
+    """
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, shape: Shape = (), decay: float = 1.0, device: Device = None) -> None:
+        super().__init__()
+        self.decay = decay
+        options: dict[str, Any] = {"dtype": torch.float64, "device": device}
+        self.register_buffer("count", torch.zeros((), **options))
+        self.register_buffer("mean", torch.zeros(as_size(shape), **options))
+        self.register_buffer("var", torch.ones(as_size(shape), **options))
+
+    @torch.no_grad()
+    def update(self, values: Tensor, rows: Tensor | None = None) -> None:
+        """Add the chosen rows. One that is not finite is left out: it would spoil them for good."""
+        flat = values.reshape(-1, self.mean.numel()).double()
+        use = flat.isfinite().all(-1, keepdim=True)
+        if rows is not None:
+            lead = values.reshape(*values.shape[: values.ndim - self.mean.ndim], -1)[..., 0]
+            use = use & align(rows, lead).expand_as(lead).reshape(-1, 1)
+        added = use.sum()
+        mean = flat.where(use, 0).sum(0) / added.clamp(min=1)
+        var = (flat - mean).where(use, 0).square().sum(0) / added.clamp(min=1)
+        count = torch.where(added > 0, self.count * self.decay + added, self.count)
+        share = added / count.clamp(min=1e-300)
+        delta = mean.view_as(self.mean) - self.mean
+        self.var.lerp_(var.view_as(self.var), share).add_(share * (1 - share) * delta.square())
+        self.mean.add_(share * delta)
+        self.count.copy_(count)
+
+    def std(self, eps: float) -> Tensor:
+        """The standard deviation, from a variance of at least `eps`."""
+        return self.var.clamp(min=eps).sqrt()
+
+    def normalize(self, values: Tensor, eps: float) -> Tensor:
+        dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
+        return ((values - self.mean) / self.std(eps)).to(dtype)

@@ -1,0 +1,224 @@
+"""Specs for choices among a few options."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from canter.data.specs.base import Device, Shape, TensorSpec, as_size
+
+
+class Choice(TensorSpec):
+    """One of `n` options, of which `mask` may rule some out."""
+
+    _per_element = ("mask",)
+    _fields = ("n",)
+
+    def __init__(
+        self, n: int, shape: Shape | None, device: Device, dtype: torch.dtype, mask: Tensor | None
+    ) -> None:
+        if int(n) < 1:
+            raise ValueError(f"n must be at least 1, got {n}")
+        super().__init__(shape, device, dtype)
+        self.n = int(n)
+        self.update_mask(mask)
+
+    @property
+    def space(self) -> Self:
+        """The spec itself, for scripts that read `spec.space.n`."""
+        return self
+
+    @property
+    def _choices_shape(self) -> torch.Size:
+        return self.shape[: self.ndim - self._event_dims]
+
+    def update_mask(self, mask: Tensor | None) -> None:
+        """Allow only the options where `mask`, with `n` as its last size, is true."""
+        self.mask = None if mask is None else self._fit(mask)
+
+    def _fit(self, mask: Tensor) -> Tensor:
+        shape = self._choices_shape
+        if mask.shape[-1:] != (self.n,):
+            raise ValueError(f"a mask for {self} must end in {self.n}, not {list(mask.shape)}")
+        if shape[-1:] == (1,) and mask.shape[:-1] == shape[:-1]:
+            mask = mask.unsqueeze(-2)
+        return mask.bool().expand(*shape, self.n)
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        return self._rand(as_size(shape), self.mask)
+
+    def _rand(self, shape: torch.Size, mask: Tensor | None) -> Tensor:
+        size = shape + self._choices_shape
+        if mask is None:
+            return self._from_index(torch.randint(self.n, size, device=self.device))
+        # A row with no legal option, as at the end of a game, gets option 0.
+        scores = torch.rand((*size, self.n), device=self.device).where(mask, -1)
+        return self._from_index(scores.argmax(-1))
+
+    def project(self, val: Tensor) -> Tensor:
+        index = self._to_index(val).clamp(0, self.n - 1)
+        if self.mask is not None:
+            distance = (torch.arange(self.n, device=val.device) - index.unsqueeze(-1)).abs()
+            index = distance.where(self.mask, self.n).argmin(-1)
+        return self._from_index(index)
+
+    def _holds(self, val: Tensor) -> Tensor:
+        return self.project(val) == val
+
+    def _from_index(self, index: Tensor) -> Tensor:
+        return index.to(self.dtype)
+
+    def _to_index(self, val: Tensor) -> Tensor:
+        return val.long()
+
+
+class Categorical(Choice):
+    """A whole number from 0 to `n - 1`.
+
+    >>> import torch
+    >>> from canter.data import Categorical
+    >>> Categorical(3, mask=torch.tensor([False, False, True])).rand()
+    tensor(2)
+    """
+
+    def __init__(
+        self,
+        n: int,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype = torch.int64,
+        mask: Tensor | None = None,
+    ) -> None:
+        super().__init__(n, shape, device, dtype, mask)
+
+
+class OneHot(Choice):
+    """One of `n` options, as a vector that has a single 1.
+
+    >>> from canter.data import OneHot
+    >>> OneHot(3).encode(1)
+    tensor([False,  True, False])
+    """
+
+    _event_dims = 1
+
+    def __init__(
+        self,
+        n: int,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype = torch.bool,
+        mask: Tensor | None = None,
+    ) -> None:
+        super().__init__(n, _ending_in(int(n), shape), device, dtype, mask)
+
+    def encode(self, val: Any) -> Tensor:
+        return self._from_index(torch.as_tensor(val, device=self.device).long())
+
+    def _from_index(self, index: Tensor) -> Tensor:
+        return one_hot(index, self.n).to(self.dtype)
+
+    def _to_index(self, val: Tensor) -> Tensor:
+        return val.float().argmax(-1)
+
+
+class Binary(TensorSpec):
+    """`n` independent switches, each 0 or 1.
+
+    >>> import torch
+    >>> from canter.data import Binary
+    >>> Binary(3).is_in(torch.tensor([1, 0, 1], dtype=torch.int8))
+    True
+    """
+
+    def __init__(
+        self,
+        n: int | None = None,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype = torch.int8,
+    ) -> None:
+        if n is None and shape is None:
+            raise ValueError("Binary needs n or a shape")
+        super().__init__(shape if n is None else _ending_in(n, shape), device, dtype)
+
+    @property
+    def n(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        return torch.randint(2, as_size(shape) + self.shape, device=self.device).to(self.dtype)
+
+    def project(self, val: Tensor) -> Tensor:
+        return (val > 0.5).to(self.dtype)
+
+    def _holds(self, val: Tensor) -> Tensor:
+        return (val == 0) | (val == 1)
+
+
+class MultiCategorical(TensorSpec):
+    """Several choices at once: entry `i` is a whole number from 0 to `nvec[i] - 1`.
+
+    >>> import torch
+    >>> from canter.data import MultiCategorical
+    >>> MultiCategorical([2, 5]).project(torch.tensor([4, 4]))
+    tensor([1, 4])
+    """
+
+    _per_element = _fields = ("nvec",)
+
+    def __init__(
+        self,
+        nvec: Sequence[int] | Tensor | Any,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype = torch.int64,
+    ) -> None:
+        counts = torch.atleast_1d(torch.as_tensor(nvec, dtype=torch.int64))
+        if (counts < 1).any():
+            raise ValueError(f"every entry of nvec must be at least 1, got {counts.tolist()}")
+        size = counts.shape if shape is None else _ending_in(counts.shape[-1], shape)
+        super().__init__(size, device, dtype)
+        self.nvec = counts.expand(self.shape).clone().to(self.device)
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        unit = torch.rand(as_size(shape) + self.shape, dtype=torch.float64, device=self.device)
+        return (unit * self.nvec).to(torch.int64).to(self.dtype)
+
+    def project(self, val: Tensor) -> Tensor:
+        return val.long().clamp(min=0).minimum(self.nvec - 1).to(self.dtype)
+
+    def _holds(self, val: Tensor) -> Tensor:
+        return self.project(val) == val
+
+
+class MultiOneHot(TensorSpec):
+    """Several choices at once, as one-hot vectors joined end to end."""
+
+    _event_dims = 1
+    _fields = ("nvec",)
+
+    def __init__(
+        self, nvec: Sequence[int], device: Device = None, dtype: torch.dtype = torch.bool
+    ) -> None:
+        self.nvec = [int(n) for n in nvec]
+        super().__init__(sum(self.nvec), device, dtype)
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        return self.project(torch.rand(as_size(shape) + self.shape, device=self.device))
+
+    def project(self, val: Tensor) -> Tensor:
+        parts = val.float().split(self.nvec, -1)
+        return torch.cat([one_hot(p.argmax(-1), p.shape[-1]) for p in parts], -1).to(self.dtype)
+
+    def _holds(self, val: Tensor) -> Tensor:
+        return self.project(val) == val
+
+
+def _ending_in(n: int, shape: Shape | None) -> torch.Size:
+    size = as_size(n if shape is None else shape)
+    if size[-1:] != (n,):
+        raise ValueError(f"the shape must end in {n}, got {list(size)}")
+    return size

@@ -1,0 +1,100 @@
+"""Specs for quantities: numbers with or without bounds."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from canter.data.specs.base import Device, Shape, TensorSpec, as_size
+
+
+class Unbounded(TensorSpec):
+    """Any number of its dtype.
+
+    >>> from canter.data import Unbounded
+    >>> Unbounded((3,)).zero()
+    tensor([0., 0., 0.])
+    """
+
+    def __init__(
+        self, shape: Shape = (1,), device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(shape, device, dtype or torch.get_default_dtype())
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        size = as_size(shape) + self.shape
+        if self.dtype.is_floating_point:
+            return torch.randn(size, dtype=self.dtype, device=self.device)
+        return torch.empty(size, dtype=self.dtype, device=self.device).random_()
+
+
+class Bounded(TensorSpec):
+    """Numbers from `low` to `high`, both included. A bound may be infinite.
+
+    >>> import torch
+    >>> from canter.data import Bounded
+    >>> spec = Bounded(-1, 1, (2,))
+    >>> spec.project(torch.tensor([0.5, 3.0]))
+    tensor([0.5000, 1.0000])
+    """
+
+    _per_element = _fields = ("low", "high")
+
+    def __init__(
+        self,
+        low: Any,
+        high: Any,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        dtype = dtype or torch.get_default_dtype()
+        low, high = (torch.as_tensor(x, dtype=dtype, device=device) for x in (low, high))
+        if shape is None and low.ndim == high.ndim == 0:
+            raise ValueError("Bounded needs a shape when both bounds are plain numbers")
+        if shape is None:
+            shape = (low + high).shape
+        super().__init__(shape, device, dtype)
+        try:
+            self.low: Tensor = low.expand(self.shape).clone()
+            self.high: Tensor = high.expand(self.shape).clone()
+        except RuntimeError:
+            raise ValueError(
+                f"bounds of shapes {list(low.shape)} and {list(high.shape)} "
+                f"do not fit the shape {list(self.shape)}"
+            ) from None
+        if not self.low.is_meta and not (self.low <= self.high).all():
+            raise ValueError(f"low must not be above high or NaN, got {low} and {high}")
+
+    @property
+    def space(self) -> Self:
+        """The spec itself, for scripts that read `spec.space.low`."""
+        return self
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        size = as_size(shape) + self.shape
+        low, high = self.low.double(), self.high.double()
+        unit = torch.rand(size, dtype=torch.float64, device=self.device)
+        if not self.dtype.is_floating_point:
+            # 2**63 - 1 has no float64, and rounding it up would overflow.
+            whole = (low + unit * (high - low + 1)).floor().clamp(max=2.0**63 - 1024)
+            return self.project(whole.to(self.dtype))
+        value = low * (1 - unit) + high * unit
+        below, above = low.isfinite(), high.isfinite()
+        if not (below & above).all():
+            normal = torch.special.ndtri(unit.clamp(min=1e-300))
+            open_ended = torch.where(above, high - normal.abs(), normal)
+            open_ended = torch.where(below, low + normal.abs(), open_ended)
+            value = torch.where(below & above, value, open_ended)
+        return self.project(value.to(self.dtype))
+
+    def project(self, val: Tensor) -> Tensor:
+        return val.clamp(self.low.to(val.device), self.high.to(val.device))
+
+    def to(self, dest: Device | torch.dtype) -> Self:
+        out = super().to(dest)
+        out.low, out.high = out.low.to(out.dtype), out.high.to(out.dtype)
+        return out
+
+    def _holds(self, val: Tensor) -> Tensor:
+        return (val >= self.low) & (val <= self.high)

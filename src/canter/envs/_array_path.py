@@ -1,0 +1,163 @@
+"""The fast path: stepping in place."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._capture import Capture
+from canter._keys import Leaves, Path
+from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
+from canter.envs._frame import Frame, Rows, read, to_entry, write
+from canter.envs._layout import any_row
+from canter.envs._path import STEP, BasePath
+
+if TYPE_CHECKING:
+    from canter.envs.base import EnvBase
+
+
+class ArrayPath(BasePath):
+    """The env writes into one frame, which is copied to a tape after each step."""
+
+    def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
+        super().__init__(env, capture)
+        self.frame = frame = Frame(self.layout)
+        self.stepper = env._bind(frame.now, frame.next)
+        self.seen = {path: frame.now[path] for path in self.layout.carried}
+        self.actions = [(path, frame.now[path]) for path in self.layout.actions]
+        self.ends = [frame.next[path] for path in self.layout.ends]
+        self.none_ended = bytes(sum(done.size for done in self.ends))
+        self.carry: Leaves = {}  # see `carry_over`
+        self.tape = np.empty((0, frame.size), np.uint8)
+        self.object_tape: list[dict[Path, np.ndarray]] = []
+        self.time = 0
+        self._act: Callable[[], Any]
+        if capture is not None:
+            self.tensors = {
+                p: torch.from_numpy(a) for p, a in frame.now.items() if a.dtype != object
+            }
+
+    def begin(self, steps: int, acting: Acting | None) -> None:
+        super().begin(steps, acting)
+        self.time, self.steps, self.object_tape = 0, steps, []
+        if acting is not None:
+            self._act = self._act_eagerly if self.capture is None else self._act_first
+        elif self.env._action_masks or self.frame.objects.keys() & self.layout.actions:
+            self._act = self._act_legally
+        else:
+            self._act = self._random(steps).__next__
+
+    def restart(self, given: TensorDictBase | None = None) -> None:
+        self.stepper.reset(None)
+        self.carry = {}
+
+    def reset(self, rows: np.ndarray) -> None:
+        self.stepper.reset(rows if rows.ndim else None)
+        if self.memory:
+            self._forget(self.carry, torch.from_numpy(rows))
+
+    def step(self, rows: Rows) -> Rows:
+        self._act()
+        frame = self.frame
+        if STEP in self.carry:
+            wanted = any_row([self.carry[STEP]], len(self.batch_size)).numpy()
+            rows = wanted if rows is None else np.asarray(wanted & rows)
+        if rows is None:
+            self.stepper.step(None)
+        else:
+            if rows.any():
+                self.stepper.step(rows if rows.ndim else None)
+            frame.hold(rows)
+        if self.time == len(self.tape):
+            # Grown as needed, because `max_steps` is often just a very large number.
+            room = min(self.steps, max(2 * self.time, 2**26 // frame.size, 1))
+            tape, self.tape = self.tape, np.empty((room, frame.size), np.uint8)
+            self.tape[: self.time] = tape
+        self.tape[self.time] = frame.block
+        self.time += 1
+        if frame.objects:
+            self.object_tape.append({path: a.copy() for path, a in frame.objects.items()})
+        frame.advance()
+        ends = self.ends
+        if (ends[0].tobytes() if len(ends) == 1 else b"".join(map(bytes, ends))) == self.none_ended:
+            return None
+        if len(ends) == 1 and ends[0].shape[len(self.batch_size) :] == (1,):
+            return ends[0][..., 0].copy()
+        return any_row([torch.from_numpy(done) for done in ends], len(self.batch_size)).numpy()
+
+    def take(self) -> Leaves:
+        arrays = self.frame.views(self.tape[: self.time])
+        for path in self.frame.objects:
+            arrays[path] = np.stack([row[path] for row in self.object_tape])
+        self.rows = self.rows[: self.time]
+        from_policy = self._stacked()
+        out = {
+            path: to_entry(np.moveaxis(array, 0, len(self.batch_size)).copy())
+            for path, array in arrays.items()
+            if path[0] == "next" or path not in from_policy
+        }
+        return from_policy | out
+
+    def root(self) -> Leaves:
+        return read(self.seen) | self.carry
+
+    def load(self, root: Leaves) -> None:
+        for path, array in self.seen.items():
+            write(array, root[path], path)
+        self.carry = {path: value for path, value in root.items() if path not in self.seen}
+
+    def _random(self, steps: int) -> Iterator[None]:
+        for chunk in action_chunks(self.env, torch.Size(), steps):
+            pairs = [(array, chunk[path].numpy()) for path, array in self.actions]
+            for t in range(len(pairs[0][1]) if pairs else steps):
+                for array, drawn in pairs:
+                    array[...] = drawn[t]
+                yield
+
+    def _act_legally(self) -> None:
+        masks = {path: to_entry(self.seen[path]) for path in self.env._action_masks.values()}
+        drawn = draw_actions(self.env, torch.Size(), masks)
+        for path, array in self.actions:
+            write(array, drawn[path], path)
+
+    def _act_eagerly(self) -> None:
+        assert self.acting is not None
+        written = self.acting(read(self.seen) | self.carry, self.batch_size)
+        for path, array in self.actions:
+            write(array, written[path], path)
+        self.memory = memory_of(written)
+        self._keep(written)
+
+    def _keep(self, written: Leaves) -> None:
+        self.rows.append(self.carry | written)
+        self.carry = carry_over(self.carry, written, self.frame.now)
+
+    def _act_first(self) -> None:
+        """The first step of an episode shows what is carried. Capture once that is known."""
+        assert self.capture is not None
+        if not self.carry and not self.rows:
+            return self._act_eagerly()
+        self.carried = paths = sorted(self.carry)
+        self.program = self.capture.program(
+            self._traced, [self.carry[path] for path in paths], tuple(paths)
+        )
+        self._act = self._act_eagerly if self.program is None else self._act_captured
+        if self.program is not None:
+            self.memory = memory_of(dict.fromkeys(self.program.keys, Tensor()))
+        return self._act()
+
+    def _traced(self, *carry: Tensor) -> Leaves:
+        assert self.acting is not None
+        root = {path: self.tensors[path].clone() for path in self.seen if path in self.tensors}
+        root.update((path, value.clone()) for path, value in zip(self.carried, carry, strict=True))
+        written = self.acting(root, self.batch_size)
+        for path, _ in self.actions:
+            self.tensors[path].copy_(written[path].reshape(self.tensors[path].shape))
+        return written
+
+    def _act_captured(self) -> None:
+        assert self.program is not None
+        self._keep(self.program([self.carry[path] for path in self.carried]))

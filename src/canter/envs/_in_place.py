@@ -1,0 +1,155 @@
+"""Envs that are written for the in-place protocol, and the bridge to it from any other env."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from canter._errors import SpecError, UsageError
+from canter._keys import Leaves, build, leaves, show
+from canter._storage.state import from_state, to_state
+from canter.envs._frame import (
+    Arrays,
+    Frame,
+    Rows,
+    Stepper,
+    check_whole,
+    has_numpy_dtype,
+    read,
+    write,
+)
+from canter.envs._layout import chosen
+from canter.envs._specs import ROLES
+from canter.envs.base import EnvBase, overrides
+
+STEPPING_METHODS = ("_step", "_reset", "step", "reset")
+
+
+class InPlaceEnv(EnvBase):
+    """An env that defines `_bind`. Its `_step` and `_reset` follow from that."""
+
+    @property
+    def _in_place(self) -> bool:
+        on_cpu = self.device is None or self.device.type == "cpu"
+        return on_cpu and not overrides(self, *STEPPING_METHODS)
+
+    @cached_property
+    def _own(self) -> tuple[Frame, Stepper]:
+        frame = Frame(self._layout)
+        return frame, self._bind(frame.now, frame.next)
+
+    def _specs_changed(self) -> None:
+        super()._specs_changed()
+        self.__dict__.pop("_own", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_own"}
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        frame, stepper = self._own
+        layout = self._layout
+        for path, spec in layout.actions.items():
+            write(frame.now[path], tensordict.get(path), path)
+            if spec.dtype is not None:
+                check_whole(tensordict.get(path), spec.dtype, path)
+        for path in layout.states:
+            if (value := tensordict.get(path, None)) is None:
+                raise SpecError(f"the step has no {show(path)}: start from what reset returns")
+            write(frame.now[path], value, path)
+        rows = self._rows(tensordict, "_step")
+        if rows is None or rows.any():
+            stepper.step(rows if self.batch_size else None)
+        return self._tensordict(read(frame.next))
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        if kwargs:
+            raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
+        frame, stepper = self._own
+        rows = self._rows(tensordict, "_reset")
+        if rows is None or rows.any():
+            stepper.reset(rows if self.batch_size else None)
+        return self._tensordict(read({path: frame.now[path] for path in self._layout.carried}))
+
+    def _rows(self, tensordict: TensorDictBase | None, name: str) -> Rows:
+        if self.is_closed:
+            raise UsageError("the env is closed")
+        rows = chosen(tensordict, name)
+        return None if rows is None else rows.numpy(force=True)
+
+    def _tensordict(self, entries: Leaves) -> TensorDictBase:
+        out = build(entries, self.batch_size, self._layout.groups)
+        return out if self.device is None else out.to(self.device)
+
+
+class Bridge(InPlaceEnv):
+    """Gives the in-place protocol to an env that has only `step` and `reset`.
+
+    The env gets back its own last output, whatever transforms further out make of it. Only
+    actions, and observations that its `state_spec` lists, come from the caller.
+    """
+
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(batch_size=env.batch_size)
+        self.env = env
+        for role in ROLES:
+            self._set_spec(role, env._spec(role).to("cpu"))
+        self.observation_spec = self.state_spec.clone().update(self.observation_spec)
+        self._action_masks = env._action_masks
+        self._root: Leaves = {}
+        layout = self._layout
+        for path, spec in (layout.carried | layout.actions | layout.rewards).items():
+            if not has_numpy_dtype(spec):
+                raise SpecError(f"a batched env cannot hold {show(path)}, of dtype {spec.dtype}")
+
+    def _bind(self, now: Arrays, next: Arrays) -> Stepper:
+        env, layout = self.env, self._layout
+        inputs = {path: now[path] for path in layout.actions | layout.states}
+
+        def given(entries: Leaves, name: str, rows: Rows) -> TensorDictBase:
+            if rows is not None:
+                entries = entries | {(name,): torch.tensor(rows).unsqueeze(-1)}
+            return build(entries, env.batch_size, layout.groups).to(env.device)
+
+        def step(rows: Rows) -> None:
+            root = self._root | read(inputs)
+            root |= leaves(env.step(given(root, "_step", rows)).get("next"))
+            for path, array in next.items():
+                write(array, root[path], path)
+            self._root = {p: root[p] for p in root.keys() - layout.actions - layout.rewards.keys()}
+
+        def reset(rows: Rows) -> None:
+            root = given(self._root, "_reset", rows) if rows is not None else None
+            self._root = leaves(env.reset(root))
+            for path in layout.carried:
+                if path not in self._root:
+                    raise SpecError(f"reset returned no {show(path)}, which state_spec lists")
+                fresh = now[path] if rows is None else now[path].copy()
+                write(fresh, self._root[path], path)
+                if rows is not None:
+                    now[path][rows] = fresh[rows]
+
+        return Stepper(step, reset)
+
+    def _set_seed(self, seed: int) -> None:
+        self.env.set_seed(seed)
+
+    def close(self) -> None:
+        self.env.close()
+        super().close()
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        return {"env": self.env.state_dict(), "root": to_state(self._root)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        self.env.load_state_dict(state["env"])
+        self._root = from_state(state["root"], self.batch_size)
+
+    @property
+    def _restored(self) -> bool:
+        return self.env._restored
+
+
+def in_place(env: EnvBase) -> EnvBase:
+    """`env` itself if it can step in place, and otherwise a bridge to it."""
+    return env if env._in_place else Bridge(env)

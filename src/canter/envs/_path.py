@@ -1,0 +1,73 @@
+"""How the stepping loop moves data. `ArrayPath` and `TensorDictPath` are the two ways."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._capture import Capture, Program
+from canter._keys import Leaves, Path, align
+from canter.envs._acting import Acting
+from canter.envs._frame import Rows
+
+if TYPE_CHECKING:
+    from canter.envs.base import EnvBase
+
+
+STEP = ("_step",)
+
+
+class BasePath:
+    """Holds the root of the coming step, and the steps taken since `begin`."""
+
+    def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
+        self.env, self.layout, self.capture = env, env._layout, capture
+        self.batch_size = env.batch_size
+        self.groups = dict(self.layout.step_groups)
+        self.acting: Acting | None = None
+        self.memory: list[Path] = []  # see `memory_of`
+        self.rows: list[Leaves] = []  # what each step recorded as tensors
+        self.program: Program | None = None
+
+    def begin(self, steps: int, acting: Acting | None) -> None:
+        """Prepare for at most `steps` steps, with random actions if `acting` is None."""
+        self.acting, self.rows, self.program = acting, [], None
+
+    def restart(self, given: TensorDictBase | None = None) -> None:
+        """Reset every env."""
+        raise NotImplementedError
+
+    def reset(self, rows: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def step(self, rows: Rows) -> Rows:
+        """Act, step and record. Returns the rows that have finished, or None if none has."""
+        raise NotImplementedError
+
+    def take(self) -> Leaves:
+        """The recorded steps, with time after the batch dimensions."""
+        raise NotImplementedError
+
+    def root(self) -> Leaves:
+        raise NotImplementedError
+
+    def load(self, root: Leaves) -> None:
+        raise NotImplementedError
+
+    def _forget(self, entries: Leaves, rows: Tensor) -> None:
+        for path in self.memory:
+            if (value := entries.get(path)) is not None:
+                entries[path] = value.masked_fill(align(rows.to(value.device), value), 0)
+
+    def _stacked(self) -> Leaves:
+        """`rows` joined in time. Steps from before an entry first appeared get zeros."""
+        out: Leaves = {}
+        for path, like in {p: v for row in self.rows for p, v in row.items()}.items():
+            values = [row.get(path) for row in self.rows]
+            if any(value is None for value in values):
+                blank = torch.zeros_like(like) if isinstance(like, Tensor) else like
+                values = [blank if value is None else value for value in values]
+            out[path] = torch.stack(values, len(self.batch_size))  # type: ignore[arg-type]
+        return out

@@ -1,0 +1,143 @@
+"""The general path: stepping through TensorDicts."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._capture import Capture
+from canter._keys import Leaves, build, groups, leaves
+from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
+from canter.envs._frame import Rows
+from canter.envs._layout import any_row
+from canter.envs._path import STEP, BasePath
+
+if TYPE_CHECKING:
+    from canter.envs.base import EnvBase
+
+
+class TensorDictPath(BasePath):
+    """Each step is a call of `env.step`. It serves every env, and is the reference."""
+
+    def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
+        super().__init__(env, capture)
+        self.now: Leaves = {}
+
+    def begin(self, steps: int, acting: Acting | None) -> None:
+        super().begin(steps, acting)
+        extra = self.batch_size[: len(self.batch_size) - len(self.env.batch_size)]
+        self.extra, self.drawn = extra, self._random(action_chunks(self.env, extra, steps))
+        self.tried_capture = self.capture is None or acting is None
+
+    def restart(self, given: TensorDictBase | None = None) -> None:
+        self.adopt(self.env.reset(given))
+
+    def adopt(self, root: TensorDictBase) -> None:
+        self.batch_size = root.batch_size
+        self.groups |= groups(root)
+        self.load({path: value for path, value in leaves(root).items() if path[0] != "next"})
+
+    def reset(self, rows: np.ndarray) -> None:
+        if not self._steps_in_graph:
+            self.now = self._reset(self.now, torch.as_tensor(rows, device=self.env.device))
+
+    def _reset(self, root: Leaves, rows: Tensor) -> Leaves:
+        root = leaves(self.env._reset_rows(self.tensordict(root), rows))
+        self._forget(root, rows)
+        return root
+
+    def step(self, rows: Rows) -> Rows:
+        if not self.tried_capture and self.rows:
+            self._prepare()
+        if self._steps_in_graph:
+            assert self.program is not None
+            out = self.program([self.now[path] for path in self.carried])
+            self.rows.append({p[1:]: value for p, value in out.items() if p[0] == "step"})
+            self.now = {p[1:]: value for p, value in out.items() if p[0] == "root"}
+            return None
+        step, self.now = self._transition(self.now, rows)
+        self.rows.append(step)
+        finished = self.layout.finished(self.now, len(self.batch_size)).numpy(force=True)
+        return finished if finished.any() else None
+
+    def _transition(self, root: Leaves, rows: Rows) -> tuple[Leaves, Leaves]:
+        root = {path: value for path, value in root.items() if path not in self.layout.actions}
+        written = self._written(root)
+        self.memory = memory_of(written)
+        step = root | written
+        given = step | {
+            path: step[path].reshape(self.extra + spec.shape)
+            for path, spec in self.layout.actions.items()
+            if spec.dtype is not None
+        }
+        if rows is not None:
+            active = torch.as_tensor(rows, device=self.env.device)
+            given[STEP] = active & any_row([step[STEP]], active.ndim) if STEP in step else active
+        stepped = self.env.step(self.tensordict(_copies(given)))
+        self.groups |= groups(stepped)
+        following = leaves(stepped.get("next"))
+        step.update((("next", *path), value) for path, value in following.items())
+        dropped = self.layout.actions.keys() | self.layout.rewards.keys()
+        return step, carry_over({}, step, dropped)
+
+    def _written(self, root: Leaves) -> Leaves:
+        if self.acting is None:
+            if self.env._action_masks:
+                return draw_actions(self.env, self.extra, root)
+            return next(self.drawn)
+        if self.program is not None and not self._steps_in_graph:
+            return self.program([root[path] for path in self.carried])
+        return self.acting(_copies(root), self.batch_size)
+
+    @property
+    def _steps_in_graph(self) -> bool:
+        return self.program is not None and self.env._traceable
+
+    def _prepare(self) -> None:
+        """Capture the policy, and with it the step and the reset if the env allows."""
+        assert self.capture is not None
+        self.tried_capture = True
+        self.carried = paths = sorted(p for p, v in self.now.items() if isinstance(v, Tensor))
+        self.program = self.capture.program(
+            self._traced, [self.now[path] for path in paths], tuple(paths)
+        )
+
+    def _traced(self, *values: Tensor) -> Leaves:
+        root = dict(zip(self.carried, values, strict=True))
+        if not self.env._traceable:
+            return self._written(root)
+        step, root = self._transition(root, None)
+        root = self._reset(root, self.layout.finished(root, len(self.batch_size)))
+        return {("step", *p): v for p, v in step.items()} | {
+            ("root", *p): v for p, v in root.items()
+        }
+
+    def _random(self, chunks: Iterator[Leaves]) -> Iterator[Leaves]:
+        for chunk in chunks:
+            for values in zip(*(value.unbind(0) for value in chunk.values()), strict=True):
+                yield dict(zip(chunk, values, strict=True))
+        while True:  # an env without actions
+            yield {}
+
+    def tensordict(self, entries: Leaves) -> TensorDictBase:
+        extra_dims = self.groups | (self.acting.groups if self.acting else {})
+        return build(entries, self.batch_size, extra_dims, self.env.device)
+
+    def take(self) -> Leaves:
+        return self._stacked()
+
+    def root(self) -> Leaves:
+        return dict(self.now)
+
+    def load(self, root: Leaves) -> None:
+        self.now = _copies(root)
+
+
+def _copies(entries: Leaves) -> Leaves:
+    """Users' code may change its inputs in place, and we keep those inputs."""
+    return {
+        p: value.clone() if isinstance(value, Tensor) else value for p, value in entries.items()
+    }

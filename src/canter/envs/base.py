@@ -1,0 +1,321 @@
+"""The class that every env derives from."""
+
+import numbers
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from canter._capture import is_tracing
+from canter._errors import SpecError
+from canter._keys import Leaves, Path, align, build, groups, leaves, show
+from canter.data.specs.base import Device, Shape
+from canter.envs._acting import draw_actions
+from canter.envs._frame import Arrays, Stepper
+from canter.envs._layout import any_row, chosen, select
+from canter.envs._mdp import step_mdp
+from canter.envs._rollout import rollout
+from canter.envs._specs import HasSpecs
+
+
+class EnvBase(HasSpecs):
+    """An environment that reads and writes TensorDicts.
+
+    A subclass sets its specs and defines `_reset`, `_step` and `_set_seed`. `_step` returns the
+    next observations, `"reward"`, and any of `"done"`, `"terminated"` and `"truncated"`: the
+    other flags are filled in. Define `state_dict` and `load_state_dict` too, if a saved collector
+    should continue in the middle of an episode.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.data import Categorical, Composite, Unbounded
+    >>> from canter.envs import EnvBase
+    >>> class Walk(EnvBase):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.observation_spec = Composite(position=Unbounded((1,)))
+    ...         self.action_spec = Categorical(2)
+    ...     def _reset(self, tensordict):
+    ...         return TensorDict(position=torch.zeros(1))
+    ...     def _step(self, tensordict):
+    ...         position = tensordict["position"] + 1 + tensordict["action"]
+    ...         return TensorDict(position=position, reward=-torch.ones(1), done=position >= 4)
+    ...     def _set_seed(self, seed):
+    ...         pass
+    >>> Walk().rollout(10, lambda td: td.set("action", torch.tensor(1)))["next", "position"]
+    tensor([[2.],
+            [4.]])
+    """
+
+    batch_locked = True  # False lets a stateless env take TensorDicts of any batch size
+    _traceable = False  # whether `step` and a masked `reset` can be captured with the policy
+    _unwatched = ("_latest", "_layout", "_specs")  # no captured step depends on changes to these
+
+    def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
+        super().__init__(device, batch_size)
+        self.is_closed = False
+        self._latest: Leaves = {}  # what each row last showed, for partial steps and resets
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        raise NotImplementedError(f"{type(self).__name__} must define _reset(self, tensordict)")
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        raise NotImplementedError(f"{type(self).__name__} must define _step(self, tensordict)")
+
+    def _set_seed(self, seed: int) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define _set_seed(self, seed)")
+
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        """Start new episodes, and return their first observations.
+
+        A boolean `"_reset"` entry, at the root or beside a nested `"done"`, picks the envs to
+        reset. The other rows keep their values.
+        """
+        if tensordict is None:
+            return self._remember(self._restart(None, **kwargs))
+        tensordict = self._batched(tensordict)
+        old = leaves(tensordict)
+        masks = {path[:-1]: old.pop(path) for path in list(old) if path[-1] == "_reset"}
+        if any(mask.dtype != torch.bool for mask in masks.values()):
+            raise SpecError('"_reset" must be a boolean tensor')
+        if masks and () not in masks:
+            tensordict.set("_reset", any_row(list(masks.values()), tensordict.ndim).unsqueeze(-1))
+        rows = chosen(tensordict, "_reset")
+        out = self._restart(tensordict, **kwargs)
+        new = {path: value for path, value in leaves(out).items() if path[-1] != "_reset"}
+        if rows is not None:
+            for path, value in new.items():
+                previous = old.get(path, self._latest.get(path))
+                if previous is not None:
+                    new[path] = select(rows, value, previous)
+        extra_dims = groups(tensordict) | groups(out)
+        return self._remember(build(old | new, out.batch_size, extra_dims, out.device))
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Take the action in `tensordict`, and write what came of it under `"next"`.
+
+        A boolean `"_step"` entry picks the envs to step. The others stay as they are, with
+        reward 0.
+        """
+        given = self._batched(tensordict)
+        if missing := [path for path in self._layout.actions if given.get(path, None) is None]:
+            raise SpecError(f"the step has no {show(missing[0])}: the policy must write it")
+        for path in self._layout.states:
+            if given.get(path, None) is None and path in self._latest:
+                given.set(path, self._latest[path])
+        out = self._advance(given.exclude("next"))
+        if (rows := chosen(given, "_step")) is not None:
+            for path, value in leaves(out).items():
+                if path in self._layout.rewards:
+                    out.set(path, value.where(align(rows, value), 0))
+                elif (previous := given.get(path, self._latest.get(path))) is not None:
+                    out.set(path, select(rows, value, previous))
+        self._remember(out)
+        if (from_policy := given.get("next", None)) is not None:
+            out = from_policy.update(out)
+        if tensordict.batch_size != given.batch_size:
+            tensordict.batch_size = given.batch_size
+        return tensordict.set("next", out)
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """Step, and return that step with the root of the following one, finished envs reset."""
+        tensordict = self.step(tensordict)
+        return tensordict, self.maybe_reset(self.step_mdp(tensordict))
+
+    def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        """`step_mdp` with this env's action and reward keys."""
+        return step_mdp(next_tensordict, action_keys=self._layout.not_carried, reward_keys=[])
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Reset the envs that are done in `tensordict`."""
+        rows = self._layout.finished(leaves(tensordict), tensordict.ndim)
+        return self._reset_rows(tensordict, rows) if rows.any() else tensordict
+
+    def _reset_rows(self, tensordict: TensorDictBase, rows: Tensor) -> TensorDictBase:
+        tensordict = tensordict.copy()
+        for path in self._layout.ends:
+            done = tensordict.get(path)
+            tensordict.set((*path[:-1], "_reset"), align(rows, done).expand_as(done))
+        return self.reset(tensordict)
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Write random actions, legal ones if the env has an `ActionMask`."""
+        if tensordict is None:
+            tensordict = TensorDict(batch_size=self.batch_size, device=self.device)
+        elif tensordict.ndim < len(self.batch_size):
+            tensordict.batch_size = self.batch_size
+        extra = tensordict.batch_size[: tensordict.ndim - len(self.batch_size)]
+        actions = draw_actions(self, extra, leaves(tensordict))
+        return tensordict.update(build(actions, tensordict.batch_size, self._layout.groups))
+
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return self.step(self.rand_action(tensordict))
+
+    def rollout(
+        self,
+        max_steps: int,
+        policy: Callable[..., Any] | None = None,
+        callback: Callable[[Any, TensorDictBase], Any] | None = None,
+        *,
+        auto_reset: bool = True,
+        auto_cast_to_device: bool = False,
+        break_when_any_done: bool | None = None,
+        break_when_all_done: bool | None = None,
+        return_contiguous: bool = False,
+        tensordict: TensorDictBase | None = None,
+        set_truncated: bool = False,
+    ) -> TensorDictBase:
+        """Run `policy`, or random actions, for up to `max_steps` steps. Time is the last dimension.
+
+        Args:
+            callback: called between steps as `callback(env, root_of_the_next_step)`.
+            auto_reset: reset first. If False, start from `tensordict`.
+            auto_cast_to_device: move the policy's inputs to the device of its parameters.
+            break_when_any_done: stop as soon as one env is done. This is the default. With both
+                `break_` flags False, finished envs are reset and the rollout goes on.
+            break_when_all_done: run until every env has finished once. The later rows of a
+                finished env repeat its last transition with reward 0, and
+                `("collector", "mask")` marks the real rows.
+            return_contiguous: has no effect, since the result is always contiguous.
+            tensordict: the input of the first reset, or the first root.
+            set_truncated: mark the last step as truncated and done.
+        """
+        if break_when_any_done and break_when_all_done:
+            raise TypeError("break_when_any_done and break_when_all_done cannot both be True")
+        any_done = not break_when_all_done if break_when_any_done is None else break_when_any_done
+        return rollout(
+            self,
+            max_steps,
+            policy,
+            callback,
+            until="all" if break_when_all_done else "any" if any_done else None,
+            auto_reset=auto_reset,
+            cast=auto_cast_to_device,
+            start=None if tensordict is None else self._batched(tensordict),
+            set_truncated=set_truncated,
+        )
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the env, and return a seed for another one (the same one with `static_seed`).
+
+        Random actions and sampling policies use torch's generator: see `torch.manual_seed`.
+        """
+        seed = checked_seed(seed)
+        self._set_seed(seed)
+        return seed if static_seed else derive_seed(seed, 2**32)
+
+    def fake_tensordict(self) -> TensorDict:
+        """Zeros with the keys, shapes and dtypes of one step."""
+        layout = self._layout
+        specs = layout.carried | layout.states | layout.actions
+        specs |= {("next", *p): spec for p, spec in (layout.carried | layout.rewards).items()}
+        zeros = {path: spec.zero() for path, spec in specs.items()}
+        return build(zeros, self.batch_size, layout.step_groups, self.device)
+
+    def append_transform(self, transform: Any) -> "EnvBase":
+        """This env with `transform` on top."""
+        from canter.envs.transforms import TransformedEnv
+
+        return TransformedEnv(self, transform)
+
+    def close(self) -> None:
+        """Release the simulator. Closing twice is harmless."""
+        self.is_closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"
+
+    def _advance(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`_step`, a user's checked against the specs. Rows that were not chosen mean nothing."""
+        out = self._step(tensordict)
+        if not overrides(self, "_step"):
+            return out
+        who = f"{type(self).__name__}._step"
+        return self._layout.conform(out, tensordict.batch_size, self.device, who, step=True)
+
+    def _restart(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """`_reset`, a user's checked against the specs. Rows that were not chosen mean nothing."""
+        out = self._reset(tensordict, **kwargs)
+        if not overrides(self, "_reset"):
+            return out
+        size = self.batch_size if self.batch_locked else out.batch_size
+        who = f"{type(self).__name__}._reset"
+        return self._layout.conform(out, size, self.device, who, step=False)
+
+    def _next_of(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A step, as a transform takes it."""
+        if overrides(self, "step"):
+            return self.step(tensordict).get("next")
+        return self._advance(tensordict)
+
+    def _first_of(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """A reset, as a transform takes it."""
+        return (self.reset if overrides(self, "reset") else self._restart)(tensordict, **kwargs)
+
+    def _batched(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A shallow copy that has the env's batch size."""
+        out = tensordict.copy()
+        if self.batch_locked and out.batch_size != self.batch_size:
+            if out.batch_size != self.batch_size[: out.ndim]:
+                raise SpecError(
+                    f"the TensorDict has batch size {list(out.batch_size)}, "
+                    f"but the env has {list(self.batch_size)}"
+                )
+            out.batch_size = self.batch_size
+        return out
+
+    def _remember(self, out: TensorDictBase) -> TensorDictBase:
+        self._remember_entries(leaves(out))
+        return out
+
+    def _remember_entries(self, entries: Leaves) -> None:
+        if self.batch_locked and not is_tracing():
+            self._latest.update(entries)
+            for action, mask in self._action_masks.items():
+                self._layout.actions[action].update_mask(entries[mask])
+
+    @property
+    def _in_place(self) -> bool:
+        """Whether `_bind` works, and does what `step` and `reset` do."""
+        return False
+
+    def _bind(self, now: Arrays, next: Arrays) -> Stepper:
+        raise NotImplementedError
+
+    @cached_property
+    def _action_masks(self) -> dict[Path, Path]:
+        """For each masked action, the observation that marks its legal values."""
+        return {}
+
+    @property
+    def _restored(self) -> bool:
+        """Whether the last `load_state_dict` put the simulator back in its saved episode."""
+        return type(self).load_state_dict is not EnvBase.load_state_dict
+
+
+def overrides(thing: object, *names: str) -> bool:
+    """Whether a class from outside canter defines any of these methods."""
+    return any(not getattr(type(thing), name).__module__.startswith("canter.") for name in names)
+
+
+def checked_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or int(seed) < 0:
+        raise ValueError(f"a seed is a whole number, 0 or more, not {seed!r}")
+    return int(seed)
+
+
+def derive_seed(seed: int, index: int) -> int:
+    """The seed of stream `index`. Neighbouring seeds share no stream, as `seed + index` would."""
+    return int(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(1)[0])

@@ -1,0 +1,247 @@
+"""The class that every transform derives from, and chains of transforms."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from canter._keys import Key, Path, as_keys
+from canter.data import Composite
+from canter.envs._frame import Arrays, Stepper
+from canter.envs.base import EnvBase
+
+Keys: TypeAlias = Key | Sequence[Key] | None
+
+
+class Transform(nn.Module):
+    """Changes what an env returns, and what it is given.
+
+    A subclass defines one of these:
+
+    - `_apply_transform(value)`, which maps each of `in_keys` to the matching `out_keys`;
+    - `_call(next_tensordict)`, which changes a step's result. It also changes a reset's, if that
+      holds all of `in_keys` and there is at least one;
+    - `_step(tensordict, next_tensordict)` and `_reset(tensordict, tensordict_reset)`, which also
+      see the input. On a batched env they must keep their own state still in the rows that the
+      input's `"_step"` or `"_reset"` entry leaves out.
+
+    `_inv_apply_transform(value)` maps `out_keys_inv`, as the policy writes them, to `in_keys_inv`,
+    as the env reads them. `transform_observation_spec` and its siblings say how the specs change.
+
+    >>> from canter.envs import GymEnv, Transform
+    >>> class Double(Transform):
+    ...     def _apply_transform(self, value):
+    ...         return 2 * value
+    >>> env = GymEnv("CartPole-v1").append_transform(Double(in_keys=["reward"]))
+    >>> env.rollout(1)["next", "reward"]
+    tensor([[2.]])
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+    ) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = paired(in_keys, out_keys)
+        self.in_keys_inv, self.out_keys_inv = paired(in_keys_inv, out_keys_inv)
+        self._parent: list[EnvBase] = []  # in a list, so that it is no submodule
+
+    @property
+    def parent(self) -> Any:
+        """The env with the transforms before this one, or None outside an env."""
+        return self._parent[0] if self._parent else None
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} has in_keys, but no _apply_transform")
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        raise NotImplementedError(
+            f"{type(self).__name__} has in_keys_inv, but no _inv_apply_transform"
+        )
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return _mapped(next_tensordict, self.in_keys, self.out_keys, self._apply_transform)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return _mapped(tensordict, self.out_keys_inv, self.in_keys_inv, self._inv_apply_transform)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._call(next_tensordict)
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        present = [tensordict_reset.get(key, None) is not None for key in self.in_keys]
+        by_value = type(self)._apply_transform is not Transform._apply_transform
+        if present and (all(present) or (by_value and type(self)._call is Transform._call)):
+            return self._call(tensordict_reset)
+        return tensordict_reset
+
+    def _set_seed(self, seed: int) -> None:
+        """Called by the env's `set_seed`."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Apply the transform to stored data, as a replay buffer or `postproc` does."""
+        return self._call(tensordict)
+
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._inv_call(tensordict.copy())
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return self._with_new_keys(observation_spec)
+
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        return self._with_new_keys(reward_spec)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return done_spec
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        for inner, outer in zip(self.in_keys_inv, self.out_keys_inv, strict=True):
+            if inner != outer and inner in action_spec:
+                action_spec[outer] = action_spec.pop(inner)
+        return action_spec
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        return state_spec
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        return self._each_role(output_spec, "observation", "reward", "done")
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        return self._each_role(input_spec, "action", "state")
+
+    def _each_role(self, bundle: Composite, *roles: str) -> Composite:
+        for role in roles:
+            name = f"full_{role}_spec"
+            bundle[name] = getattr(self, f"transform_{role}_spec")(bundle[name])
+        return bundle
+
+    def _with_new_keys(self, spec: Composite) -> Composite:
+        for source, target in zip(self.in_keys, self.out_keys, strict=False):
+            if source in spec and target not in spec:
+                spec[target] = spec[source].clone()
+        return spec
+
+    # What follows is for canter's own transforms.
+
+    _steps_in_place = False  # whether `_bind` is defined
+    _traceable = True  # whether a step and a masked reset never branch on data
+
+    def _attach(self) -> None:
+        """Called once `parent` is known, before the specs are asked for."""
+
+    def _masks(self, masks: dict[Path, Path]) -> dict[Path, Path]:
+        return masks
+
+    def _around_step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inner = self._inv_call(tensordict.copy())
+        return self._step(tensordict, self.parent._next_of(inner))
+
+    def _around_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        inner = None if tensordict is None else tensordict.copy()
+        # A reset has no action to invert, but it may have a state.
+        if inner is not None and any(inner.get(k, None) is not None for k in self.out_keys_inv):
+            inner = self._inv_call(inner)
+        out = self.parent._first_of(inner, **kwargs)
+        return self._reset(out.empty() if tensordict is None else tensordict, out)
+
+    def _bind(self, now: Arrays, next: Arrays) -> Stepper:
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        return f"in_keys={self.in_keys}, out_keys={self.out_keys}" if self.in_keys else ""
+
+
+def paired(in_keys: Keys, out_keys: Keys) -> tuple[list[Key], list[Key]]:
+    return as_keys(in_keys), as_keys(in_keys if out_keys is None else out_keys)
+
+
+def _mapped(
+    td: TensorDictBase, sources: list[Key], targets: list[Key], function: Callable[[Tensor], Tensor]
+) -> TensorDictBase:
+    for source, target in zip(sources, targets, strict=True):
+        if (value := td.get(source, None)) is not None:
+            td.set(target, function(value))
+    return td
+
+
+class _Function(Transform):
+    """A plain function of a TensorDict, applied to the results of steps and resets."""
+
+    def __init__(self, function: Callable[[TensorDictBase], TensorDictBase]) -> None:
+        super().__init__()
+        self.function = function
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self.function(next_tensordict)
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        return self._call(tensordict_reset)
+
+
+def as_transform(transform: Any) -> Transform:
+    if isinstance(transform, Transform):
+        return transform
+    if isinstance(transform, type) or not callable(transform):
+        raise TypeError(f"expected a Transform or a function of a TensorDict, got {transform!r}")
+    return _Function(transform)
+
+
+class Compose(Transform):
+    """Transforms applied in order, and inverted in the opposite order.
+
+    >>> from canter.envs import Compose, RewardSum, StepCounter
+    >>> len(Compose(StepCounter(), RewardSum()))
+    2
+    """
+
+    def __init__(self, *transforms: Any) -> None:
+        super().__init__()
+        if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
+            transforms = tuple(transforms[0])
+        self.transforms: Any = nn.ModuleList(map(as_transform, transforms))
+        self._on_change: Callable[[], None] | None = None  # set by the env that holds it
+
+    def append(self, transform: Any) -> "Compose":
+        return self.insert(len(self), transform)
+
+    def insert(self, index: int, transform: Any) -> "Compose":
+        if not -len(self) <= index <= len(self):
+            raise IndexError(f"cannot insert at {index} among {len(self)} transforms")
+        index += len(self) if index < 0 else 0
+        self.transforms.insert(index, as_transform(transform))
+        if self._on_change is not None:
+            try:
+                self._on_change()
+            except Exception:
+                del self.transforms[index]
+                self._on_change()
+                raise
+        return self
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in self:
+            tensordict = transform(tensordict)
+        return tensordict
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in reversed(self.transforms):
+            tensordict = transform._inv_call(tensordict)
+        return tensordict
+
+    def __getitem__(self, index: int | slice) -> Any:
+        found = self.transforms[index]
+        return Compose(*found) if isinstance(index, slice) else found
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self.transforms)
+
+    def __len__(self) -> int:
+        return len(self.transforms)

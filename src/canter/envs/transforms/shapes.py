@@ -1,0 +1,237 @@
+"""Transforms that reshape and join entries."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._errors import UsageError
+from canter._keys import Key, Leaves, align, as_keys, as_path, show
+from canter.data import Bounded, Composite, Unbounded
+from canter.data.specs import TensorSpec
+from canter.envs.transforms._rewrite import Rewrite, bounds, mapped_spec
+from canter.envs.transforms.base import Keys
+
+
+def _from_the_end(who: str, *dims: int) -> None:
+    if any(dim >= 0 for dim in dims):
+        raise ValueError(f"{who} counts dimensions from the end, so that any batch shape works")
+
+
+class FlattenObservation(Rewrite):
+    """Merges the dimensions from `first_dim` to `last_dim`, of `"pixels"` by default.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import FlattenObservation
+    >>> FlattenObservation(-3, -1)(TensorDict(pixels=torch.zeros(3, 4, 4)))["pixels"].shape
+    torch.Size([48])
+    """
+
+    def __init__(
+        self, first_dim: int, last_dim: int, in_keys: Keys = None, out_keys: Keys = None
+    ) -> None:
+        super().__init__(["pixels"] if in_keys is None else in_keys, out_keys)
+        _from_the_end("FlattenObservation", first_dim, last_dim)
+        self.first_dim, self.last_dim = first_dim, last_dim
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.flatten(self.first_dim, self.last_dim)
+
+
+class UnsqueezeTransform(Rewrite):
+    """Inserts a dimension of 1, and takes it out of `in_keys_inv` on their way in.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import UnsqueezeTransform
+    >>> UnsqueezeTransform(-2, in_keys=["x"])(TensorDict(x=torch.zeros(3)))["x"].shape
+    torch.Size([1, 3])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+    ) -> None:
+        if in_keys is None and in_keys_inv is None:
+            raise ValueError("UnsqueezeTransform needs in_keys or in_keys_inv")
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        _from_the_end("UnsqueezeTransform", dim)
+        self.dim = dim
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.unsqueeze(self.dim)
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        return state.squeeze(self.dim)
+
+    def _spec_of(self, spec: Any) -> TensorSpec:
+        return spec.unsqueeze(self.dim) if -self.dim > spec._event_dims else super()._spec_of(spec)
+
+    _outer_spec_of = _spec_of
+
+
+class CatTensors(Rewrite):
+    """Joins entries into one, in the order of their names unless `sort` is False.
+
+    Without `in_keys` it takes every observation that is not a mask or read back by the env.
+    `unsqueeze_if_oor` gives entries that lack dimension `dim` one of size 1.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import CatTensors
+    >>> CatTensors(["b", "a"], "x")(TensorDict(a=torch.zeros(1), b=torch.ones(2))).to_dict()
+    {'x': tensor([0., 1., 1.])}
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys = None,
+        out_key: Key = "observation_vector",
+        dim: int = -1,
+        *,
+        del_keys: bool = True,
+        unsqueeze_if_oor: bool = False,
+        sort: bool = True,
+    ) -> None:
+        super().__init__()
+        _from_the_end("CatTensors", dim)
+        self.dim, self.del_keys, self.unsqueeze_if_oor, self.sort = (
+            dim,
+            del_keys,
+            unsqueeze_if_oor,
+            sort,
+        )
+        self.out_keys, self._automatic = as_keys(out_key), in_keys is None
+        self._choose(as_keys(in_keys))
+
+    def _choose(self, keys: list[Key]) -> None:
+        self.in_keys = sorted(keys, key=as_path) if self.sort else keys
+        self._sources = [as_path(key) for key in self.in_keys]
+        self._removed = self._sources if self.del_keys else []
+
+    def _pair_keys(self) -> None:
+        self._pairs, self._pairs_inv = [], []
+
+    def _attach(self) -> None:
+        layout = self.parent._layout
+        if self._automatic:
+            kept = {*layout.states, *self.parent._action_masks.values()}
+            self._choose(as_keys([path for path in layout.observations if path not in kept]))
+        self._require(self.in_keys, layout.observations, "an observation")
+        super()._attach()
+
+    def _joined(self, parts: list[Tensor], batch_dims: int) -> Tensor:
+        if self.unsqueeze_if_oor:
+            parts = [x.unsqueeze(self.dim) if x.ndim - batch_dims < -self.dim else x for x in parts]
+        if any(x.ndim - batch_dims < -self.dim for x in parts):
+            raise UsageError(
+                f"one of {self.in_keys} has no dimension {self.dim} of its own: "
+                "give CatTensors unsqueeze_if_oor=True"
+            )
+        return torch.cat(parts, self.dim)
+
+    def _outputs(self, entries: Leaves, rows: Tensor | None, reset: bool) -> Leaves:
+        parts = [entries[path] for path in self._sources]
+        layout = self.parent._layout
+        own_dims = layout.observations[self._sources[0]].ndim - len(layout.batch_size)
+        return {as_path(self.out_keys[0]): self._joined(parts, parts[0].ndim - own_dims)}
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        joined = self._joined([tensordict[key] for key in self.in_keys], tensordict.ndim)
+        return self._rewritten(tensordict, {as_path(self.out_keys[0]): joined})
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        specs, ndim = [observation_spec[path] for path in self._sources], observation_spec.ndim
+        like = self._joined([spec.zero() for spec in specs], ndim)
+        limits = [limit for spec in specs if (limit := bounds(spec)) is not None]
+        out: TensorSpec = Unbounded(like.shape, observation_spec.device, like.dtype)
+        if len(limits) == len(specs):
+            low, high = (self._joined(list(side), ndim) for side in zip(*limits, strict=True))
+            out = Bounded(low, high, like.shape, observation_spec.device, like.dtype)
+        return super().transform_observation_spec(observation_spec).set(self.out_keys[0], out)
+
+
+class CatFrames(Rewrite):
+    """Joins the last `N` values of `"pixels"`, or of `in_keys`, along `dim`, oldest first.
+
+    An episode starts with copies of its first value, or with `padding_value` if `padding` is
+    "constant".
+
+    >>> from canter.envs import CatFrames, GymEnv
+    >>> env = GymEnv("CartPole-v1").append_transform(CatFrames(3, -1, in_keys=["observation"]))
+    >>> env.reset()["observation"].shape
+    torch.Size([12])
+    """
+
+    def __init__(
+        self,
+        N: int,
+        dim: int,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        padding: Literal["same", "constant"] = "same",
+        padding_value: float = 0,
+    ) -> None:
+        super().__init__(["pixels"] if in_keys is None else in_keys, out_keys)
+        _from_the_end("CatFrames", dim)
+        if N < 1 or padding not in ("same", "constant"):
+            raise ValueError('CatFrames needs N of at least 1, and padding "same" or "constant"')
+        self.N, self.dim, self.padding, self.padding_value = N, dim, padding, padding_value
+
+    def _attach(self) -> None:
+        layout = self.parent._layout
+        self._require(self.in_keys, layout.observations, "an observation")
+        super()._attach()
+        for index, (source, _) in enumerate(self._pairs):
+            spec = layout.observations[source]
+            if spec.ndim - len(layout.batch_size) < -self.dim:
+                raise UsageError(f"{show(source)} has no dimension {self.dim} to join frames along")
+            stack, name = self._repeated(spec.zero()), f"stack_{index}"
+            if name not in self._buffers or getattr(self, name).shape != stack.shape:
+                self.register_buffer(name, stack)
+
+    def _repeated(self, frame: Tensor) -> Tensor:
+        return torch.cat([frame] * self.N, self.dim)
+
+    def _outputs(self, entries: Leaves, rows: Tensor | None, reset: bool) -> Leaves:
+        out: Leaves = {}
+        for index, (source, target) in enumerate(self._pairs):
+            frame, stack = entries[source], getattr(self, f"stack_{index}")
+            size = frame.shape[self.dim]
+            if reset:
+                pad = (
+                    frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
+                )
+                older = [pad] * (self.N - 1)
+            else:
+                older = [stack.narrow(self.dim, size, size * (self.N - 1))]
+            new = torch.cat([*older, frame], self.dim)
+            out[target] = new if rows is None else torch.where(align(rows, new), new, stack)
+            stack.copy_(out[target].detach())
+        return out
+
+    def _spec_of(self, spec: Any) -> TensorSpec:
+        out = mapped_spec(spec, self._repeated)
+        if isinstance(out, Bounded) and self.padding == "constant":
+            pad = torch.full_like(out.low, self.padding_value)
+            out.low, out.high = out.low.minimum(pad), out.high.maximum(pad)
+        return out
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        raise UsageError("CatFrames works only inside a TransformedEnv")
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        """An env of another batch size, as for evaluation, keeps its own frames."""
+        own = {prefix + name: stack for name, stack in self.named_buffers()}
+        unfit = {
+            k: stack for k, stack in own.items() if k in state and state[k].shape != stack.shape
+        }
+        super()._load_from_state_dict({**state, **unfit}, prefix, *args)

@@ -1,0 +1,215 @@
+"""Transforms that change each number on its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._keys import as_key, leaves
+from canter.data.specs import TensorSpec
+from canter.envs._frame import Arrays, Rows, widen
+from canter.envs.transforms._rewrite import Rewrite, mapped_spec
+from canter.envs.transforms.base import Keys, paired
+
+
+class _OnRewards(Rewrite):
+    """Without `in_keys`, it applies to every reward of the env."""
+
+    def __init__(self, in_keys: Keys, out_keys: Keys, *inverse: Keys) -> None:
+        self._every_reward = in_keys is None and out_keys is None and not any(inverse)
+        default = [] if any(inverse) else ["reward"]
+        super().__init__(default if in_keys is None else in_keys, out_keys, *inverse)
+
+    def _attach(self) -> None:
+        if self._every_reward:
+            self.in_keys, self.out_keys = paired(self.parent.reward_keys, None)
+        super()._attach()
+
+
+class RewardScaling(_OnRewards):
+    """`reward * scale + loc`, or `(reward - loc) / scale` with `standard_normal`.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import RewardScaling
+    >>> RewardScaling(1, 10)(TensorDict(reward=torch.ones(1)))["reward"]
+    tensor([11.])
+    """
+
+    loc: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        loc: float | Tensor,
+        scale: float | Tensor,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        standard_normal: bool = False,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.standard_normal = standard_normal
+        self.register_buffer("loc", as_float(loc))
+        self.register_buffer("scale", as_float(scale))
+        if standard_normal and (self.scale == 0).any():
+            raise ValueError("RewardScaling cannot divide by a scale of 0")
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return affine(obs, self.loc, self.scale, divide=self.standard_normal)
+
+
+def as_float(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).clone()
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+
+
+def affine(value: Tensor, loc: Tensor, scale: Tensor, *, divide: bool) -> Tensor:
+    out = (value - loc) / scale if divide else value * scale + loc
+    return out.to(value.dtype) if value.is_floating_point() else out
+
+
+class ClipTransform(_OnRewards):
+    """Clamps entries to `[low, high]`. With `in_keys_inv` it clamps actions on their way in.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import ClipTransform
+    >>> ClipTransform(["x"], high=1)(TensorDict(x=torch.tensor([-5.0, 5.0])))["x"]
+    tensor([-5.,  1.])
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+        *,
+        low: float | Tensor | None = None,
+        high: float | Tensor | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        if low is None and high is None:
+            raise ValueError(f"{type(self).__name__} needs a lower bound, an upper one, or both")
+        self.low: Tensor | None
+        self.high: Tensor | None
+        self.register_buffer("low", None if low is None else torch.as_tensor(low))
+        self.register_buffer("high", None if high is None else torch.as_tensor(high))
+        if self.low is not None and self.high is not None and not (self.low <= self.high).all():
+            raise ValueError(f"the lower bound {low} is above the upper bound {high}")
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.clamp(self.low, self.high).to(obs.dtype)
+
+    _inv_apply_transform = _apply_transform  # type: ignore[assignment]
+
+    def _outer_spec_of(self, spec: Any) -> TensorSpec:
+        return self._spec_of(spec)
+
+
+class RewardClipping(ClipTransform):
+    """Clamps rewards to `[clamp_min, clamp_max]`.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import RewardClipping
+    >>> RewardClipping(-1, 1)(TensorDict(reward=torch.tensor([7.0])))["reward"]
+    tensor([1.])
+    """
+
+    def __init__(
+        self,
+        clamp_min: float | None = None,
+        clamp_max: float | None = None,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, low=clamp_min, high=clamp_max)
+
+
+class SignTransform(_OnRewards):
+    """Keeps only the sign of the rewards, or of other entries.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import SignTransform
+    >>> SignTransform()(TensorDict(reward=torch.tensor([-7.0])))["reward"]
+    tensor([-1.])
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.sign().where(obs == obs, obs)  # `sign` alone would turn NaN into 0
+
+    _inv_apply_transform = _apply_transform  # type: ignore[assignment]
+
+
+class DoubleToFloat(Rewrite):
+    """Casts float64 entries to float32, and inputs back. Without keys, it finds them all.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import DoubleToFloat
+    >>> DoubleToFloat()(TensorDict(x=torch.ones(1, dtype=torch.float64)))["x"].dtype
+    torch.float32
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self._automatic = in_keys is None and in_keys_inv is None
+
+    def _attach(self) -> None:
+        if self._automatic:
+            layout = self.parent._layout
+            outputs, inputs = (
+                [as_key(path) for path, spec in specs.items() if spec.dtype == torch.float64]
+                for specs in (layout.observations | layout.rewards, layout.actions | layout.states)
+            )
+            self.in_keys, self.out_keys = paired(outputs, None)
+            self.in_keys_inv, self.out_keys_inv = paired(inputs, None)
+        super()._attach()
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self._automatic:
+            return super().forward(tensordict)
+        found = leaves(tensordict).items()
+        doubles = {p: v.float() for p, v in found if getattr(v, "dtype", None) == torch.float64}
+        return self._rewritten(tensordict, doubles)
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.float()
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        return state.double()
+
+    def _outer_spec_of(self, spec: Any) -> TensorSpec:
+        return mapped_spec(spec, Tensor.float)
+
+    def _array_outputs(self, source: Arrays, target: Arrays, reset: bool) -> Callable[[Rows], None]:
+        pairs = [(source[a], target[b]) for a, b in self._pairs if a in source]
+
+        def write(rows: Rows) -> None:
+            for double, single in pairs:
+                if rows is None:
+                    single[...] = double
+                else:
+                    np.copyto(single, double, where=widen(rows, single))
+
+        return write

@@ -1,0 +1,200 @@
+"""Policies and critics: networks that read and write named entries."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequential
+from tensordict.nn.distributions import Delta
+
+from canter._keys import Key, as_key, as_keys
+from canter.data import Composite
+from canter.modules._sampling import Sampler
+
+
+class Actor(TensorDictModule):
+    """A deterministic policy, from `"observation"` to `"action"` by default.
+
+    With `safe`, actions are projected into `spec`.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from torch import nn
+    >>> from canter.modules import Actor
+    >>> Actor(nn.Linear(3, 2))(TensorDict(observation=torch.zeros(3)))["action"].shape
+    torch.Size([2])
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        in_keys: Key | Sequence[Key] | None = None,
+        out_keys: Key | Sequence[Key] | None = None,
+        *,
+        spec: Any = None,
+        safe: bool = False,
+    ) -> None:
+        super().__init__(module, as_keys(in_keys or "observation"), as_keys(out_keys or "action"))
+        self.spec, self.safe = _as_composite(spec, self.out_keys[0], safe), safe
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        out = super().forward(*args, **kwargs)
+        return out.update(self.spec.project(out)) if self.safe else out
+
+
+def _as_composite(spec: Any, key: Key, safe: bool) -> Any:
+    if safe and spec is None:
+        raise ValueError("safe=True needs a spec to project actions into")
+    return spec if spec is None or isinstance(spec, Composite) else Composite({key: spec})
+
+
+class ValueOperator(TensorDictModule):
+    """A critic. It writes `"state_value"`, or `"state_action_value"` if it reads `"action"`.
+
+    >>> from torch import nn
+    >>> from canter.modules import ValueOperator
+    >>> ValueOperator(nn.Linear(3, 1)).out_keys
+    ['state_value']
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        in_keys: Key | Sequence[Key] | None = None,
+        out_keys: Key | Sequence[Key] | None = None,
+    ) -> None:
+        reads = as_keys(in_keys or "observation")
+        default = "state_action_value" if "action" in reads else "state_value"
+        super().__init__(module, reads, as_keys(out_keys or default))
+
+
+class ProbabilisticActor(TensorDictSequential):
+    """A stochastic policy: `module` writes a distribution's parameters, and an action is drawn.
+
+    `in_keys` are those parameters, as a list or as a mapping from argument names to keys. The
+    exploration type decides between a random draw and the most typical action. Collectors draw
+    at random. With `return_log_prob` it writes `"action_log_prob"`, which PPO needs.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.modules import ProbabilisticActor
+    >>> net = TensorDictModule(nn.Linear(3, 2), ["observation"], ["logits"])
+    >>> choice = torch.distributions.Categorical
+    >>> actor = ProbabilisticActor(net, ["logits"], distribution_class=choice, return_log_prob=True)
+    >>> sorted(actor(TensorDict(observation=torch.zeros(3))).keys())
+    ['action', 'action_log_prob', 'logits', 'observation']
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        in_keys: Key | Sequence[Key] | Mapping[str, Key],
+        out_keys: Key | Sequence[Key] | None = None,
+        *,
+        spec: Any = None,
+        safe: bool = False,
+        distribution_class: Any = Delta,
+        distribution_kwargs: Mapping[str, Any] | None = None,
+        default_interaction_type: InteractionType = InteractionType.DETERMINISTIC,
+        return_log_prob: bool = False,
+        log_prob_key: Key | None = None,
+    ) -> None:
+        if not hasattr(module, "in_keys"):
+            raise TypeError(
+                "wrap the network in a TensorDictModule, to name its inputs and outputs"
+            )
+        actions = as_keys(out_keys or "action")
+        sampler = Sampler(
+            in_keys,
+            actions,
+            distribution_class,
+            distribution_kwargs or {},
+            default_interaction_type,
+            return_log_prob,
+            log_prob_key,
+        )
+        super().__init__(module, sampler)
+        self.spec, self.safe = _as_composite(spec, actions[0], safe), safe
+        self.dist_sample_keys, self.log_prob_keys = actions, sampler.log_prob_keys
+
+    def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if (
+            args
+            or kwargs
+            or not isinstance(tensordict, TensorDictBase)
+            or self._select_before_return
+        ):
+            given = () if tensordict is None else (tensordict,)
+            return super().forward(*given, *args, **kwargs)
+        network, sampler = self.module
+        out = sampler(network(tensordict))
+        return out.update(self.spec.project(out)) if self.safe else out
+
+    def get_dist(self, tensordict: TensorDictBase) -> Any:
+        """Run the network on `tensordict`, and return the distribution of actions."""
+        network, sampler = self.module
+        return sampler.get_dist(network(tensordict))
+
+
+class _Behind(TensorDictSequential):
+    """A stochastic policy that reads what a shared network wrote."""
+
+    def __init__(self, common: Any, policy: Any) -> None:
+        super().__init__(common, policy)
+        self.dist_sample_keys, self.log_prob_keys = policy.dist_sample_keys, policy.log_prob_keys
+
+    def get_dist(self, tensordict: TensorDictBase) -> Any:
+        common, policy = self.module
+        return policy.get_dist(common(tensordict))
+
+
+class ActorValueOperator(TensorDictSequential):
+    """A policy and a critic on one shared network.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.modules import Actor, ActorValueOperator, ValueOperator
+    >>> common = TensorDictModule(nn.Linear(3, 8), ["observation"], ["hidden"])
+    >>> both = ActorValueOperator(
+    ...     common, Actor(nn.Linear(8, 2), ["hidden"]), ValueOperator(nn.Linear(8, 1), ["hidden"])
+    ... )
+    >>> both.get_value_operator().out_keys
+    ['hidden', 'state_value']
+    """
+
+    def __init__(self, common_operator: Any, policy_operator: Any, value_operator: Any) -> None:
+        super().__init__(common_operator, policy_operator, value_operator)
+
+    def get_policy_operator(self) -> TensorDictSequential:
+        common, policy, _ = self.module
+        return (_Behind if hasattr(policy, "get_dist") else TensorDictSequential)(common, policy)
+
+    def get_value_operator(self) -> TensorDictSequential:
+        return TensorDictSequential(self.module[0], self.module[2])
+
+    def get_policy_head(self) -> Any:
+        return self.module[1]
+
+    def get_value_head(self) -> Any:
+        return self.module[2]
+
+
+class RandomPolicy:
+    """Writes random actions from a spec.
+
+    >>> from tensordict import TensorDict
+    >>> from canter.data import Bounded
+    >>> from canter.modules import RandomPolicy
+    >>> RandomPolicy(Bounded(-1, 1, (2,)))(TensorDict())["action"].shape
+    torch.Size([2])
+    """
+
+    def __init__(self, action_spec: Any, action_key: Key = "action") -> None:
+        self.action_spec, self.action_key = action_spec, as_key(action_key)
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if isinstance(self.action_spec, Composite):
+            return tensordict.update(self.action_spec.rand())
+        return tensordict.set(self.action_key, self.action_spec.rand())
