@@ -18,6 +18,12 @@ class NonFiniteError(FloatingPointError):
     """An env, a policy or a loss produced NaN or infinity."""
 
 
+class WorkerError(RuntimeError):
+    """A worker process raised an error, died or hung."""
+
+    original: Exception | None = None  # what it raised, if that can be pickled
+
+
 class MissingExtraError(ImportError):
     """An optional dependency is not installed."""
 

@@ -71,6 +71,7 @@ class Capture:
         self._states: dict[Hashable, int] = {}
         self._numbers: set[Hashable] = set()
         self._traces = 0
+        self.on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
 
     def program(
         self, function: Callable[..., dict[Any, Tensor]], arguments: Sequence[Any], key: Hashable
@@ -104,7 +105,11 @@ class Capture:
         key = (key, self._state, modes, *[(x.shape, x.dtype, x.device) for x in arguments])
         program = self._programs.get(key)
         if program is None or not program._still_fits():
-            program = self._programs[key] = self._compile(function, arguments, self._watch)
+            self.on_compiling(True)
+            try:
+                program = self._programs[key] = self._compile(function, arguments, self._watch)
+            finally:
+                self.on_compiling(False)
         return program
 
     def _compile(

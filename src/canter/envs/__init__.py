@@ -3,6 +3,7 @@
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
+from canter.envs.parallel import ParallelEnv
 from canter.envs.transforms import (
     ActionMask,
     CatFrames,
@@ -51,6 +52,7 @@ __all__ = [
     "InitTracker",
     "NoopResetEnv",
     "ObservationNorm",
+    "ParallelEnv",
     "RenameTransform",
     "Resize",
     "RewardClipping",

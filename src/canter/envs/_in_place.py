@@ -1,5 +1,7 @@
 """Envs that are written for the in-place protocol, and the bridge to it from any other env."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -86,7 +88,9 @@ class Bridge(InPlaceEnv):
     """Gives the in-place protocol to an env that has only `step` and `reset`.
 
     The env gets back its own last output, whatever transforms further out make of it. Only
-    actions, and observations that its `state_spec` lists, come from the caller.
+    actions, and observations that its `state_spec` lists, come from the caller. Once seeded, it
+    also has torch's global generator to itself, so that its data does not depend on which other
+    envs share its process.
     """
 
     def __init__(self, env: EnvBase) -> None:
@@ -97,6 +101,7 @@ class Bridge(InPlaceEnv):
         self.observation_spec = self.state_spec.clone().update(self.observation_spec)
         self._action_masks = env._action_masks
         self._root: Leaves = {}
+        self._random: torch.Tensor | None = None
         layout = self._layout
         for path, spec in (layout.carried | layout.actions | layout.rewards).items():
             if not has_numpy_dtype(spec):
@@ -113,14 +118,16 @@ class Bridge(InPlaceEnv):
 
         def step(rows: Rows) -> None:
             root = self._root | read(inputs)
-            root |= leaves(env.step(given(root, "_step", rows)).get("next"))
+            with self._own_generator():
+                root |= leaves(env.step(given(root, "_step", rows)).get("next"))
             for path, array in next.items():
                 write(array, root[path], path)
             self._root = {p: root[p] for p in root.keys() - layout.actions - layout.rewards.keys()}
 
         def reset(rows: Rows) -> None:
             root = given(self._root, "_reset", rows) if rows is not None else None
-            self._root = leaves(env.reset(root))
+            with self._own_generator():
+                self._root = leaves(env.reset(root))
             for path in layout.carried:
                 if path not in self._root:
                     raise SpecError(f"reset returned no {show(path)}, which state_spec lists")
@@ -132,18 +139,35 @@ class Bridge(InPlaceEnv):
         return Stepper(step, reset)
 
     def _set_seed(self, seed: int) -> None:
-        self.env.set_seed(seed)
+        self._random = torch.Generator().manual_seed(seed).get_state()
+        with self._own_generator():
+            self.env.set_seed(seed)
+
+    @contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        if self._random is None:
+            yield
+            return
+        outside = torch.get_rng_state()
+        torch.set_rng_state(self._random)
+        try:
+            yield
+        finally:
+            self._random.copy_(torch.get_rng_state())
+            torch.set_rng_state(outside)
 
     def close(self) -> None:
         self.env.close()
         super().close()
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        return {"env": self.env.state_dict(), "root": to_state(self._root)}
+        random = None if self._random is None else self._random.clone()
+        return {"env": self.env.state_dict(), "root": to_state(self._root), "random": random}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
         self.env.load_state_dict(state["env"])
         self._root = from_state(state["root"], self.batch_size)
+        self._random = None if state["random"] is None else state["random"].clone()
 
     @property
     def _restored(self) -> bool:

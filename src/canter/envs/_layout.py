@@ -14,6 +14,7 @@ from canter._keys import Leaves, Path, align, as_key, build, groups, leaves, sho
 from canter.data import Composite, NonTensor
 
 FLAGS = ("done", "terminated", "truncated")
+LOST = ("worker_lost",)  # true where a step never came back, because its process was replaced
 
 _strict: ContextVar[bool] = ContextVar("strict", default=False)
 

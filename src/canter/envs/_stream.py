@@ -11,10 +11,11 @@ from torch import Tensor
 from canter._capture import Capture
 from canter._errors import NonFiniteError
 from canter._keys import MASK, Leaves, Path, align, build, show
+from canter._storage.state import from_state, to_state
 from canter.envs._acting import Acting
 from canter.envs._array_path import ArrayPath
 from canter.envs._frame import Rows, check_whole
-from canter.envs._layout import any_row
+from canter.envs._layout import LOST, any_row
 from canter.envs._path import STEP, BasePath
 from canter.envs._tensordict_path import TensorDictPath
 
@@ -76,6 +77,8 @@ class Stream:
         self.ended = self._ended(data)
         if STEP in data:
             data[MASK] = any_row([data[STEP]], self.ended.ndim)
+        if ("next", *LOST) in data:
+            data[MASK] = data.get(MASK, True) & ~any_row([data["next", *LOST]], self.ended.ndim)
         if until == "all":
             self._pad(data)
         self._check(data)
@@ -97,6 +100,21 @@ class Stream:
         out = build(data, self.ended.shape, extra_dims, self.env.device)
         out.names = [*[None] * (out.ndim - 1), "time"]
         return out
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "root": to_state(self.path.root()),
+            "memory": [list(path) for path in self.path.memory],
+            "finished": None if self.finished is None else torch.tensor(self.finished),
+            "age": torch.tensor(self.age),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        root = from_state(state["root"], self.path.batch_size)
+        self.path.load({path: value.to(self.env.device) for path, value in root.items()})
+        self.path.memory = [tuple(path) for path in state["memory"]]
+        self.finished = None if state["finished"] is None else state["finished"].numpy().copy()
+        self.age = state["age"].numpy().copy()
 
     def _ended(self, data: Leaves) -> Tensor:
         return self.layout.finished(data, len(self.path.batch_size) + 1, ("next",))

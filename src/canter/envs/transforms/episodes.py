@@ -12,7 +12,9 @@ from canter.data import Bounded, Categorical, Composite, Unbounded
 from canter.data.specs import TensorSpec
 from canter.envs._frame import Arrays, Rows, Stepper
 from canter.envs._layout import any_row
+from canter.envs.base import EnvBase
 from canter.envs.transforms.base import Keys, Transform
+from canter.envs.transforms.env import TransformedEnv
 
 
 class _Tracker(Transform):
@@ -124,6 +126,14 @@ class StepCounter(_Tracker):
                     flag[count >= limit] = True
 
         return step
+
+
+def limited(env: EnvBase, max_steps: int) -> EnvBase:
+    """A view of `env` whose episodes are truncated, leaving any counter of its own alone."""
+    key = "step_count"
+    while any(path[-1] == key for path in env._layout.observations):
+        key = f"outer_{key}"
+    return TransformedEnv(env, StepCounter(max_steps, step_count_key=key))
 
 
 class RewardSum(_Tracker):

@@ -1,0 +1,83 @@
+"""A tree of tensors and plain values in one safetensors file."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from canter._errors import UsageError
+from canter._storage.atomic import atomic_write
+
+VERSION = 1
+
+
+def save_tree(tree: Any, target: Path, kind: str) -> None:
+    """Write dicts, lists and tuples of tensors and JSON values. `kind` says what they are."""
+    tensors: dict[str, Tensor] = {}
+    outline = json.dumps(_outline(tree, "", tensors))
+    header = {"format": kind, "version": str(VERSION), "tree": outline}
+    data = safetensors.torch.save(tensors, header | {"sha256": _checksum(outline, tensors)})
+    with atomic_write(target) as file:
+        file.write(data)
+
+
+def load_tree(source: Path, kind: str) -> Any:
+    try:
+        with safetensors.safe_open(source, "pt") as file:
+            header = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"{source} is damaged: {error}") from None
+    if header.get("format") != kind:
+        raise UsageError(f"{source} is not a {kind} file")
+    if header.get("version") != str(VERSION):
+        raise UsageError(f"{source} has format version {header.get('version')}: upgrade canter")
+    if header.get("sha256") != _checksum(header.get("tree", ""), tensors):
+        raise UsageError(f"{source} is damaged: its checksum does not match")
+    return _filled(json.loads(header["tree"]), tensors)
+
+
+def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """`node` as JSON, with its tensors moved into `tensors` under readable names."""
+
+    def child(key: Any, value: Any) -> Any:
+        return _outline(value, f"{name}/{key}" if name else str(key), tensors)
+
+    if isinstance(node, Tensor):
+        while name in tensors:
+            name += "'"
+        tensors[name] = node.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return {"tensor": name}
+    if isinstance(node, Mapping):
+        return {"dict": [[child(key, key), child(key, value)] for key, value in node.items()]}
+    if isinstance(node, list | tuple):
+        items = [child(index, value) for index, value in enumerate(node)]
+        return items if isinstance(node, list) else {"tuple": items}
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    raise TypeError(f'cannot save "{name}": a {type(node).__name__} is no tensor or plain value')
+
+
+def _filled(node: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(node, list):
+        return [_filled(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "tensor":
+        return tensors[content]
+    return (dict if kind == "dict" else tuple)(_filled(content, tensors))
+
+
+def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(outline.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,320 @@
+"""Starts workers, waits for their answers, and notices when one fails."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+
+from canter._errors import UsageError, WorkerError
+from canter._workers.channel import PING, Channel, wait_readable
+from canter._workers.memory import Shared
+from canter._workers.serve import LOADING
+
+DEFAULT_TIMEOUT = 300.0  # seconds
+MAX_WORKERS = 1024
+_PATIENT_TIMEOUT = 900.0  # the least that starting or compiling is given
+_LOOK_EVERY = 0.1
+_GRACE = 5.0  # for an idle worker to close its envs
+
+
+class Ticket:
+    """A call that has been sent. `error` is set if it failed, in whatever way."""
+
+    __slots__ = ("done", "error", "value", "worker")
+
+    def __init__(self, worker: "Worker") -> None:
+        self.worker, self.done = worker, False
+        self.value: Any = None
+        self.error: WorkerError | None = None
+
+
+class Worker:
+    def __init__(self, index: int, memories: Sequence[Shared], timeout: float) -> None:
+        self.index, self.timeout = index, timeout
+        self.log, self._pulse_memory = Shared(), Shared()
+        self._pulse = memoryview(self._pulse_memory.view(8)).cast("q")
+        self.open: dict[int | None, Ticket] = {}  # by number; a ping has None
+        self.started = False  # whether its object has been built
+        self.failure: WorkerError | None = None
+        self._numbers = itertools.count()
+        self._last_pulse, self._since = 0, time.monotonic()
+        ours, theirs = socket.socketpair()
+        ours.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(_PATIENT_TIMEOUT), 0)
+        )
+        lifeline, self._lifeline = os.pipe()
+        self.channel = Channel(ours)
+        shared = (self.log, self._pulse_memory, *memories)
+        descriptors = [theirs.fileno(), lifeline, *(memory.descriptor for memory in shared)]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(p or os.getcwd() for p in sys.path)
+        }
+        environment.setdefault("OMP_NUM_THREADS", "1")
+        try:
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    "import canter._workers.serve as s; s.main()",
+                    *map(str, descriptors),
+                ],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
+            )
+        finally:
+            theirs.close()
+            os.close(lifeline)
+
+    def submit(self, target: Any, *arguments: Any) -> Ticket:
+        """Call the method named `target` of the worker's object."""
+        try:
+            call = cloudpickle.dumps((target, arguments))
+        except Exception as error:
+            raise UsageError(
+                f"cannot send this to a worker process: {error}; create such things inside "
+                "the function that makes the env or the policy"
+            ) from error
+        number = next(self._numbers)
+        return self._send(number, self.channel.send, (number, call))
+
+    def ping(self) -> Ticket:
+        """Call the method `ping`, pickling nothing."""
+        return self._send(None, self.channel.ping)
+
+    def _send(self, number: int | None, send: Callable[..., None], *message: Any) -> Ticket:
+        ticket = self.open[number] = Ticket(self)
+        self._since = time.monotonic()
+        if self.failure is not None:
+            self._fail(self.failure)
+            return ticket
+        try:
+            send(*message)
+        except BlockingIOError:
+            self._hung()
+        except OSError:
+            self._died()
+        return ticket
+
+    def receive(self) -> None:
+        try:
+            self.channel.read()
+        except EOFError:
+            return self._died()
+        for data in self.channel.messages():
+            answer: Any = (None, True, None) if data is PING else pickle.loads(data)
+            number, ok, value = answer
+            ticket = self.open.pop(number)
+            ticket.done, self._since = True, time.monotonic()
+            if ok:
+                ticket.value, self.started = value, True
+            else:
+                original, text = value
+                ticket.error = WorkerError(f"worker {self.index} raised an error:\n{text.rstrip()}")
+                ticket.error.original = original
+        return None
+
+    def check(self) -> None:
+        """Notice a death that the socket did not show, and a hang. Call it after `receive`."""
+        now, pulse = time.monotonic(), self._pulse[0]
+        if pulse != self._last_pulse:
+            self._last_pulse, self._since = pulse, now
+        limit = self.timeout if self.started and pulse >= 0 else max(self.timeout, _PATIENT_TIMEOUT)
+        if self.process.poll() is not None:
+            self._died()
+        elif now - self._since > limit:
+            self._hung()
+
+    def _died(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(0.5)
+        code = self.process.returncode
+        how = f"exited with status {code}"
+        if code is not None and code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+            how += ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        self._fail(WorkerError(f"worker {self.index} {how}\n{self.log.text()}".rstrip()))
+
+    def _hung(self) -> None:
+        self.process.send_signal(signal.SIGUSR1)  # it writes where it is into its log
+        text, until = "", time.monotonic() + 0.5
+        while time.monotonic() < until and (not text or text != self.log.text()):
+            text = self.log.text()
+            time.sleep(0.02)
+        what = f"worker {self.index} timed out: it did not answer within {self.timeout:g} s"
+        self._fail(WorkerError(f"{what}; it was here:\n{text.rstrip()}" if text else what))
+
+    def _fail(self, error: WorkerError) -> None:
+        self.failure = error
+        for ticket in self.open.values():
+            ticket.done, ticket.error = True, error
+        self.open.clear()
+        self.kill()
+
+    def kill(self) -> None:
+        """End it now, with any processes that it started. Doing so twice is harmless."""
+        if self._lifeline < 0:
+            return
+        os.close(self._lifeline)
+        self._lifeline = -1
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.channel.connection.close()
+        self.log.release()
+        self._pulse_memory.release()
+        self._pulse = memoryview(bytearray(8)).cast("q")
+
+
+class Pool:
+    """Workers that each hold one object, made by `build(host, *arguments(index))`.
+
+    Worker `index` shares `memories[index]` with the parent.
+    """
+
+    def __init__(
+        self,
+        build: Callable[..., Any],
+        arguments: Callable[[int], tuple[Any, ...]],
+        memories: Sequence[Sequence[Shared]],
+        timeout: float,
+        restarts: int,
+    ) -> None:
+        if os.environ.get(LOADING):
+            raise UsageError(
+                "a module starts worker processes as it is imported, and they import it in turn; "
+                'put that code under `if __name__ == "__main__":`'
+            )
+        if os.name != "posix":
+            raise UsageError("worker processes need Linux or macOS")
+        if not 1 <= len(memories) <= MAX_WORKERS:
+            raise ValueError(f"the number of processes must be from 1 to {MAX_WORKERS:,}")
+        if not timeout > 0 or restarts < 0:
+            raise ValueError("timeout must be above 0, and restart_workers at least 0")
+        self._build, self._memories = build, memories
+        self.timeout, self.restarts_left = timeout, restarts
+        self.workers: list[Worker] = []
+        self._finalizer = weakref.finalize(self, _close, self.workers, memories, os.getpid())
+        with self.closing_on_error():
+            self.workers.extend(Worker(i, own, timeout) for i, own in enumerate(memories))
+            self._listen()
+            self.results([w.submit(build, *arguments(w.index)) for w in self.workers])
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def close(self) -> None:
+        self._finalizer()
+
+    @contextlib.contextmanager
+    def closing_on_error(self) -> Any:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _listen(self) -> None:
+        self._poller = select.poll()
+        self._by_descriptor = {w.channel.descriptor: w for w in self.workers if w.failure is None}
+        for descriptor in self._by_descriptor:
+            self._poller.register(descriptor, select.POLLIN)
+
+    def wait(self, tickets: Sequence[Ticket], *, first: bool = False) -> None:
+        """Return when all the calls have ended, or any one has failed. Or, with `first`, ended."""
+        if self.closed:
+            raise UsageError("the worker processes have been shut down")
+        look_at = time.monotonic() + _LOOK_EVERY
+        while True:
+            waiting = False
+            for ticket in tickets:
+                if not ticket.done:
+                    waiting = True
+                elif first or ticket.error is not None:
+                    return
+            if not waiting:
+                return
+            self._receive(wait_readable(self._poller, _LOOK_EVERY))
+            if time.monotonic() > look_at:
+                look_at = time.monotonic() + _LOOK_EVERY
+                for worker in self.workers:
+                    if worker.open:
+                        worker.check()
+
+    def drain(self) -> None:
+        """Take in the answers that are already there."""
+        self._receive(self._poller.poll(0))
+
+    def _receive(self, ready: list[tuple[int, int]]) -> None:
+        for descriptor, _ in ready:
+            if (worker := self._by_descriptor[descriptor]).failure is not None:
+                return self._listen()
+            worker.receive()
+        return None
+
+    def results(self, tickets: Sequence[Ticket]) -> list[Any]:
+        """The calls' values. A call that raised raises here, and a lost worker closes the pool."""
+        self.wait(tickets)
+        for ticket in tickets:
+            if ticket.error is not None:
+                if ticket.worker.failure is not None:
+                    self.close()
+                raise ticket.error
+        return [ticket.value for ticket in tickets]
+
+    def settle(self) -> None:
+        """Wait for calls that an error or Ctrl-C left behind."""
+        while behind := [ticket for worker in self.workers for ticket in worker.open.values()]:
+            self.wait(behind, first=True)
+
+    def replace(self, ticket: Ticket, arguments: tuple[Any, ...]) -> Worker:
+        """Start a worker in the place of the one whose call failed, or close the pool and raise."""
+        assert ticket.error is not None
+        index = ticket.worker.index
+        with self.closing_on_error():
+            if not self.restarts_left:
+                raise ticket.error
+            self.restarts_left -= 1
+            ticket.worker._fail(ticket.error)
+            warnings.warn(f"replacing a worker, because {ticket.error}", stacklevel=2)
+            self.workers[index] = worker = Worker(index, self._memories[index], self.timeout)
+            self._listen()
+            self.results([worker.submit(self._build, *arguments)])
+        return worker
+
+
+def _close(workers: list[Worker], memories: Sequence[Sequence[Shared]], parent: int) -> None:
+    if os.getpid() != parent:  # a fork of the parent, such as a DataLoader's, is exiting
+        return
+    idle = [worker for worker in workers if worker.failure is None and not worker.open]
+    failing = sys.exception() is not None or len(idle) < len(workers)
+    until = time.monotonic() + (0.5 if failing else _GRACE)
+    try:
+        for worker in idle:
+            with contextlib.suppress(OSError):
+                worker.channel.connection.shutdown(socket.SHUT_WR)
+        for worker in idle:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.process.wait(max(until - time.monotonic(), 0))
+    finally:
+        for worker in workers:
+            worker._fail(WorkerError("the worker processes have been shut down"))
+        for memory in itertools.chain(*memories):
+            memory.release()

@@ -1,0 +1,358 @@
+"""Collection in worker processes, each with its own env and its own copy of the policy."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDictBase
+
+from canter._errors import UsageError
+from canter._keys import Leaves, build, groups, leaves
+from canter._workers.memory import Shared
+from canter._workers.parcel import Label, pack, unpack
+from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool, Ticket
+from canter.collectors._worker import Server
+from canter.collectors.base import BaseCollector, steps_for, weights_of
+from canter.collectors.single import for_buffer
+from canter.data.specs.base import Device
+from canter.envs import ExplorationType, _registry_copy
+from canter.envs.base import checked_seed, derive_seed
+
+_IDS_PER_LIFE = 2**40  # a worker that replaces another numbers its trajectories from the next block
+
+
+class _MultiCollector(BaseCollector):
+    _workers_share_a_batch: bool
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Callable[..., Any] | None = None,
+        *,
+        num_workers: int | None = None,
+        policy_factory: Any = None,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        device: Any = None,
+        storing_device: Device = None,
+        env_device: Any = None,
+        policy_device: Any = None,
+        create_env_kwargs: Any = None,
+        max_frames_per_traj: int | None = None,
+        init_random_frames: int | None = None,
+        reset_at_each_iter: bool = False,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        split_trajs: bool | None = None,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
+        update_at_each_batch: bool = False,
+        cat_results: Literal["stack", 0, -1] | None = None,
+        set_truncated: bool = False,
+        replay_buffer: Any = None,
+        compile_policy: bool | None = None,
+        track_policy_version: bool = True,
+        timeout: float = DEFAULT_TIMEOUT,
+        restart_workers: int = 0,
+    ) -> None:
+        if storing_device is None and not isinstance(device, list | tuple):
+            storing_device = device
+        super().__init__(
+            total_frames, init_random_frames, storing_device, postproc, split_trajs, replay_buffer
+        )
+        if num_workers is None and not isinstance(create_env_fn, list | tuple):
+            raise TypeError("give a list of env functions, or one function and num_workers")
+        count = len(create_env_fn) if num_workers is None else num_workers
+        if not 1 <= count <= MAX_WORKERS:
+            raise ValueError(
+                f"the number of workers must be from 1 to {MAX_WORKERS:,}, got {count}"
+            )
+        if cat_results not in (None, "stack", 0, -1):
+            raise ValueError(f'cat_results is "stack", 0 or -1, not {cat_results!r}')
+        if policy is not None and policy_factory is not None:
+            raise TypeError("give either policy or policy_factory")
+        steps_for(frames_per_batch, 1)  # refuses a bad number before any process starts
+        own = {
+            "create_env_fn": create_env_fn,
+            "create_env_kwargs": create_env_kwargs,
+            "policy_factory": policy_factory,
+            "env_device": device if env_device is None else env_device,
+            "policy_device": device if policy_device is None else policy_device,
+        }
+        common = {
+            "policy": policy,
+            "max_frames_per_traj": max_frames_per_traj,
+            "reset_at_each_iter": reset_at_each_iter,
+            "exploration_type": exploration_type,
+            "set_truncated": set_truncated,
+            "compile_policy": compile_policy,
+            "track_policy_version": track_policy_version,
+        }
+        self._options = [common | _share_of(own, index, count) for index in range(count)]
+        self.policy, self.num_workers = policy, count
+        self.update_at_each_batch, self.cat_results = update_at_each_batch, cat_results
+        self._has_factory, self._masked = policy_factory is not None, restart_workers > 0
+        self._seed, self._env_seeded = int(torch.randint(2**31, ())), False
+        self._lives = [0] * count
+        self._last: list[Leaves | None] = [None] * count  # each worker's newest step
+        self._pending: deque[tuple[Ticket, bool]] = deque()  # with whether its actions are random
+        self._ordered = 0  # frames asked of the workers so far
+        self._weights: Label | None = None
+        self._shared_weights = Shared()
+        self._outboxes = [Shared() for _ in range(count)]
+        memories = [[outbox, self._shared_weights] for outbox in self._outboxes]
+        self._pool = Pool(Server, self._arguments, memories, timeout, restart_workers)
+        with self._pool.closing_on_error():
+            sizes = self._ask("describe")
+            if len(set(sizes)) > 1:
+                raise UsageError(f"the workers' envs must have one batch size, but have {sizes}")
+            envs = sizes[0].numel() * (count if self._workers_share_a_batch else 1)
+            self._steps = steps_for(frames_per_batch, envs)
+            self.frames_per_batch = self._steps * envs
+            if replay_buffer is not None:
+                self._share(replay_buffer)
+            self._ask("begin", *self._job)
+
+    @property
+    def _job(self) -> tuple[Any, ...]:
+        return (
+            self._steps,
+            self.replay_buffer,
+            self.postproc if self.replay_buffer is not None else None,
+        )
+
+    def _share(self, buffer: Any) -> None:
+        """Lay the buffer out in shared memory, after a batch that a throwaway worker collects."""
+        outbox = Shared()
+        pool = Pool(Server, self._arguments, [[outbox]], self._pool.timeout, 0)
+        try:
+            worker = pool.workers[0]
+            calls = [
+                worker.submit("begin", self._steps, None, None),
+                worker.submit("collect", False, None),
+            ]
+            label, size, extra_dims = pool.results(calls)[1]
+            example = self._finished(_named(build(unpack(label, outbox), size, extra_dims).clone()))
+        finally:
+            pool.close()
+        buffer.share(for_buffer(example, buffer))
+
+    def _arguments(self, index: int) -> tuple[Any, ...]:
+        ids = ((self._lives[index] * _IDS_PER_LIFE * self.num_workers) + index, self.num_workers)
+        seed = self._seed_of(index)
+        return _registry_copy.registered(), seed, ids, self._masked, self._options[index]
+
+    def _seed_of(self, index: int) -> int:
+        return derive_seed(self._seed, index + self._lives[index] * self.num_workers)
+
+    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+        return self._ask_each(method, [arguments] * self.num_workers)
+
+    def _ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call every worker, once it has finished any batch that it is collecting."""
+        self._pool.settle()
+        pairs = zip(self._pool.workers, arguments, strict=True)
+        return self._pool.results([worker.submit(method, *own) for worker, own in pairs])
+
+    def _order(self, index: int, random: bool) -> None:
+        self._pending.append((self._pool.workers[index].submit("collect", random, None), random))
+
+    def _idle(self) -> list[int]:
+        busy = {ticket.worker.index for ticket, _ in self._pending}
+        return [index for index in range(self.num_workers) if index not in busy]
+
+    def _await(self, *, first: bool) -> list[Ticket]:
+        """Wait for all the batches on order, or for one. Failed workers are replaced on the way."""
+        while True:
+            self._pool.drain()
+            self._pool.wait([ticket for ticket, _ in self._pending], first=first)
+            failed = next((order for order in self._pending if order[0].error is not None), None)
+            if failed is None:
+                break
+            self._pending.remove(failed)
+            self._replace(*failed)
+        done = [order for order in self._pending if order[0].done][: 1 if first else None]
+        for order in done:
+            self._pending.remove(order)
+        return [ticket for ticket, _ in done]
+
+    def _replace(self, ticket: Ticket, random: bool) -> None:
+        index = ticket.worker.index
+        self._lives[index] += 1
+        self.closed = not self._pool.restarts_left
+        worker = self._pool.replace(ticket, self._arguments(index))
+        with self._pool.closing_on_error():
+            calls = [worker.submit("begin", *self._job)]
+            if self._env_seeded:
+                calls.append(worker.submit("set_seed", self._seed_of(index)))
+            if self._weights is not None:
+                calls.append(worker.submit("load_weights", self._weights, self.policy_version))
+            self._pool.results(calls)
+        self._pending.append((worker.submit("collect", random, self._last[index]), random))
+
+    def _opened(self, ticket: Ticket) -> TensorDictBase:
+        """A view of a worker's batch, good until it is told to collect again."""
+        label, size, extra_dims = ticket.value
+        index = ticket.worker.index
+        batch = build(unpack(label, self._outboxes[index]), size, extra_dims)
+        if self._masked:
+            self._last[index] = leaves(batch[..., -1:].clone())
+        return batch
+
+    def next(self) -> Any:
+        if self.update_at_each_batch and not self.closed:
+            self.update_policy_weights_()
+        return super().next()
+
+    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+        """Send parameters and buffers to every worker, and return when all of them have them.
+
+        They come from a module, a TensorDict or a state dict, and by default from `policy`.
+        """
+        source = self.policy if policy_or_weights is None else policy_or_weights
+        if source is None and self._has_factory:
+            raise UsageError("the policy came from policy_factory: pass the new weights")
+        if self.closed:
+            raise UsageError("the collector has been shut down")
+        pool, collecting = self._pool, {ticket for ticket, _ in self._pending}
+        # Ctrl-C may have left a worker reading the weights that are about to be overwritten.
+        while behind := [t for w in pool.workers for t in w.open.values() if t not in collecting]:
+            pool.wait(behind, first=True)
+        label, self._weights = pack(weights_of(source), self._shared_weights), None
+        tickets = [w.submit("load_weights", label, self.policy_version + 1) for w in pool.workers]
+        while waiting := [ticket for ticket in tickets if not ticket.done]:
+            pool.wait(waiting, first=True)
+        # A worker that is lost here is replaced, or reported, when its next batch is due.
+        for ticket in tickets:
+            if ticket.error is not None and ticket.worker.failure is None:
+                raise ticket.error.original or ticket.error
+            if ticket.error is not None and not pool.restarts_left:
+                self.shutdown()
+                raise ticket.error
+        self._weights, self.policy_version = label, self.policy_version + 1
+
+    def set_seed(self, seed: int) -> int:
+        """Give each worker's env and policy a seed of their own. New episodes start."""
+        self._seed, self._env_seeded = checked_seed(seed), True
+        self._ask_each("set_seed", [(self._seed_of(index),) for index in range(self.num_workers)])
+        return derive_seed(self._seed, 2**32)
+
+    def reset(self) -> None:
+        """Let the batches that are started from now on begin new episodes."""
+        self._ask("reset")
+
+    def shutdown(self) -> None:
+        self._pool.close()
+        super().shutdown()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each worker's env, weights and random state. Batches not yet given out are not in it."""
+        return {
+            "frames": self.frames,
+            "policy_version": self.policy_version,
+            "lives": list(self._lives),
+            "in_step": not self._pending,
+            "workers": self._ask("state_dict"),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["workers"]) != self.num_workers:
+            raise UsageError(
+                f"the state is of {len(state['workers'])} workers, not {self.num_workers}"
+            )
+        self._ask_each("load_state_dict", [(own,) for own in state["workers"]])
+        self._pending.clear()
+        self._last, self._lives = [None] * self.num_workers, list(state["lives"])
+        self.frames = self._ordered = state["frames"]
+        self.policy_version = state["policy_version"]
+        self._weights = pack(state["workers"][0]["weights"], self._shared_weights)
+        if not state["in_step"]:  # steps are missing, so the open episodes cannot go on
+            self.reset()
+
+
+class MultiSyncCollector(_MultiCollector):
+    """Workers that each collect their share of every batch, and wait between batches.
+
+    It takes the keywords of `Collector`, and these:
+
+    Args:
+        create_env_fn: a list with a function for each worker, or one function and `num_workers`.
+            `create_env_kwargs`, `policy_factory` and the env's and policy's devices may be lists.
+        cat_results: "stack", the default, gives [workers, *env.batch_size, time]. 0 or -1 joins
+            the workers' batches along that dimension.
+        update_at_each_batch: call `update_policy_weights_` before each batch.
+        timeout: seconds after which a step counts as hung.
+        restart_workers: how many failed workers to replace before raising. A replacement's first
+            row is padding that truncates the lost episodes; see `("collector", "mask")`.
+
+    >>> from canter.collectors import MultiSyncCollector
+    >>> from canter.envs import GymEnv
+    >>> make = lambda: GymEnv("CartPole-v1")
+    >>> with MultiSyncCollector([make, make], frames_per_batch=100) as collector:
+    ...     collector.next().shape
+    torch.Size([2, 50])
+    """
+
+    _workers_share_a_batch = True
+
+    def _batch(self) -> TensorDictBase:
+        for index in self._idle():  # all of them, unless Ctrl-C interrupted this batch before
+            self._order(index, self.frames < self.init_random_frames)
+        tickets = sorted(self._await(first=False), key=lambda ticket: ticket.worker.index)
+        parts = [self._opened(ticket) for ticket in tickets]
+        first, entries = parts[0], [leaves(part) for part in parts]
+        if any(own.keys() != entries[0].keys() for own in entries):
+            raise UsageError("the workers' batches have different keys")
+        size = list(first.shape)
+        if self.cat_results in (None, "stack"):
+            join, dim = torch.stack, 0
+            size.insert(0, self.num_workers)
+        else:
+            join, dim = torch.cat, self.cat_results % first.ndim
+            size[dim] *= self.num_workers
+        joined = {path: join([own[path] for own in entries], dim) for path in entries[0]}
+        return _named(build(joined, size, groups(first)))
+
+
+class MultiAsyncCollector(_MultiCollector):
+    """Workers that each collect whole batches, and go on while the caller trains.
+
+    Batches come in the order in which they are finished, and may be from older weights: see
+    `("collector", "policy_version")`. The keywords are those of `MultiSyncCollector`.
+
+    >>> from canter.collectors import MultiAsyncCollector
+    >>> from canter.envs import GymEnv
+    >>> make = lambda: GymEnv("CartPole-v1")
+    >>> with MultiAsyncCollector([make, make], frames_per_batch=100, total_frames=300) as collector:
+    ...     [len(batch) for batch in collector]
+    [100, 100, 100]
+    """
+
+    _workers_share_a_batch = False
+
+    def _batch(self) -> TensorDictBase:
+        self._keep_busy()
+        batch = _named(self._opened(*self._await(first=True)).clone())
+        self._keep_busy()
+        return batch
+
+    def _keep_busy(self) -> None:
+        for index in self._idle():
+            if self._wants(self._ordered):
+                self._order(index, self._ordered < self.init_random_frames)
+                self._ordered += self.frames_per_batch
+
+
+def _named(batch: TensorDictBase) -> TensorDictBase:
+    batch.names = [*[None] * (batch.ndim - 1), "time"]
+    return batch
+
+
+def _share_of(options: Mapping[str, Any], index: int, count: int) -> dict[str, Any]:
+    """The options of one worker, from values that are either shared or listed for each."""
+    for name, value in options.items():
+        if isinstance(value, list | tuple) and len(value) != count:
+            raise ValueError(f"{name} has {len(value)} entries for {count} workers")
+    return {
+        k: value[index] if isinstance(value, list | tuple) else value
+        for k, value in options.items()
+    }

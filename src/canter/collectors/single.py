@@ -1,0 +1,235 @@
+"""Collection in this process."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from canter._capture import Capture
+from canter._errors import UsageError
+from canter._keys import TRAJ_IDS, Leaves
+from canter.collectors._warmup import describe_random_actions
+from canter.collectors.base import VERSION, BaseCollector, load_weights, steps_for, weights_of
+from canter.data.specs.base import Device, as_device
+from canter.envs import EnvBase, EnvCreator, ExplorationType, set_exploration_type
+from canter.envs._acting import Acting, device_of
+from canter.envs._stream import Stream
+from canter.envs.transforms.episodes import limited
+
+
+class Collector(BaseCollector):
+    """Steps an env with a policy, and gives batches shaped [*env.batch_size, time].
+
+    Episodes run on from one batch into the next. A batch stays valid for ever.
+
+    Args:
+        create_env_fn: an env, or a function that makes one from `create_env_kwargs`.
+        policy: None takes random actions. It shares its weights with the caller's policy, unless
+            it has to be copied to `policy_device`. `policy_factory` builds one instead.
+        device: the default for `env_device`, `policy_device` and `storing_device`.
+        max_frames_per_traj: truncate episodes at this length.
+        init_random_frames: batches take random actions until this many frames are collected.
+        reset_at_each_iter: start new episodes for each batch.
+        set_truncated: mark the last step of each batch as truncated.
+        split_trajs: give one padded row for each trajectory.
+        replay_buffer: write batches into it, and give None in their place.
+        compile_policy: capture the policy as one compiled graph, if that can be done.
+        track_policy_version: add `("collector", "policy_version")`.
+
+    >>> from canter.collectors import Collector
+    >>> from canter.envs import GymEnv
+    >>> with Collector(GymEnv("CartPole-v1"), frames_per_batch=50, total_frames=100) as collector:
+    ...     [batch.shape for batch in collector]
+    [torch.Size([50]), torch.Size([50])]
+    """
+
+    def __init__(
+        self,
+        create_env_fn: EnvBase | Callable[..., EnvBase],
+        policy: Callable[..., Any] | None = None,
+        *,
+        policy_factory: Callable[[], Any] | None = None,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        device: Device = None,
+        storing_device: Device = None,
+        policy_device: Device = None,
+        env_device: Device = None,
+        create_env_kwargs: Mapping[str, Any] | None = None,
+        max_frames_per_traj: int | None = None,
+        init_random_frames: int | None = None,
+        reset_at_each_iter: bool = False,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        split_trajs: bool | None = None,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
+        set_truncated: bool = False,
+        replay_buffer: Any = None,
+        compile_policy: bool | None = None,
+        track_policy_version: bool = False,
+    ) -> None:
+        storing_device, policy_device, env_device = (
+            as_device(device if own is None else own)
+            for own in (storing_device, policy_device, env_device)
+        )
+        super().__init__(
+            total_frames, init_random_frames, storing_device, postproc, split_trajs, replay_buffer
+        )
+        if policy is not None and policy_factory is not None:
+            raise TypeError("give either policy or policy_factory")
+        if not isinstance(compile_policy, bool | None):
+            raise TypeError("compile_policy is True or False: capture has no options")
+        if not isinstance(create_env_fn, EnvBase):
+            create_env_fn = EnvCreator(create_env_fn, create_env_kwargs)()
+        elif create_env_kwargs:
+            raise TypeError("create_env_kwargs needs a function that makes the env, not an env")
+        env = create_env_fn
+        if env_device is not None and env_device != (env.device or torch.device("cpu")):
+            env = env.to(env_device)
+        limit = max(max_frames_per_traj or 0, 0)
+        self.env = limited(env, limit) if limit else env
+        self._steps = steps_for(frames_per_batch, env.batch_size.numel())
+        self.frames_per_batch = self._steps * env.batch_size.numel()
+        self.reset_at_each_iter, self.set_truncated = reset_at_each_iter, set_truncated
+        self.exploration_type = ExplorationType(exploration_type)
+        self.track_policy_version = track_policy_version
+
+        self.policy = self._source = policy if policy_factory is None else policy_factory()
+        at = device_of(self.policy)
+        if (
+            isinstance(self.policy, nn.Module)
+            and at is not None
+            and not _same(policy_device or at, at)
+        ):
+            self.policy = copy.deepcopy(self.policy).to(policy_device)
+        at = policy_device or at
+        moves = at is not None and not _same(at, env.device or torch.device("cpu"))
+        self._acting = (
+            None if self.policy is None else Acting(self.env, self.policy, at if moves else None)
+        )
+        self._capture = None
+        if compile_policy and self.policy is not None:
+            self._capture = Capture("the policy", self.policy, self.env if env._traceable else None)
+        self._stream = Stream(self.env, capture=self._capture)
+        self._running = False  # whether there are episodes to go on with
+        self._ids = np.zeros(env.batch_size.numel(), np.int64)  # of each env's trajectory
+        self._starting = np.ones(env.batch_size.numel(), bool)  # whether it needs a new one
+        self._next_id, self._id_stride = 0, 1
+        self._between: Callable[[], Any] | None = None  # called between steps
+
+    def _batch(self) -> TensorDictBase:
+        batch = self._collect(self._steps, self.frames < self.init_random_frames)
+        if self.replay_buffer is not None:
+            self._store(batch)
+        return batch
+
+    def _store(self, batch: TensorDictBase) -> None:
+        self.replay_buffer.extend(for_buffer(self._finished(batch), self.replay_buffer))
+
+    def _collect(self, steps: int, random: bool) -> TensorDictBase:
+        stream, versions = self._stream, [self.policy_version]
+
+        def between() -> None:
+            assert self._between is not None
+            self._between()
+            versions.append(self.policy_version)
+
+        with torch.no_grad(), set_exploration_type(self.exploration_type):
+            if self.reset_at_each_iter or not self._running:
+                stream.restart()
+                self._starting[:] = True
+            # After an error or Ctrl-C, steps have been lost: the next batch starts afresh.
+            self._running = False
+            data = stream.run(
+                steps, None if random else self._acting, None, self._between and between
+            )
+            if random and self._acting is not None:
+                describe_random_actions(data, self._acting, self.env)
+            self._running = True
+        size = stream.ended.shape
+        ended = stream.ended.numpy(force=True).reshape(-1, steps).copy()
+        if self.set_truncated:
+            stream.truncate(data)
+            ended[:, -1] = True
+        added: Leaves = {TRAJ_IDS: torch.from_numpy(self._trajectories(ended)).reshape(size)}
+        if self.track_policy_version:
+            added[VERSION] = torch.tensor(versions).expand(size).clone()
+        data.update((path, value.to(stream.ended.device)) for path, value in added.items())
+        return stream.tensordict(data)
+
+    def _trajectories(self, ended: np.ndarray) -> np.ndarray:
+        """An id for each step, [envs, time]. New ones are given out in the order of time."""
+        starts = np.concatenate([self._starting[:, None], ended[:, :-1]], 1)
+        count = starts.T.cumsum().reshape(starts.T.shape).T
+        ids = np.where(starts, self._next_id + (count - 1) * self._id_stride, self._ids[:, None])
+        ids = np.maximum.accumulate(ids, 1)
+        self._next_id += int(count[-1, -1]) * self._id_stride
+        self._ids, self._starting = ids[:, -1].copy(), ended[:, -1].copy()
+        return np.ascontiguousarray(ids)
+
+    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+        """Copy parameters and buffers from a module, a TensorDict or a state dict.
+
+        By default they come from the policy that was given.
+        """
+        if policy_or_weights is not None or self.policy is not self._source:
+            source = self._source if policy_or_weights is None else policy_or_weights
+            load_weights(self.policy, weights_of(source))
+        self.policy_version += 1
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the env. The next batch starts new episodes."""
+        self.reset()
+        return self.env.set_seed(seed, static_seed)
+
+    def reset(self) -> None:
+        """Let the next batch start new episodes."""
+        self._running = False
+
+    def shutdown(self, *, close_env: bool = True) -> None:
+        if close_env:
+            self.env.close()
+        super().shutdown()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The env, the open episodes and the counters. The policy's weights are not in it."""
+        return {
+            "frames": self.frames,
+            "policy_version": self.policy_version,
+            "next_id": self._next_id,
+            "ids": torch.tensor(self._ids),
+            "starting": torch.tensor(self._starting),
+            "env": copy.deepcopy(self.env.state_dict()),
+            "stream": self._stream.state_dict() if self._running else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["ids"]) != len(self._ids):
+            raise UsageError(f"the state is of {len(state['ids'])} envs, not of {len(self._ids)}")
+        self.env.load_state_dict(state["env"])
+        self.frames, self.policy_version = state["frames"], state["policy_version"]
+        self._next_id = state["next_id"]
+        self._ids, self._starting = state["ids"].numpy().copy(), state["starting"].numpy().copy()
+        self._running = state["stream"] is not None and self.env._restored
+        if self._running:
+            self._stream.load_state_dict(state["stream"])
+        elif state["stream"] is not None:
+            warnings.warn(
+                "the env cannot go back to its saved episodes, so collection starts new ones",
+                stacklevel=2,
+            )
+
+
+def for_buffer(batch: TensorDictBase, buffer: Any) -> TensorDictBase:
+    """The batch as flat rows, or as [env, time] for a storage with two dimensions."""
+    if getattr(getattr(buffer, "storage", None), "ndim", 1) == 2:
+        return batch.reshape(-1, batch.shape[-1])
+    return batch.reshape(-1)
+
+
+def _same(a: torch.device, b: torch.device) -> bool:
+    return a.type == b.type and (a.index or 0) == (b.index or 0)

@@ -1,0 +1,84 @@
+"""What losses and value estimators share: named keys, and settings held in tensors."""
+
+import dataclasses
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from canter._errors import nearest
+from canter._keys import MASK, Key, align, as_key, build, groups, leaves
+
+
+class Keyed(nn.Module):
+    """A module whose keys, the fields of `_AcceptedKeys`, can be changed."""
+
+    @dataclasses.dataclass
+    class _AcceptedKeys:
+        pass
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensor_keys: Any = self._AcceptedKeys()
+
+    def set_keys(self, **keys: Key | None) -> Self:
+        """Read and write other entries than the default ones. None restores a default."""
+        defaults = vars(self._AcceptedKeys())
+        for name in keys.keys() - defaults.keys():
+            raise TypeError(f'{type(self).__name__} has no key "{name}"{nearest(name, defaults)}')
+        for name, key in keys.items():
+            setattr(self.tensor_keys, name, defaults[name] if key is None else as_key(key))
+        return self
+
+    def _setting(self, name: str, value: float | Tensor, low: float, high: float) -> None:
+        """Keep a number in a buffer, where a captured step sees later changes to it."""
+        tensor = torch.as_tensor(value).detach().clone()
+        if not ((tensor >= low) & (tensor <= high)).all():
+            raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+        self.register_buffer(name, tensor if tensor.is_floating_point() else tensor.float())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        buffer = self.__dict__.get("_buffers", {}).get(name)
+        if buffer is not None and isinstance(value, int | float):
+            buffer.fill_(value)
+        else:
+            super().__setattr__(name, value)
+
+
+def real_rows(tensordict: TensorDictBase) -> Tensor | None:
+    """Which rows are not padding, in the batch's shape. None if nothing marks any."""
+    mask = tensordict.get(MASK, None)
+    return None if mask is None else mask.bool().reshape(tensordict.batch_size)
+
+
+def fill_padding(tensordict: TensorDictBase) -> TensorDictBase:
+    """A shallow copy, in which rows of padding are copies of a real row.
+
+    Masking a loss is not enough: a NaN in a masked row still reaches the gradients.
+    """
+    if (real := real_rows(tensordict)) is None or not real.ndim:
+        return tensordict.copy()
+    first = real.flatten().int().argmax(0, keepdim=True)
+    entries = leaves(tensordict)
+    for path, value in entries.items():
+        if path != MASK and isinstance(value, Tensor):
+            stand_in = value.flatten(0, real.ndim - 1).index_select(0, first).squeeze(0)
+            entries[path] = value.where(align(real, value), stand_in)
+    out = build(entries, tensordict.batch_size, groups(tensordict), tensordict.device)
+    if any(names := tensordict.names):
+        out.names = names
+    return out
+
+
+def standardize(x: Tensor, real: Tensor | None, keep: tuple[int, ...] = ()) -> Tensor:
+    """Mean 0 and deviation 1 over the real elements, apart for each index of dimensions `keep`."""
+    dims = [dim for dim in range(x.ndim) if dim not in [k % x.ndim for k in keep]]
+    if real is None and not keep and x.numel() > 1:
+        deviation, mean = torch.std_mean(x)
+        return (x - mean) / deviation.clamp(min=1e-6)
+    real = torch.ones_like(x, dtype=torch.bool) if real is None else align(real, x).expand_as(x)
+    count = real.sum(dims, keepdim=True)
+    centred = (x - x.where(real, 0).sum(dims, keepdim=True) / count.clamp(min=1)).where(real, 0)
+    variance = centred.square().sum(dims, keepdim=True) / (count - 1).clamp(min=1)
+    return centred / variance.clamp(min=1e-12).sqrt()

@@ -1,0 +1,5 @@
+"""Estimators of returns and advantages."""
+
+from canter.objectives.value.estimators import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+
+__all__ = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator"]

@@ -1,0 +1,256 @@
+"""Return estimators as modules: they run a critic on a batch, and write advantages into it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._keys import TRAJ_IDS, Key, align, as_path
+from canter.data.specs.base import Device
+from canter.modules._sampling import required
+from canter.objectives._base import Keyed, fill_padding, real_rows, standardize
+from canter.objectives.value._scan import Factor, checked, scan
+from canter.objectives.value.functional import td0_return_estimate
+
+
+def cuts(batch: TensorDictBase, done: Tensor, time: int) -> Tensor:
+    """Where a trace ends: with its episode, and wherever the following row is not the following
+    step, because it belongs to another trajectory or is padding.
+    """
+    if (ids := batch.get(TRAJ_IDS, None)) is not None:
+        ids = ids.reshape(batch.batch_size)
+        done = done | align(ids != ids.roll(-1, time), done)
+    if (real := real_rows(batch)) is not None:
+        done = done | align(~real.roll(-1, time), done)
+    return done
+
+
+class ValueEstimator(Keyed):
+    """Writes `"advantage"` and `"value_target"`, and the critic's values around each step.
+
+    With `value_network=None` it reads those values from the batch. Time is the dimension
+    `time_dim`, or the one named "time", or the last. Padding gets zeros.
+    """
+
+    @dataclasses.dataclass
+    class _AcceptedKeys:
+        advantage: Key = "advantage"
+        value_target: Key = "value_target"
+        value: Key = "state_value"
+        reward: Key = "reward"
+        done: Key = "done"
+        terminated: Key = "terminated"
+        steps_to_next_obs: Key = "steps_to_next_obs"
+
+    gamma: Tensor
+    lmbda: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        value_network: Any,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.value_network, self.differentiable, self.time_dim = (
+            value_network,
+            differentiable,
+            time_dim,
+        )
+        self._setting("gamma", gamma, 0, 1)
+        self.register_buffer("lmbda", None)
+        self.to(device)
+
+    def forward(self, tensordict: TensorDictBase, *, time_dim: int | None = None) -> TensorDictBase:
+        keys = self.tensor_keys
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            batch = fill_padding(tensordict)
+            value, next_value = self._value(batch), self._value(required(batch, "next"))
+            next_value = next_value if self.value_network is None else next_value.detach()
+            advantage, target = self._estimate(batch, value, next_value, time_dim)
+            if (real := real_rows(batch)) is not None:
+                advantage, target = (x.where(align(real, x), 0) for x in (advantage, target))
+        if self.value_network is not None:
+            tensordict.set(keys.value, value).set(("next", *as_path(keys.value)), next_value)
+        return tensordict.set(keys.advantage, advantage).set(keys.value_target, target)
+
+    def value_estimate(
+        self,
+        tensordict: TensorDictBase,
+        *,
+        next_value: Tensor | None = None,
+        time_dim: int | None = None,
+    ) -> Tensor:
+        """The value target alone. `next_value`, if given, stands in for the critic's."""
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            if next_value is None:
+                next_value = self._value(required(tensordict, "next")).detach()
+            return self._target(tensordict, next_value, time_dim)
+
+    def _value(self, tensordict: TensorDictBase) -> Tensor:
+        if self.value_network is not None:
+            tensordict = self.value_network(tensordict.copy())
+        return required(tensordict, self.tensor_keys.value)
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Tensor, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """The advantage and the value target."""
+        target = self._target(batch, next_value, time_dim)
+        checked(target, {"state_value": value}, {}, {})
+        return target - value, target
+
+    def _target(self, batch: TensorDictBase, next_value: Tensor, time_dim: int | None) -> Tensor:
+        return self._scan(batch, None, next_value, time_dim)
+
+    def _outcome(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The discount, the reward, and the two flags."""
+        keys = self.tensor_keys
+        reward, done = (required(batch, ("next", *as_path(k))) for k in (keys.reward, keys.done))
+        terminated = done
+        if keys.terminated != "terminated" or batch.get(("next", "terminated"), None) is not None:
+            terminated = required(batch, ("next", *as_path(keys.terminated)))
+        gamma = self.gamma.to(reward.device)
+        if (steps := batch.get(keys.steps_to_next_obs, None)) is not None:
+            gamma = gamma ** align(steps, reward)
+        return gamma, reward, align(done.bool(), reward), align(terminated.bool(), reward)
+
+    def _scan(
+        self, batch: TensorDictBase, value: Tensor | None, next_value: Tensor, time_dim: int | None
+    ) -> Tensor:
+        time = self.time_dim if time_dim is None else time_dim
+        if time is None:
+            time = batch.names.index("time") if "time" in batch.names else -1
+        if not -batch.ndim <= time < batch.ndim:
+            raise ValueError(f"a batch of shape {list(batch.shape)} has no time dimension {time}")
+        time %= batch.ndim
+        gamma, reward, done, terminated = self._outcome(batch)
+        lmbda = self.lmbda.to(reward.device) if self.lmbda is not None else 1.0
+        return scan(
+            gamma, lmbda, value, next_value, reward, cuts(batch, done, time), terminated, time
+        )
+
+
+class TD0Estimator(ValueEstimator):
+    """One-step returns. The rows of a batch need not be in order.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.objectives.value import TD0Estimator
+    >>> one = torch.ones(1)
+    >>> after = {"state_value": 10 * one, "reward": one, "done": one < 0}
+    >>> step = TensorDict(state_value=one, next=after)
+    >>> TD0Estimator(gamma=0.9, value_network=None)(step)["value_target"]
+    tensor([10.])
+    """
+
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        value_network: Any,
+        differentiable: bool = False,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            gamma=gamma, value_network=value_network, differentiable=differentiable, device=device
+        )
+
+    def _target(self, batch: TensorDictBase, next_value: Tensor, time_dim: int | None) -> Tensor:
+        gamma, reward, _, terminated = self._outcome(batch)
+        return td0_return_estimate(gamma, next_value, reward, terminated)
+
+
+class TD1Estimator(ValueEstimator):
+    """Discounted sums of rewards, bootstrapped only where the data is cut.
+
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import ValueOperator
+    >>> from canter.objectives.value import TD1Estimator
+    >>> estimator = TD1Estimator(gamma=0.99, value_network=ValueOperator(nn.Linear(3, 1)))
+    >>> estimator(GymEnv("Pendulum-v1").rollout(5))["advantage"].shape
+    torch.Size([5, 1])
+    """
+
+
+class TDLambdaEstimator(ValueEstimator):
+    """Lambda-returns: `lmbda` moves from one-step returns, at 0, to whole ones, at 1.
+
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import ValueOperator
+    >>> from canter.objectives.value import TDLambdaEstimator
+    >>> critic = ValueOperator(nn.Linear(3, 1))
+    >>> estimator = TDLambdaEstimator(gamma=0.99, lmbda=0.9, value_network=critic)
+    >>> estimator(GymEnv("Pendulum-v1").rollout(5))["value_target"].shape
+    torch.Size([5, 1])
+    """
+
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        lmbda: Factor,
+        value_network: Any,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            gamma=gamma,
+            value_network=value_network,
+            differentiable=differentiable,
+            time_dim=time_dim,
+        )
+        self._setting("lmbda", lmbda, 0, 1)
+        self.to(device)
+
+
+class GAE(ValueEstimator):
+    """Generalised advantage estimation (Schulman et al. 2016). `average_gae` standardises it.
+
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import ValueOperator
+    >>> from canter.objectives.value import GAE
+    >>> gae = GAE(gamma=0.99, lmbda=0.95, value_network=ValueOperator(nn.Linear(3, 1)))
+    >>> gae(GymEnv("Pendulum-v1").rollout(5))["advantage"].shape
+    torch.Size([5, 1])
+    """
+
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        lmbda: Factor,
+        value_network: Any,
+        average_gae: bool = False,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            gamma=gamma,
+            value_network=value_network,
+            differentiable=differentiable,
+            time_dim=time_dim,
+        )
+        self.average_gae = average_gae
+        self._setting("lmbda", lmbda, 0, 1)
+        self.to(device)
+
+    def _estimate(
+        self, batch: TensorDictBase, value: Tensor, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Tensor, Tensor]:
+        advantage = self._scan(batch, value, next_value, time_dim)
+        scaled = standardize(advantage, real_rows(batch)) if self.average_gae else advantage
+        return scaled, advantage + value
+
+    def _target(self, batch: TensorDictBase, next_value: Tensor, time_dim: int | None) -> Tensor:
+        return self._estimate(batch, self._value(batch), next_value, time_dim)[1]

@@ -1,0 +1,88 @@
+"""Sums over episodes that run on from one batch into the next."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter._keys import align
+from canter.data._moments import RunningMoments
+from canter.objectives.value.functional import td1_return_estimate
+
+
+def running_sum(values: Tensor, ended: Tensor, carry: Tensor, gamma: float) -> Tensor:
+    """s[t] = values[t] + gamma s[t - 1] within each episode, for [envs, time, ...].
+
+    `carry` holds each env's sum from before the batch, and is moved on in place.
+    """
+    ended = align(ended, values).expand_as(values).flip(1)
+    started = torch.cat([ended[:, 1:], torch.zeros_like(ended[:, :1])], 1)
+    before = carry.unsqueeze(1).expand_as(values)
+    sums = td1_return_estimate(gamma, before, values.double().flip(1), started, time_dim=1)
+    carry.copy_(sums[:, 0].masked_fill(ended[:, 0], 0))
+    return sums.flip(1)
+
+
+class ReturnScaler(nn.Module):
+    """Divides rewards by the deviation of the discounted return so far (Engstrom et al. 2020)."""
+
+    carry: Tensor
+
+    def __init__(self, shape: tuple[int, ...], gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.moments = gamma, RunningMoments()
+        self.register_buffer("carry", torch.zeros(shape, dtype=torch.float64))
+
+    def forward(self, reward: Tensor, ended: Tensor, real: Tensor | None = None) -> Tensor:
+        self.moments.update(running_sum(reward, ended, self.carry, self.gamma), real)
+        # Where returns never vary, there is no scale to divide by.
+        return (reward / self.moments.std(1e-8).where(self.moments.var > 1e-12, 1)).to(reward.dtype)
+
+
+class EpisodeLog:
+    """The returns and lengths of episodes, from batches shaped [envs, time]."""
+
+    def __init__(self, envs: int, recent: int = 100) -> None:
+        self.carry = torch.zeros(envs, 2, dtype=torch.float64)
+        self.recent: deque[list[float]] = deque(maxlen=recent)
+        self.count = 0
+
+    def add(
+        self, reward: Tensor, ended: Tensor, real: Tensor | None
+    ) -> list[tuple[int, float, int]]:
+        """Returns (env, return, length) for each episode that ends, in the order of time.
+
+        An episode that ends in padding was lost with its worker, and is left out.
+        """
+        reward, ended = reward.cpu(), ended.cpu()
+        sums = running_sum(
+            torch.stack([reward, torch.ones_like(reward)], -1), ended, self.carry, 1.0
+        )
+        time, env = (ended if real is None else ended & real.cpu()).T.nonzero(as_tuple=True)
+        finished = sums[env, time].tolist()
+        self.recent.extend(finished)
+        self.count += len(finished)
+        return [
+            (i, total, int(length))
+            for i, (total, length) in zip(env.tolist(), finished, strict=True)
+        ]
+
+    def metrics(self) -> dict[str, float]:
+        if not self.recent:
+            return {"episodes": 0}
+        total, length = (sum(column) / len(column) for column in zip(*self.recent, strict=True))
+        return {"episodes": self.count, "return": total, "length": length}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"carry": self.carry.clone(), "recent": list(self.recent), "count": self.count}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.carry.copy_(state["carry"])
+        self.recent, self.count = deque(state["recent"], self.recent.maxlen), state["count"]
+
+
+def mean_reward(rewards: list[Tensor], size: torch.Size) -> Tensor:
+    """One reward for each row: the mean over all agents."""
+    return torch.cat([reward.reshape(*size, -1).double() for reward in rewards], -1).mean(-1)

@@ -1,0 +1,146 @@
+"""From a network's output to a distribution over each action, sized from the specs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter._errors import UsageError
+from canter._keys import Path, as_key, show
+from canter.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
+from canter.data.specs.discrete import MultiOneHot
+from canter.modules import IndependentNormal, OneHotCategorical, TanhNormal, distributions
+
+
+class Heads(nn.Module):
+    """Called with the network's output and any masks, it gives the distribution of all actions.
+
+    `specs` have no batch dimensions, and their first `lead` dimensions are those of agents.
+    """
+
+    def __init__(self, specs: Mapping[Path, Any], lead: int) -> None:
+        super().__init__()
+        self.keys = [as_key(path) for path in specs]
+        self.parts: Any = nn.ModuleList(_head(path, spec, lead) for path, spec in specs.items())
+        self.sizes: list[Any] = [part.size for part in self.parts]
+
+    def forward(self, output: Tensor, **masks: Tensor) -> Any:
+        """The mask of action `i` is named `mask_i`."""
+        if len(self.keys) == 1:
+            return self.parts._modules["0"](output, masks.get("mask_0"))
+        pieces = zip(self.keys, self.parts, output.split(self.sizes, -1), strict=True)
+        return _Joint(
+            {key: part(x, masks.get(f"mask_{i}")) for i, (key, part, x) in enumerate(pieces)}
+        )
+
+
+class _Joint:
+    def __init__(self, dists: dict[Any, Any]) -> None:
+        self.dists = dists
+
+
+def _head(path: Path, spec: Any, lead: int) -> nn.Module:
+    shape = spec.shape[lead:]
+    if isinstance(spec, OneHot) and len(shape) == 1:
+        return _Choice(spec.n, one_hot=True)
+    if isinstance(spec, Categorical):
+        return _Choices([spec.n] * shape.numel(), shape, spec.dtype) if shape else _Choice(spec.n)
+    if isinstance(spec, MultiCategorical):
+        return _Choices(spec.nvec.reshape(-1, shape.numel())[0].tolist(), shape, spec.dtype)
+    if isinstance(spec, Binary):
+        return _Choices([2] * shape.numel(), shape, spec.dtype)
+    if isinstance(spec, MultiOneHot):
+        return _Choices(spec.nvec, None, spec.dtype)
+    if isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point:
+        if isinstance(spec, Unbounded):
+            return _Gaussian(shape, None)
+        if (spec.high - spec.low).isfinite().all() and (spec.low < spec.high).all():
+            return _Gaussian(shape, (spec.low, spec.high))
+    raise UsageError(
+        f"PPO cannot choose the action {show(path)}, a {spec}; it handles Discrete, MultiDiscrete, "
+        "MultiBinary, and a float Box with no bounds or with finite ones that differ"
+    )
+
+
+class _Choice(nn.Module):
+    def __init__(self, n: int, one_hot: bool = False) -> None:
+        super().__init__()
+        self.size, self.one_hot = n, one_hot
+
+    def forward(self, logits: Tensor, mask: Tensor | None) -> Any:
+        logits = logits if mask is None else distributions.masked(logits, mask)
+        return (OneHotCategorical if self.one_hot else distributions.Categorical)(logits=logits)
+
+
+class _Choices(nn.Module):
+    """Several independent choices that make up one action. `shape` is None if they are one-hot."""
+
+    exists: Tensor  # [choices, most options]
+
+    def __init__(self, counts: Sequence[int], shape: torch.Size | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.counts, self.shape, self.dtype = list(counts), shape, dtype
+        exists = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+        self.register_buffer("exists", exists, persistent=False)
+        self.size = exists.numel()
+
+    def forward(self, logits: Tensor, mask: Tensor | None) -> Any:
+        logits = logits.unflatten(-1, self.exists.shape)
+        mask = self.exists if mask is None else mask.reshape(logits.shape)
+        return _Several(distributions.MaskedCategorical(logits, mask=mask), self)
+
+
+class _Several:
+    has_rsample = False
+
+    def __init__(self, each: distributions.Categorical, head: _Choices) -> None:
+        self.each, self.head = each, head
+
+    def _action(self, index: Tensor) -> Tensor:
+        if self.head.shape is not None:
+            return index.reshape(*index.shape[:-1], *self.head.shape).to(self.head.dtype)
+        pairs = zip(index.split(1, -1), self.head.counts, strict=True)
+        hot = [i == torch.arange(n, device=index.device) for i, n in pairs]
+        return torch.cat(hot, -1).to(self.head.dtype)
+
+    def sample(self) -> Tensor:
+        return self._action(self.each.sample())
+
+    @property
+    def mode(self) -> Tensor:
+        return self._action(self.each.mode)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        if self.head.shape is None:
+            action = torch.stack(
+                [x.float().argmax(-1) for x in action.split(self.head.counts, -1)], -1
+            )
+        return self.each.log_prob(action.reshape(self.each.batch_shape)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return self.each.entropy().sum(-1)
+
+
+class _Gaussian(nn.Module):
+    """The network gives the mean. The deviation is learned apart from it."""
+
+    low: Tensor | None
+    high: Tensor | None
+
+    def __init__(self, shape: torch.Size, bounds: tuple[Tensor, Tensor] | None) -> None:
+        super().__init__()
+        self.shape, self.size = shape, shape.numel()
+        self.log_scale = nn.Parameter(torch.zeros(shape))
+        for name, bound in zip(("low", "high"), bounds or (None, None), strict=True):
+            self.register_buffer(name, None if bound is None else bound.float(), persistent=False)
+
+    def forward(self, output: Tensor, mask: None) -> Any:
+        loc, scale, dims = (
+            output.reshape(*output.shape[:-1], *self.shape),
+            self.log_scale.exp(),
+            len(self.shape),
+        )
+        if self.low is None or self.high is None:
+            return IndependentNormal(loc, scale, event_dim=dims)
+        return TanhNormal(loc, scale, low=self.low, high=self.high, event_dims=dims)

@@ -1,0 +1,117 @@
+"""Measuring a policy."""
+
+import contextlib
+import dataclasses
+import statistics
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from canter._keys import MASK
+from canter.envs import EnvBase, ExplorationType, set_exploration_type
+from canter.envs._acting import Acting, device_of
+from canter.envs._stream import Stream
+from canter.envs.transforms.episodes import limited
+from canter.trainers._episodes import EpisodeLog, mean_reward
+from canter.trainers._sources import EnvSource
+
+_STEPS_AT_ONCE = 50
+_ENVS_AT_ONCE = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` found. With several agents, a return is the mean of theirs."""
+
+    mean_return: float
+    returns: list[float]
+    lengths: list[int]
+
+
+def evaluate(
+    policy: Callable[..., Any] | None,
+    env: EnvBase | str | Callable[..., Any],
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    max_steps: int = 30_000,
+    exploration_type: ExplorationType = ExplorationType.DETERMINISTIC,
+) -> Evaluation:
+    """Run `episodes` whole episodes, of at most `max_steps` steps each.
+
+    `env` is an env, or whatever a trainer takes for one. Each env of a batch plays its fixed share
+    of the episodes, so that short ones are not favoured. The policy and the env are in eval mode
+    meanwhile, and torch's generator is left as it was.
+
+    >>> import torch
+    >>> from canter.trainers import evaluate
+    >>> push_left = lambda td: td.set("action", torch.zeros(td.shape, dtype=torch.int64))
+    >>> evaluate(push_left, "CartPole-v1", episodes=4, seed=0).mean_return < 12
+    True
+    """
+    if episodes < 1:
+        raise ValueError(f"episodes must be at least 1, got {episodes}")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if not isinstance(env, EnvBase):
+            env = stack.enter_context(evaluation_env(EnvSource(env, {}), episodes))
+        for context in (
+            torch.no_grad(),
+            set_exploration_type(exploration_type),
+            _in_eval_mode(policy),
+            _in_eval_mode(env),
+        ):
+            stack.enter_context(context)
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            env.set_seed(seed)
+        played = _play(policy, limited(env, max_steps), episodes)
+    returns, lengths = (list(column) for column in zip(*played, strict=True))
+    if cut := lengths.count(max_steps):
+        warnings.warn(
+            f"{cut} of {episodes} episodes were cut off after {max_steps} steps", stacklevel=2
+        )
+    return Evaluation(statistics.fmean(returns), returns, lengths)
+
+
+def evaluation_env(source: EnvSource, episodes: int) -> EnvBase:
+    return source.batch(min(episodes, _ENVS_AT_ONCE), exactly=False)
+
+
+def _play(
+    policy: Callable[..., Any] | None, env: EnvBase, episodes: int
+) -> list[tuple[float, int]]:
+    envs = env.batch_size.numel()
+    shares = [len(range(index, episodes, envs)) for index in range(envs)]
+    played: list[list[tuple[float, int]]] = [[] for _ in range(envs)]
+    acting = None if policy is None else Acting(env, policy, device_of(policy))
+    stream, log = Stream(env), EpisodeLog(envs)
+    stream.restart()
+    while any(len(own) < share for own, share in zip(played, shares, strict=True)):
+        data = stream.run(_STEPS_AT_ONCE, acting)
+        reward = mean_reward(
+            [data["next", *path] for path in env._layout.rewards], stream.ended.shape
+        )
+        real = data[MASK].reshape(envs, -1) if MASK in data else None
+        for index, total, length in log.add(
+            reward.reshape(envs, -1), stream.ended.reshape(envs, -1), real
+        ):
+            played[index].append((total, length))
+    return [episode for own, share in zip(played, shares, strict=True) for episode in own[:share]]
+
+
+@contextlib.contextmanager
+def _in_eval_mode(thing: Any) -> Iterator[None]:
+    if not isinstance(thing, nn.Module):
+        yield
+        return
+    modes = [(module, module.training) for module in thing.modules()]
+    thing.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:  # outermost first; a batched env passes it on to its envs
+            module.train(mode)
