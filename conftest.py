@@ -10,3 +10,21 @@ def _fresh_start(request):
     if isinstance(request.node, pytest.DoctestItem):
         request.node.dtest.globs.clear()
         request.node.dtest.globs["__name__"] = "__main__"
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Captured graphs run as traced, not compiled: all of capture but its slowest part.
+
+    The list that it gives grows by one trace for each graph.
+    """
+    from canter._capture import compiler
+
+    traces = []
+
+    def interpret(trace):
+        traces.append(trace)
+        return lambda inputs: trace.module(*[x.detach() for x in inputs])
+
+    monkeypatch.setattr(compiler, "compile_trace", interpret)
+    return traces

@@ -21,6 +21,7 @@ Runner = Callable[[list[Tensor]], list[Tensor]]
 _OPTIONS = {
     # Random operations that stay in the graph use torch's generators, not Inductor's own stream.
     "fallback_random": True,
+    "pattern_matcher": False,  # it is slow to load, and would undo `rewrites`
     "compile_threads": 1,  # no pool of helper processes
 }
 

@@ -15,14 +15,16 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from canter._capture.rewrites import rewrite_of
 from canter._capture.tracing import TRACING, CannotCapture
 
 aten = torch.ops.aten
 _READS_VALUES = "it reads a tensor's values in Python, as a branch on data does"
 _FILLS = {"uniform_", "normal_", "exponential_", "bernoulli_", "random_", "cauchy_", "geometric_"}
+_AS_FILLS = {"rand": Tensor.uniform_, "randn": Tensor.normal_}
 _LIKES = {"rand_like", "randn_like", "randint_like"}
 
 
@@ -96,6 +98,9 @@ class _Recorder(TorchDispatchMode):
             self.constants.append(args[0])
             func = aten.clone.default
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
+        if (rewrite := rewrite_of(func, args, kwargs)) is not None:
+            with self:
+                return rewrite(*args)
         if torch.Tag.nondeterministic_seeded in func.tags:
             noise = self._hoist(func, args, kwargs)
             if noise is not None and not func._schema.is_mutable:
@@ -149,7 +154,10 @@ class _Recorder(TorchDispatchMode):
         tensors = sum(isinstance(x, Tensor) for x in tree_leaves((args, kwargs)))
         plain = {name: value for name, value in kwargs.items() if name != "generator"}
         if not tensors:
-            return self._input(func(*args, **plain), partial(func, *args, **kwargs))
+            like, draw = func(*args, **plain), partial(func, *args, **kwargs)
+            if fill := _AS_FILLS.get(func._opname):  # the same numbers, without an allocation
+                draw = _refill(_blank(like), fill, kwargs.get("generator"))
+            return self._input(like, draw)
         if tensors == 1 and func._opname in _FILLS | _LIKES:
             blank, rest = _blank(args[0], torch.empty_like(args[0])), args[1:]
             return self._input(
@@ -190,6 +198,11 @@ def _blank(tensor: Tensor, layout: Tensor | None = None) -> Callable[[], Tensor]
     return partial(
         torch.empty_strided, tensor.shape, strides, dtype=tensor.dtype, device=tensor.device
     )
+
+
+def _refill(blank: Callable[[], Tensor], fill: Any, generator: Any) -> Any:
+    with _disable_current_modes():
+        return partial(fill, blank(), generator=generator)
 
 
 def _storage(tensor: Tensor) -> int:

@@ -122,7 +122,7 @@ class PPOTrainer(Recipe):
     def _assemble(self, env: EnvBase) -> tuple[Any, Callable[[Any], Any], Mapping[str, Any]]:
         config, networks = self.config, _networks(self.config, env)
         self.policy = _policy_of(networks)
-        self._teams: Any = nn.ModuleList(_TeamLoss(own, config) for own in networks)
+        self._teams = [_TeamLoss(own, config) for own in networks]
         loss = _Together(self._teams).to(config.device)
         self._needed = [key for team in self._teams for key in team.in_keys]
         self._optimizer = torch.optim.Adam(loss.parameters(), config.lr, eps=1e-5, fused=True)
@@ -289,9 +289,9 @@ class _TeamLoss(nn.Module):
 class _Together(nn.Module):
     """The mean of the teams' losses."""
 
-    def __init__(self, teams: Any) -> None:
+    def __init__(self, teams: list[_TeamLoss]) -> None:
         super().__init__()
-        self.teams = teams
+        self.teams: Any = nn.ModuleList(teams)
 
     def forward(self, batch: TensorDictBase) -> Any:
         first, *rest = (team.loss(batch) for team in self.teams)
