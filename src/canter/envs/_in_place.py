@@ -74,8 +74,7 @@ class InPlaceEnv(EnvBase):
         return self._tensordict(read({path: frame.now[path] for path in self._layout.carried}))
 
     def _rows(self, tensordict: TensorDictBase | None, name: str) -> Rows:
-        if self.is_closed:
-            raise UsageError("the env is closed")
+        self._check_open()
         rows = chosen(tensordict, name)
         return None if rows is None else rows.numpy(force=True)
 

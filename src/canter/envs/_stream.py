@@ -38,6 +38,7 @@ class Stream:
         self.age = np.zeros((), np.int64)  # steps into each env's episode
 
     def restart(self, given: TensorDictBase | None = None) -> None:
+        self.env._check_open()
         self.path.restart(given)
         self.finished, self.age = None, np.zeros((), np.int64)
 
@@ -49,6 +50,7 @@ class Stream:
         between: Callable[[], Any] | None = None,
     ) -> Leaves:
         """Take `steps` steps, or fewer if `until` is met. Finished envs are otherwise reset."""
+        self.env._check_open()
         path = self.path
         path.begin(steps, acting)
         step, reset = path.step, path.reset

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from canter._capture import is_tracing
-from canter._errors import SpecError
+from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, align, build, groups, leaves, show
 from canter.data.specs.base import Device, Shape
 from canter.envs._acting import draw_actions
@@ -236,6 +236,10 @@ class EnvBase(HasSpecs):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise UsageError("the env is closed")
 
     def _advance(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`_step`, a user's checked against the specs. Rows that were not chosen mean nothing."""
