@@ -1,0 +1,39 @@
+"""Replay buffers. `_table` is the core, and `_ring` explains how rows are numbered."""
+
+from canter.data.replay_buffers._buffer import ReplayBuffer
+from canter.data.replay_buffers._multi_step import MultiStep
+from canter.data.replay_buffers._variants import (
+    PrioritizedReplayBuffer,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
+from canter.data.replay_buffers.samplers import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RandomSampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+)
+from canter.data.replay_buffers.storages import (
+    CompressedListStorage,
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ListStorage,
+)
+
+__all__ = [
+    "CompressedListStorage",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "MultiStep",
+    "PrioritizedReplayBuffer",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+]

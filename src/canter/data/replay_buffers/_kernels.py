@@ -1,0 +1,206 @@
+"""The loops over rows and tree nodes. See `_ring` for rows, slots and lanes.
+
+`age[row % len(age)]` counts the earlier rows of the same run: 0 where an episode begins.
+"""
+
+import numpy as np
+from numpy import ndarray as Array
+
+from canter._jit import kernel
+
+FAN_OUT = 8  # children per tree node: one cache line of float64
+_MAX_AGE = 2**31 - 2
+
+
+@kernel
+def link(
+    age: Array, last: Array, is_open: Array, first: int, before: Array, after: Array, ended: Array
+) -> int:
+    """Set the ages of new rows, and count those that break a run which had not ended.
+
+    A row continues its lane's run if its `before` equals the `after` of the row before it.
+    `last` [lanes, bytes] and `is_open` [lanes] carry that row from one call to the next.
+    """
+    lanes, size, count = len(last), len(age), len(before)
+    breaks = 0
+    for i in range(count):
+        previous = last[i] if i < lanes else after[i - lanes]
+        continues = is_open[i] if i < lanes else not ended[i - lanes]
+        if continues:
+            current, difference = before[i], np.uint8(0)
+            for j in range(len(current)):
+                difference |= current[j] ^ previous[j]
+            if difference:
+                continues = False
+                breaks += 1
+        row = first + i
+        age[row % size] = min(age[(row - lanes) % size], _MAX_AGE) + 1 if continues else 0
+    for lane in range(lanes):
+        source, target = after[count - lanes + lane], last[lane]
+        for j in range(len(source)):
+            target[j] = source[j]
+        is_open[lane] = not ended[count - lanes + lane]
+    return breaks
+
+
+@kernel
+def window(
+    age: Array, lanes: int, written: int, rows: Array, back: int, ahead: int
+) -> tuple[Array, Array]:
+    """The slots of the steps from `back` before each row to `ahead` after it, and how many exist.
+
+    A window never leaves its row's run or passes the newest row: it repeats the edge instead.
+    """
+    size = len(age)
+    slots = np.empty((len(rows), back + 1 + ahead), np.int64)
+    real = np.empty(len(rows), np.int64)
+    for i, row in enumerate(rows):
+        slot = row % size
+        behind = min(back, age[slot])
+        for step in range(back + 1):
+            earlier = slot - min(step, behind) * lanes
+            slots[i, back - step] = earlier + size if earlier < 0 else earlier
+        steps = 0
+        for step in range(1, ahead + 1):
+            later = slot + lanes - size if slot + lanes >= size else slot + lanes
+            if steps == step - 1 and row + step * lanes < written and age[later] > 0:
+                steps, slot = step, later
+            slots[i, back + step] = slot
+        real[i] = behind + 1 + steps
+    return slots, real
+
+
+@kernel
+def list_ends(
+    ends: Array, span: Array, age: Array, lanes: int, oldest: int, first: int, stop: int, need: int
+) -> None:
+    """Keep a queue of the last rows of the finished runs that still have `need` rows stored.
+
+    Runs lose rows in the order in which they ended, so they leave by the queue's front.
+    """
+    size, room, reach = len(age), len(age) // need + 1, (need - 1) * lanes
+    while span[0] < span[1] and ends[span[0] % room] - reach < oldest:
+        span[0] += 1
+    for row in range(max(first, oldest + reach + lanes), stop):
+        if age[row % size] == 0 and age[(row - lanes) % size] + 1 >= need:
+            ends[span[1] % room] = row - lanes
+            span[1] += 1
+
+
+@kernel
+def draw_starts(
+    ends: Array,
+    span: Array,
+    age: Array,
+    lanes: int,
+    oldest: int,
+    written: int,
+    need: int,
+    length: int,
+    noise: Array,
+) -> Array:
+    """First rows of slices: a run, then a place in it, uniformly. Empty if no run will do."""
+    size, room, finished = len(age), len(age) // need + 1, span[1] - span[0]
+    current = [
+        row
+        for row in range(max(written - lanes, oldest + (need - 1) * lanes), written)
+        if age[row % size] + 1 >= need
+    ]
+    runs = finished + len(current)
+    starts = np.empty(len(noise) // 2 if runs else 0, np.int64)
+    for i in range(len(starts)):
+        run = int(noise[2 * i] * runs)
+        end = ends[(span[0] + run) % room] if run < finished else current[run - finished]
+        stored = min(age[end % size], (end - oldest) // lanes) + 1
+        offset = int(noise[2 * i + 1] * max(stored - length + 1, 1))
+        starts[i] = end - (stored - 1 - offset) * lanes
+    return starts
+
+
+@kernel
+def can_start(
+    age: Array, lanes: int, oldest: int, written: int, rows: Array, length: int, strict: bool
+) -> Array:
+    """Whether a whole slice begins at each row, or, unless `strict`, a run that is too short."""
+    size = len(age)
+    allowed = np.empty(len(rows), np.bool_)
+    for i, row in enumerate(rows):
+        end = row + (length - 1) * lanes
+        whole = end < written and age[end % size] + 1 >= length
+        allowed[i] = whole or (not strict and (age[row % size] == 0 or row - lanes < oldest))
+    return allowed
+
+
+@kernel
+def shuffle(order: Array, start: int, size: int, noise: Array) -> None:
+    """Continue a Fisher-Yates shuffle of `order[:size]` from `start`, for `len(noise)` places."""
+    for i in range(start, start + len(noise)):
+        j = i + int(noise[i - start] * (size - i))
+        order[i], order[j] = order[j], order[i]
+
+
+@kernel
+def set_leaves(sums: Array, least: Array, levels: Array, slots: Array, values: Array) -> None:
+    """Set leaves, then recompute the nodes above from their children, so no error builds up.
+
+    `levels` says where each level begins in `sums`. `least` has the smallest positive leaf under
+    each node, or 0, and leaves out the level of the leaves.
+    """
+    for i, slot in enumerate(slots):
+        sums[slot] = values[i]
+    nodes = slots.copy()
+    count = len(nodes)
+    for level in range(1, len(levels)):
+        below, here, skipped = levels[level - 1], levels[level], levels[1]
+        minima = sums if level == 1 else least[below - skipped :]
+        width = (here - below) // FAN_OUT
+        if count >= width:  # near the root it is less work to do the whole level once
+            count = width
+            for i in range(count):
+                nodes[i] = i * FAN_OUT
+        kept = 0
+        for i in range(count):
+            node = nodes[i] // FAN_OUT
+            if kept and node == nodes[kept - 1]:
+                continue
+            nodes[kept] = node
+            kept += 1
+            total, smallest = 0.0, np.inf
+            for child in range(np.uint64(node * FAN_OUT), np.uint64((node + 1) * FAN_OUT)):
+                total += sums[np.uint64(below) + child]
+                smallest = min(smallest, minima[child] if minima[child] > 0 else np.inf)
+            sums[here + node] = total
+            least[here - skipped + node] = smallest if total > 0 else 0.0
+        count = kept
+
+
+@kernel
+def draw_leaves(
+    sums: Array, least: Array, levels: Array, noise: Array, beta: float
+) -> tuple[Array, Array]:
+    """Leaves in proportion to their values, and their weights (smallest / value) ** beta.
+
+    All draws descend together, a level at a time, so that their cache misses overlap.
+    """
+    root = levels[-1]
+    targets = noise * sums[root]
+    nodes = np.zeros(len(noise), np.int64)
+    for level in range(len(levels) - 2, -1, -1):
+        for i in range(len(nodes)):
+            first = np.uint64(levels[level] + nodes[i] * FAN_OUT)
+            target, total, passed, child = targets[i], 0.0, 0.0, 0
+            for k in range(FAN_OUT - 1):
+                total += sums[first + np.uint64(k)]
+                passed = max(passed, total * (total <= target))
+                child += total <= target
+            while child and sums[first + np.uint64(child)] == 0:  # rounding overshot the last
+                child -= 1
+                passed = 0.0
+            targets[i] = target - passed
+            nodes[i] = nodes[i] * FAN_OUT + child
+    weights = np.empty(len(nodes))
+    for i, node in enumerate(nodes):
+        weights[i] = sums[node]
+    for i in range(len(nodes)):
+        weights[i] = (least[root - levels[1]] / weights[i]) ** beta
+    return nodes, weights

@@ -1,0 +1,215 @@
+"""What a row looks like: taking data apart into flat entries, checking it, and rebuilding it."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_tensorclass
+
+from canter._errors import UsageError
+from canter._keys import Leaves, Path, build, groups, leaves, show
+from canter._storage.raw import dtype_name, named_dtype, to_numpy
+from canter.data.replay_buffers._objects import snapshot
+
+# [rows, ...] of one entry. An array on the CPU, a tensor elsewhere, objects for non-tensor data.
+Rows: TypeAlias = np.ndarray | torch.Tensor
+# How entries nest, as JSON: None for a tensor, or [kind, ...] for a container.
+Form: TypeAlias = Any
+
+OBJECT: Form = ["object"]  # the row is one object that we do not look into
+
+
+class Field(NamedTuple):
+    """One entry of a row."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for non-tensor data
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.dtype else 0
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype) if self.dtype else 'non-tensor data'} {list(self.shape)}"
+
+
+def name(path: Path) -> str:
+    return show(path) if path else "the row"
+
+
+def flatten(data: Any, path: Path = ()) -> Leaves:
+    """Every tensor and non-tensor entry of `data` by its path."""
+    if isinstance(data, TensorDictBase):
+        return leaves(data, path)
+    if isinstance(data, torch.Tensor):
+        return {path: data}
+    if isinstance(data, np.ndarray | np.generic | int | float):
+        return {path: torch.tensor(data)}
+    return {
+        inner: value
+        for key, part in _parts(data, path)
+        for inner, value in flatten(part, (*path, key)).items()
+    }
+
+
+def _parts(data: Any, path: Path) -> list[tuple[str, Any]]:
+    if isinstance(data, dict) and all(isinstance(key, str) for key in data):
+        return list(data.items())
+    if isinstance(data, tuple | list):
+        return [(str(position), part) for position, part in enumerate(data)]
+    hint = "call its to_tensordict()" if is_tensorclass(data) else "use a ListStorage"
+    raise TypeError(
+        f"{name(path)} is a {type(data).__qualname__}, but this storage holds TensorDicts, "
+        f"tensors, and tuples or string-keyed dicts of them; {hint}"
+    )
+
+
+def form_of(data: Any, lead: int) -> Form:
+    """How `data` nests. Its first `lead` dimensions count rows."""
+    if isinstance(data, TensorDictBase):
+        extra = [[list(path), list(dims)] for path, dims in sorted(groups(data).items())]
+        return ["tensordict", list(data.batch_size[lead:]), extra, list(data.names[lead:])]
+    if isinstance(data, dict | tuple | list):
+        kind = "dict" if isinstance(data, dict) else "tuple" if isinstance(data, tuple) else "list"
+        return [kind, {key: form_of(part, lead) for key, part in _parts(data, ())}]
+    return None
+
+
+def leading_shape(data: Any, entries: Leaves, lead: int) -> tuple[int, ...]:
+    if not entries:
+        raise UsageError("the data has no entries, so there is nothing to store")
+    shape = (data if isinstance(data, TensorDictBase) else next(iter(entries.values()))).shape
+    if len(shape) < lead:
+        wanted = "[rows]" if lead == 1 else "[envs, time]"
+        raise UsageError(
+            f"expected a batch whose shape begins with {wanted}, but its shape is {list(shape)}; "
+            "give a TensorDict its batch_size, or write a single step with add()"
+        )
+    return tuple(shape[:lead])
+
+
+class Layout:
+    """The entries that every row of a buffer has."""
+
+    def __init__(self, form: Form, fields: dict[Path, Field]) -> None:
+        self.form = form
+        self.fields = fields
+        self.is_tensordict = form is not None and form[0] == "tensordict"
+        self.is_object = form == OBJECT
+        self.row_shape: tuple[int, ...] = tuple(form[1]) if self.is_tensordict else ()
+        self._objects = [path for path, field in fields.items() if field.dtype is None]
+
+    @classmethod
+    def of(cls, data: Any, entries: Leaves, lead: int) -> "Layout":
+        return cls(form_of(data, lead), {path: _field(v, lead) for path, v in entries.items()})
+
+    def check(
+        self, entries: Leaves, batch: tuple[int, ...], optional: Collection[Path] = ()
+    ) -> dict[Path, Rows]:
+        """`entries` as arrays [*batch, ...], or an error. Extra keys in `optional` are dropped."""
+        if entries.keys() != self.fields.keys():
+            missing = [name(path) for path in self.fields if path not in entries]
+            extra = [name(p) for p in entries if p not in self.fields and p not in optional]
+            faults = [f"lacks {', '.join(missing)}"] if missing else []
+            faults += [f"has the extra key {', '.join(extra)}"] if extra else []
+            if faults:
+                raise UsageError(
+                    f"the data {' and '.join(faults)}; every write must have the keys of the first"
+                )
+        rows: dict[Path, Rows] = {}
+        for path, (shape, dtype) in self.fields.items():
+            value = entries[path]
+            is_tensor = isinstance(value, torch.Tensor)
+            if (value.dtype if is_tensor else None) is not dtype or value.shape != batch + shape:
+                found, wanted = _field(value, 0), Field(batch + shape, dtype)
+                what = "dtype" if found.dtype is not dtype else "shape"
+                raise UsageError(f"{name(path)} has the wrong {what}: {found}, expected {wanted}")
+            if is_tensor:
+                rows[path] = to_numpy(value) if value.is_cpu else value.detach()
+            else:
+                rows[path] = unwrap(value)
+        return rows
+
+    def build(self, entries: Leaves, batch: tuple[int, ...], device: torch.device | None) -> Any:
+        """The inverse of `flatten`, for entries [*batch, ...] that were read from a storage."""
+        if self.is_object:
+            return entries[()].tolist()
+        for path in self._objects:
+            entries[path] = wrap(entries[path])
+        return assemble(self.form, entries, batch, device)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = [
+            [list(path), list(shape), dtype and dtype_name(dtype)]
+            for path, (shape, dtype) in self.fields.items()
+        ]
+        return {"form": self.form, "fields": fields}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Layout":
+        fields = {
+            tuple(path): Field(tuple(shape), dtype and named_dtype(dtype))
+            for path, shape, dtype in saved["fields"]
+        }
+        return cls(saved["form"], fields)
+
+
+def stack_rows(rows: Sequence[Any]) -> Any:
+    """A list of rows as one batch, or an error that says how they differ."""
+    flat = [flatten(row) for row in rows]
+    layout = Layout.of(rows[0], flat[0], 0)
+    for entries in flat:
+        layout.check(entries, ())
+    entries = {path: torch.stack([row[path] for row in flat]) for path in flat[0]}
+    return assemble(layout.form, entries, (len(rows),), None)
+
+
+def _field(value: Any, lead: int) -> Field:
+    dtype = value.dtype if isinstance(value, torch.Tensor) else None
+    return Field(tuple(value.shape[lead:]), dtype)
+
+
+def assemble(
+    form: Form, entries: Leaves, batch: tuple[int, ...], device: torch.device | None
+) -> Any:
+    if form is None:
+        return entries[()]
+    if form[0] == "tensordict":
+        _, row_shape, extra, names = form
+        dims = {tuple(path): tuple(shape) for path, shape in extra}
+        td = build(entries, (*batch, *row_shape), dims, device)
+        if any(names):
+            td.names = [None] * len(batch) + names
+        return td
+    kind, children = form
+    parts = {
+        key: assemble(child, {p[1:]: v for p, v in entries.items() if p[0] == key}, batch, device)
+        for key, child in children.items()
+    }
+    return parts if kind == "dict" else (tuple if kind == "tuple" else list)(parts.values())
+
+
+def object_array(items: Collection[Any]) -> np.ndarray:
+    """One element per item, even where the items are sequences themselves."""
+    return np.fromiter(items, object, len(items))
+
+
+def unwrap(value: Any) -> np.ndarray:
+    """A TensorDict's non-tensor entry as an array of objects."""
+    items = [value.tolist()]
+    for _ in value.shape:
+        items = [item for nested in items for item in nested]
+    return object_array(items).reshape(value.shape)
+
+
+def wrap(items: np.ndarray) -> Any:
+    """The inverse of `unwrap`."""
+    if items.size == 0:
+        return NonTensorData(None, batch_size=items.shape)
+    if items.ndim == 0:
+        return NonTensorData(snapshot(items.item()))
+    if items.ndim == 1:
+        return NonTensorStack(*(NonTensorData(snapshot(item)) for item in items))
+    return NonTensorStack(*map(wrap, items))

@@ -1,0 +1,105 @@
+"""n-step returns."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from canter._errors import UsageError
+from canter._keys import Leaves, Path, align, leaves, show
+from canter.data.replay_buffers._layout import Layout, flatten
+from canter.data.replay_buffers._runs import EpisodeRule, Runs, terminated
+from canter.data.replay_buffers.storages import positive
+
+_STEPS: Path = ("steps_to_next_obs",)
+
+
+class MultiStep(nn.Module):
+    """Turn steps into transitions of up to `n_steps` steps.
+
+    The reward becomes the discounted sum over those steps, and all else under "next" comes from
+    the last of them, flags included. A transition is shorter where its episode or the data ends.
+    The target is then `reward + gamma * nonterminal * V(next)`, with the added entries `gamma`
+    (the discount to the power `steps_to_next_obs`) and `nonterminal`.
+
+    Call it on a batch whose last dimension is time, or give it to a buffer as `multi_step=`,
+    where transitions also reach from one write into the next.
+
+    >>> from tensordict import TensorDict
+    >>> reward, done = torch.tensor([[1.0], [2.0], [4.0]]), torch.tensor([[False], [True], [False]])
+    >>> out = MultiStep(gamma=0.5, n_steps=3)(TensorDict(
+    ...     {"next": {"reward": reward, "done": done}}, batch_size=[3]))
+    >>> out["next", "reward"].squeeze(-1), out["steps_to_next_obs"]
+    (tensor([2., 2., 4.]), tensor([2, 1, 1]))
+    """
+
+    def __init__(self, gamma: float, n_steps: int) -> None:
+        super().__init__()
+        if not 0 <= gamma <= 1:
+            raise UsageError(f"gamma must be between 0 and 1, not {gamma}")
+        self.gamma = float(gamma)
+        self.n_steps = positive("n_steps", n_steps)
+
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}, n_steps={self.n_steps}"
+
+    @torch.compiler.disable
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not tensordict.ndim or not tensordict.numel():
+            raise UsageError("MultiStep needs a batch with steps, whose last dimension is time")
+        if "time" in tensordict.names[:-1]:
+            raise UsageError(f"time must be the last dimension, but they are {tensordict.names}")
+        flat = tensordict.reshape(-1)
+        entries, count = flatten(flat), len(flat)
+        fields = Layout.of(flat, entries, 1).fields
+        rewards = reward_paths(fields)
+        rule = EpisodeRule(fields)
+        before, after, ended = rule.evidence(entries, count)
+        ended[tensordict.shape[-1] - 1 :: tensordict.shape[-1]] = True
+        runs = Runs(count, 1, rule.width)
+        runs.extend(0, before, after, ended)
+        window, steps = runs.window(np.arange(count), count, ahead=self.n_steps - 1)
+
+        index = torch.from_numpy(window)
+        out = flat.copy().set("next", flat.get("next")[index[:, -1]])
+        windows = {path: entries[path][index] for path in rewards}
+        for path, value in self._returns(leaves(out), windows, steps).items():
+            out.set(path, value)
+        out = out.reshape(tensordict.shape)
+        out.names = tensordict.names
+        return out
+
+    def _returns(self, entries: Leaves, rewards: Leaves, real: np.ndarray) -> Leaves:
+        """The entries to set, given those whose "next" is already that of each window's end.
+
+        Each of `rewards` is [*batch, n_steps, ...], and `real` [*batch] counts each window's steps.
+        """
+        powers = self.gamma ** np.arange(self.n_steps + 1)
+        inside = np.arange(self.n_steps) < real[..., None]
+        out: Leaves = {}
+        for path, window in rewards.items():
+            device = window.device
+            dtype = window.dtype if window.is_floating_point() else torch.get_default_dtype()
+            discounts = torch.from_numpy(powers[:-1] * inside).to(device, dtype)
+            # Not a product alone: the repeats past a window's end may hold infinities.
+            terms = window.where(align(torch.from_numpy(inside).to(device), window), 0)
+            out[path] = (terms * align(discounts, window)).sum(real.ndim)
+            out[(*path[:-1], "original_reward")] = window.select(real.ndim, 0).clone()
+        out[_STEPS] = torch.from_numpy(real).to(device)
+        out[("gamma",)] = torch.from_numpy(powers[real]).to(device, dtype)
+        ended = terminated(entries, real.shape, device)
+        out[("nonterminal",)] = ~ended.reshape(*real.shape, -1).all(-1)
+        return out
+
+
+def reward_paths(paths: Iterable[Path]) -> list[Path]:
+    """The rewards to sum: each group under "next" may have one."""
+    paths = list(paths)
+    if _STEPS in paths:
+        raise UsageError(f"the data has {show(_STEPS)}, so its rewards are already summed")
+    rewards = [path for path in paths if path[:1] == ("next",) and path[-1] == "reward"]
+    if not rewards:
+        raise UsageError('n-step returns need ("next", "reward"), which the data lacks')
+    return rewards

@@ -1,0 +1,125 @@
+"""Which slots hold rows.
+
+Rows are numbered from 0 as they are written, and row r lives in slot r % capacity. With several
+envs the rows of one time step are adjacent, so an env's next step is `lanes` rows later.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from canter._storage.memory import Block
+
+_WRITTEN, _OLDEST, _EMPTIED, _UNCOUNTED, _CHANGING = range(5)
+
+
+class Ring:
+    """The rows from `oldest` up to `written` are whole; no others may be read.
+
+    A write first gives up the rows that it will overwrite, and counts its own last. If it is cut
+    short, the slots in between are a gap that the next writes fill.
+    """
+
+    def __init__(self, capacity: int, lanes: int) -> None:
+        self.capacity = capacity
+        self.lanes = lanes
+        self.block = Block((5,), np.int64)
+
+    @property
+    def written(self) -> int:
+        return self.block.array.item(_WRITTEN)
+
+    @property
+    def oldest(self) -> int:
+        return self.block.array.item(_OLDEST)
+
+    @property
+    def used(self) -> int:
+        """How many slots have ever been filled."""
+        return min(self.written, self.capacity)
+
+    @property
+    def first_stamp(self) -> int:
+        """Row r has the stamp `first_stamp + r`, which is never used again, even after `empty`."""
+        return self.block.array.item(_EMPTIED)
+
+    @property
+    def write_count(self) -> int:
+        return self.written + self.first_stamp - self.block.array.item(_UNCOUNTED)
+
+    @property
+    def changing(self) -> bool:
+        """True while indexes are being changed. Found true under the lock, they need repair."""
+        return bool(self.block.array.item(_CHANGING))
+
+    @changing.setter
+    def changing(self, value: bool) -> None:
+        self.block.array[_CHANGING] = value
+
+    def __len__(self) -> int:
+        return self.written - self.oldest
+
+    def begin_write(self, count: int) -> int:
+        """Make room for `count` rows, at most the capacity. Returns the number of the first."""
+        counters = self.block.array
+        first = counters.item(_WRITTEN)
+        counters[_CHANGING] = 1
+        counters[_OLDEST] = max(counters.item(_OLDEST), first + count - self.capacity)
+        return first
+
+    def end_write(self, stop: int) -> None:
+        self.block.array[_WRITTEN] = stop
+        self.block.array[_CHANGING] = 0
+
+    def empty(self, keep_count: bool) -> None:
+        stamp = self.first_stamp + self.written
+        self.block.array[:] = 0, 0, stamp, stamp - (self.write_count if keep_count else 0), 1
+
+    def slots(self, positions: np.ndarray) -> np.ndarray:
+        """Numbers below `len(self)` as distinct slots that hold rows."""
+        if len(self) == self.used:
+            return positions
+        return (positions + self.oldest) % self.capacity
+
+    def rows(self, slots: np.ndarray) -> np.ndarray:
+        oldest = self.oldest
+        return (slots - oldest) % self.capacity + oldest
+
+    def holds(self, slots: np.ndarray) -> np.ndarray:
+        return (slots >= 0) & (slots < self.capacity) & (self.rows(slots) < self.written)
+
+    def check_held(self, slots: np.ndarray) -> None:
+        used = self.used
+        if slots.size and (len(self) < used or slots.min() < 0 or slots.max() >= used):
+            empty = slots[~self.holds(slots)]
+            if len(empty):
+                raise IndexError(f"index {empty[0]} holds no row; the buffer has {len(self)}")
+
+    def state(self) -> dict[str, int]:
+        return {
+            "written": self.written,
+            "oldest": self.oldest,
+            "first_stamp": self.first_stamp,
+            "write_count": self.write_count,
+        }
+
+    def restored(self, saved: dict[str, Any]) -> "Ring":
+        """A ring of this size with the saved counters."""
+        written, oldest, stamp, count = (saved[key] for key in self.state())
+        aligned = written % self.lanes == oldest % self.lanes == 0
+        if not (aligned and 0 <= oldest <= written <= oldest + self.capacity):
+            raise ValueError(f"the saved cursor is impossible: {saved}")
+        ring = Ring(self.capacity, self.lanes)
+        ring.block.array[:] = written, oldest, stamp, written + stamp - count, 1
+        return ring
+
+
+def write_around(column: Any, size: int, first: int, values: Any) -> None:
+    """Write at most `size` rows, from row `first`, to a column of `size` slots."""
+    start = first % size
+    room = size - start
+    if len(values) <= room:
+        column.write(start, values)
+    else:
+        column.write(start, values[:room])
+        column.write(0, values[room:])

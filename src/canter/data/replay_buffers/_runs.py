@@ -1,0 +1,148 @@
+"""Runs of consecutive steps, found as rows are written.
+
+Slices, n-step returns and frame stacks are all windows cut from runs.
+"""
+
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter._errors import UsageError
+from canter._keys import MASK, TRAJ_IDS, Leaves, Path, show
+from canter._storage.memory import Block
+from canter._storage.raw import row_bytes, to_numpy
+from canter.data.replay_buffers._columns import Commit, array_loader
+from canter.data.replay_buffers._layout import Field, Rows
+
+DONE, TERMINATED, TRUNCATED = (("next", flag) for flag in ("done", "terminated", "truncated"))
+
+
+@functools.cache
+def kernels() -> Any:
+    return importlib.import_module("canter.data.replay_buffers._kernels")
+
+
+class Runs:
+    """Each row's age within its run, for the newest `size` rows of `lanes` envs."""
+
+    BYTES_PER_ROW = 4
+
+    def __init__(self, size: int, lanes: int, width: int) -> None:
+        self.lanes = lanes
+        self.age = Block((size,), np.int32)
+        self._last = Block((lanes, width), np.uint8)
+        self._open = Block((lanes,), np.bool_)
+
+    def blocks(self) -> list[Block]:
+        return [self.age, self._last, self._open]
+
+    def extend(self, first: int, before: np.ndarray, after: np.ndarray, ended: np.ndarray) -> int:
+        """Link rows to those before them, and count the runs broken off before their end."""
+        state = self.age.array, self._last.array, self._open.array
+        return kernels().link(*state, first, before, after, ended)
+
+    def cut(self) -> None:
+        """Make the next row of every lane begin a run."""
+        self._open.array[:] = False
+
+    def window(
+        self, rows: np.ndarray, written: int, *, back: int = 0, ahead: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Slots [rows, back + 1 + ahead] around each row, and how many of each are real."""
+        return kernels().window(self.age.array, self.lanes, written, rows, back, ahead)
+
+    def _arrays(self, written: int) -> dict[str, np.ndarray]:
+        return {"age": self.age.array[:written], "last": self._last.array, "open": self._open.array}
+
+    def state(self, written: int) -> dict[str, Any]:
+        return {key: torch.from_numpy(array) for key, array in self._arrays(written).items()}
+
+    def loaders(self, saved: dict[str, Any], written: int) -> list[Commit]:
+        commits = [array_loader(array, saved[key]) for key, array in self._arrays(written).items()]
+        if written and saved["age"].min() < 0:  # the kernels index by it, without bounds checks
+            raise ValueError("the saved episode index is impossible")
+        return commits
+
+
+def terminated(entries: Leaves, batch: tuple[int, ...], device: Any) -> torch.Tensor:
+    """The "terminated" flags. Where the data has none, an end is one unless it was truncated."""
+    if TERMINATED in entries:
+        return entries[TERMINATED].bool()
+    if DONE not in entries:
+        return torch.zeros((*batch, 1), dtype=torch.bool, device=device)
+    done = entries[DONE].bool()
+    return done & ~entries[TRUNCATED].bool() if TRUNCATED in entries else done.clone()
+
+
+def observation_paths(fields: Mapping[Path, Field]) -> list[Path]:
+    """The entries that a step takes over from the "next" of the step before it."""
+    return [
+        path
+        for path, field in fields.items()
+        if field.nbytes
+        and field.dtype is not torch.bool
+        and fields.get(("next", *path)) == field
+        and path[-1] not in ("reward", "done", "terminated", "truncated")
+    ]
+
+
+class EpisodeRule:
+    """Which entries say that a row continues the one before it.
+
+    An episode ends at any end flag, and where the trajectory id changes. If there are no ids and
+    `compare` is set, it also ends where a row's observations are not the "next" of the row before.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[Path, Field],
+        traj_key: Path | None = None,
+        end_key: Path | None = None,
+        *,
+        compare: bool = False,
+    ) -> None:
+        tensors = {path for path, field in fields.items() if field.dtype is not None}
+        for argument, path in (("traj_key", traj_key), ("end_key", end_key)):
+            if path is not None and path not in tensors:
+                raise UsageError(f"{argument} is {show(path)}, but the data has no such tensor")
+        ids = [path for path in (traj_key, TRAJ_IDS, ("episode",)) if path in tensors][:1]
+        self.ends = [p for p in (end_key, DONE, TERMINATED, TRUNCATED) if p and p in tensors]
+        if not ids and not self.ends:
+            raise UsageError(
+                f"cannot tell episodes apart: the data has neither {show(DONE)} nor "
+                f"{show(TRAJ_IDS)}; add one, or give the sampler a traj_key or an end_key"
+            )
+        self.has_ids = bool(ids)
+        same = [path for path in (*ids, MASK) if path and path in tensors]
+        carried = observation_paths(fields) if compare and not ids and not end_key else []
+        self.before = same + carried
+        self.after = same + [("next", *path) for path in carried]
+        self.width = sum(fields[path].nbytes for path in self.before)
+
+    def evidence(self, rows: Mapping[Path, Rows], count: int) -> list[np.ndarray]:
+        """The arguments of `Runs.extend` for `count` rows."""
+        ended = np.zeros(count, np.bool_)
+        for path in self.ends:
+            flags = to_numpy(rows[path]).reshape(count, -1)
+            np.logical_or(ended, flags[:, 0] if flags.shape[1] == 1 else flags.any(1), out=ended)
+
+        def joined(paths: list[Path]) -> np.ndarray:
+            parts = [row_bytes(rows[path]) for path in paths] or [np.empty((count, 0), np.uint8)]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+
+        before = joined(self.before)
+        return [before, before if self.after == self.before else joined(self.after), ended]
+
+    def advice(self) -> str:
+        """What to do when runs are much shorter than the episodes."""
+        advice = "if several envs' steps are written interleaved, use a storage with ndim=2"
+        if self.after != self.before:
+            advice += (
+                f"; {show(TRAJ_IDS)} is missing, so a row continues an episode only if its "
+                'observation equals the "next" one of the row before (end_key= turns that off)'
+            )
+        return advice

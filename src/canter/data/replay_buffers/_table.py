@@ -1,0 +1,376 @@
+"""The core of every buffer: a ring of rows in columns, with its indexes, behind one lock."""
+
+import copy
+import math
+import threading
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter._errors import UsageError
+from canter._keys import Leaves, Path
+from canter._storage.memory import Block, ProcessLock, check_sharing
+from canter.data.replay_buffers._columns import ArrayColumn, Column, ObjectColumn
+from canter.data.replay_buffers._compact import Frames, find_stacks
+from canter.data.replay_buffers._indexing import select
+from canter.data.replay_buffers._layout import (
+    OBJECT,
+    Field,
+    Layout,
+    Rows,
+    flatten,
+    leading_shape,
+    name,
+    object_array,
+)
+from canter.data.replay_buffers._multi_step import MultiStep, reward_paths
+from canter.data.replay_buffers._objects import snapshot, stack
+from canter.data.replay_buffers._ring import Ring, write_around
+from canter.data.replay_buffers._runs import EpisodeRule, Runs
+from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
+from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
+from canter.data.replay_buffers.storages import UNBOUNDED, Storage
+
+
+class Table:
+    """Rows and their sampler. Nothing is allocated until the first data shows the layout.
+
+    `frame_stacks` is None unless storage is compact. With `any_object`, rows are not looked into.
+    Writes lose their keys in `never_stored`, and those in `optional` that the layout lacks.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        sampler: Sampler,
+        multi_step: MultiStep | None,
+        frame_stacks: Mapping[Path, tuple[int, int]] | None,
+        *,
+        any_object: bool,
+        never_stored: Collection[Path],
+    ) -> None:
+        self.storage = copy.copy(storage)  # the original points here, and a cycle would pin RAM
+        self.sampler = sampler
+        self.multi_step = multi_step
+        self.frame_stacks = frame_stacks
+        self.episode_keys = sampler._episode_keys or ((None, None) if multi_step else None)
+        indexed = self.episode_keys is not None or frame_stacks is not None
+        if storage.max_size == UNBOUNDED and (indexed or isinstance(sampler, PrioritizedSampler)):
+            raise UsageError("priorities, slices, multi_step and compact need a max_size")
+        sampler._check_capacity(storage.max_size)
+        self.any_object = any_object and not indexed
+        self._never_stored = never_stored
+        self.optional = {*never_stored, *sampler._marks}
+        self.lock: Any = threading.RLock()
+        self.layout: Layout | None = None
+        self._settled = False  # once true the layout is final, and writers read it without the lock
+        self._breaks = 0
+
+    def __len__(self) -> int:
+        with self.lock:
+            return 0 if self.layout is None else len(self.ring)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lock": self.lock if self.is_shared else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=state["lock"] or threading.RLock())
+
+    @property
+    def is_shared(self) -> bool:
+        return isinstance(self.lock, ProcessLock)
+
+    def all_columns(self) -> list[Column]:
+        if self.layout is None:
+            return []
+        return [*self.columns.values(), *(frames.column for frames in self.frames)]
+
+    def lay_out(self, layout: Layout, lanes: int, device: torch.device) -> None:
+        storage, fields = self.storage, dict(layout.fields)
+        self.device = storage.device or device
+        self.ring = ring = Ring(-(-storage.max_size // lanes) * lanes, lanes)
+        if layout.row_shape and (self.episode_keys or self.frame_stacks is not None):
+            raise UsageError(
+                f"each row would have batch shape {list(layout.row_shape)}, but slices, multi_step "
+                "and compact need a row to be one step; use a storage with ndim=2, or reshape(-1)"
+            )
+        self._rewards = reward_paths(fields) if self.multi_step else []
+        self._rule = None
+        if self.episode_keys:
+            self._rule = EpisodeRule(fields, *self.episode_keys, compare=storage.ndim == 1)
+        stacks = [] if self.frame_stacks is None else find_stacks(fields, self.frame_stacks)
+        for each in stacks:
+            del fields[each.path], fields[("next", *each.path)]
+        overhead = self.sampler._bytes_per_row + Runs.BYTES_PER_ROW * (
+            bool(self._rule) + len(stacks)
+        )
+        kept = [*fields.values(), *(each.frame for each in stacks)]
+        storage._check_room(ring.capacity, kept, overhead, self.device)
+
+        def column(field: Field, size: int) -> Column:
+            if field.dtype is None:
+                return ObjectColumn(field, storage.device if layout.is_object else None)
+            return storage._column(field, size, self.device)
+
+        self.columns = {path: column(field, ring.capacity) for path, field in fields.items()}
+        self.frames = [Frames(each, ring, column) for each in stacks]
+        self.runs = Runs(ring.capacity, lanes, self._rule.width) if self._rule else None
+        self.sampler._lay_out(ring, self.runs, self._rule.advice() if self._rule else "")
+        self.layout = layout
+
+    def _lay_out_like(self, data: Any, entries: Leaves, batch: tuple[int, ...]) -> None:
+        if self.any_object:
+            layout = Layout(OBJECT, {(): Field((), None)})
+        else:
+            entries = {p: value for p, value in entries.items() if p not in self._never_stored}
+            layout = Layout.of(data, entries, len(batch))
+        lanes = batch[0] if self.storage.ndim == 2 else 1
+        if not lanes:
+            raise UsageError("the batch has no envs")
+        devices = (value.device for value in entries.values() if isinstance(value, torch.Tensor))
+        self.lay_out(layout, lanes, next(devices, torch.device("cpu")))
+
+    def _take_apart(self, data: Any, single: bool) -> tuple[Leaves, tuple[int, ...]]:
+        if self.any_object:
+            items = object_array([data] if single else data)
+            return {(): items}, items.shape
+        entries = flatten(data)
+        return entries, leading_shape(data, entries, self.storage.ndim - single)
+
+    def _checked(self, entries: Leaves, batch: tuple[int, ...]) -> dict[Path, Rows]:
+        """Entries [*batch, ...] as rows in the order in which they are stored."""
+        assert self.layout is not None
+        if self.any_object:
+            return entries
+        if self.storage.ndim == 2 and batch[0] != self.ring.lanes:
+            raise UsageError(
+                f"the storage holds {self.ring.lanes} envs, but the batch has shape {list(batch)}"
+            )
+        rows = self.layout.check(entries, batch, self.optional)
+        if not batch:
+            return {path: value[None] for path, value in rows.items()}
+        if len(batch) == 2:
+            count = math.prod(batch)
+            return {p: v.swapaxes(0, 1).reshape(count, *v.shape[2:]) for p, v in rows.items()}
+        return rows
+
+    def write(self, data: Any, single: bool, priorities: np.ndarray | None) -> tuple[int, int]:
+        """Append one step or a batch, whole or not at all. Returns its first row and its size."""
+        entries, batch = self._take_apart(data, single)
+        if not self._settled:
+            with self.lock:
+                if self.layout is None:
+                    try:
+                        self._lay_out_like(data, entries, batch)
+                        return self._write(entries, batch, priorities)
+                    except BaseException:
+                        self.layout = None  # a refused first write does not fix the layout
+                        raise
+                self._settled = True
+        return self._write(entries, batch, priorities)
+
+    def _write(
+        self, entries: Leaves, batch: tuple[int, ...], priorities: np.ndarray | None
+    ) -> tuple[int, int]:
+        rows, count, ring = self._checked(entries, batch), math.prod(batch), self.ring
+        if not count:
+            return 0, 0
+        prepared = [column.prepare(rows[path]) for path, column in self.columns.items()]
+        frames = [each.prepare(rows) for each in self.frames]
+        evidence = self._rule.evidence(rows, count) if self._rule else []
+        with self.lock:
+            self.repair()
+            first = ring.written
+            if count <= ring.capacity:
+                self._append(count, prepared, frames, evidence, priorities)
+            else:
+                for start in range(0, count, ring.capacity):
+                    part = slice(start, start + ring.capacity)
+                    self._append(
+                        min(ring.capacity, count - start),
+                        [values[part] for values in prepared],
+                        [[values[part] for values in each] for each in frames],
+                        [values[part] for values in evidence],
+                        None if priorities is None else priorities[part],
+                    )
+        if self.multi_step and self._rule and self._breaks > max(64, ring.written // 2):
+            self._breaks = -UNBOUNDED  # warn once
+            message = "most rows do not continue the row before, so n-step returns are cut short"
+            warnings.warn(f"{message}; {self._rule.advice()}", stacklevel=2)
+        return first, count
+
+    def _append(
+        self,
+        count: int,
+        prepared: list[Any],
+        frames: list[list[Any]],
+        evidence: list[np.ndarray],
+        priorities: np.ndarray | None,
+    ) -> None:
+        ring = self.ring
+        first = ring.begin_write(count)
+        for column, values in zip(self.columns.values(), prepared, strict=True):
+            write_around(column, ring.capacity, first, values)
+        for each, parts in zip(self.frames, frames, strict=True):
+            each.write(first, *parts)
+        if self.runs:
+            self._breaks += self.runs.extend(first, *evidence)
+        self.sampler._wrote(first, first + count, priorities)
+        ring.end_write(first + count)
+
+    def repair(self) -> None:
+        """Mend the indexes if their last change was cut short. Call it under the lock."""
+        if self.ring.changing:
+            if self.runs:
+                self.runs.cut()
+            for frames in self.frames:
+                frames.repair()
+            self.sampler._reindex()
+            self.ring.changing = False
+
+    def empty(self, keep_count: bool) -> None:
+        with self.lock:
+            if self.layout is not None:
+                self.ring.empty(keep_count)
+                for column in self.all_columns():
+                    column.clear()
+                self.sampler._reset()
+                self.repair()
+
+    def _read(self, slots: np.ndarray, next_slots: np.ndarray | None = None) -> Leaves:
+        """Entries under "next" come from `next_slots`, if those are given."""
+        if next_slots is None:
+            entries = {path: column.read(slots) for path, column in self.columns.items()}
+        else:
+            entries = {
+                path: column.read(next_slots if path[0] == "next" else slots)
+                for path, column in self.columns.items()
+            }
+        for frames in self.frames:
+            entries.update(frames.read(slots, slots if next_slots is None else next_slots))
+        return entries
+
+    def to_device(self, entries: Leaves) -> Leaves:
+        if self.device.type == "cpu":
+            return entries
+        return {p: v.to(self.device) if torch.is_tensor(v) else v for p, v in entries.items()}
+
+    def sample(self, batch_size: int, noise: Noise) -> tuple[Leaves, Draw]:
+        with self.lock:
+            if self.layout is None or not len(self.ring):
+                raise RuntimeError("cannot sample from an empty buffer; write to it first")
+            self.repair()
+            draw = self.sampler._draw(batch_size, noise)
+            slots = draw.slots
+            if self.multi_step and self.runs:
+                ahead, rows = self.multi_step.n_steps - 1, self.ring.rows(slots.ravel())
+                window, real = self.runs.window(rows, self.ring.written, ahead=ahead)
+                window, real = window.reshape(*slots.shape, -1), real.reshape(slots.shape)
+                entries = self._read(slots, np.ascontiguousarray(window[..., -1]))
+                rewards = {path: self.columns[path].read(window) for path in self._rewards}
+                entries.update(self.multi_step._returns(entries, rewards, real))
+            else:
+                entries = self._read(slots)
+        return self.to_device(entries), draw
+
+    def read(self, index: Any) -> tuple[Leaves, np.ndarray]:
+        """The entries of the rows that `buffer[index]` names, and their slots."""
+        with self.lock:
+            if self.layout is None:
+                raise IndexError("the buffer is empty")
+            slots = select(self.ring, self.storage.ndim, index)
+            entries = self._read(slots.reshape(-1))
+        entries = {p: v.reshape(slots.shape + v.shape[1:]) for p, v in entries.items()}
+        return self.to_device(entries), slots
+
+    def get(self, index: Any) -> Any:
+        entries, slots = self.read(index)
+        assert self.layout is not None
+        rows = self.layout.build(entries, slots.shape, self.device)
+        if self.any_object:
+            return stack(rows) if slots.ndim else snapshot(rows)
+        return rows
+
+    def overwrite(self, index: Any, data: Any) -> None:
+        if self.episode_keys or self.frame_stacks is not None or self.is_shared:
+            raise UsageError(
+                "rows cannot be replaced in a buffer that is shared or compact or tracks episodes"
+            )
+        with self.lock:
+            if self.layout is None:
+                raise IndexError("the buffer is empty")
+            slots = select(self.ring, self.storage.ndim, index)
+            if self.any_object:
+                rows, batch = self._take_apart(data, not slots.ndim)
+                if batch != (slots.size,):
+                    raise UsageError(f"{batch[0]} rows cannot replace {slots.size}")
+            else:
+                rows = self.layout.check(flatten(data), slots.shape, self.optional)
+                rows = {p: v.reshape(slots.size, *v.shape[slots.ndim :]) for p, v in rows.items()}
+            prepared = [column.prepare(rows[path]) for path, column in self.columns.items()]
+            for column, values in zip(self.columns.values(), prepared, strict=True):
+                for position, slot in enumerate(slots.ravel().tolist()):
+                    column.write(slot, values[position : position + 1])
+
+    def update_priority(
+        self, slots: np.ndarray, priorities: np.ndarray, stamps: np.ndarray | None
+    ) -> None:
+        """Set priorities. With `stamps`, rows that have since been overwritten are skipped."""
+        assert isinstance(self.sampler, PrioritizedSampler)
+        with self.lock:
+            if self.layout is None:
+                raise IndexError("the buffer is empty, so there are no priorities to update")
+            self.repair()
+            ring = self.ring
+            if stamps is not None and len(stamps) and stamps.min() < ring.first_stamp + ring.oldest:
+                kept = stamps >= ring.first_stamp + ring.oldest
+                slots, priorities = slots[kept], priorities[kept]
+            if len(slots):
+                ring.check_held(slots)
+                ring.changing = True
+                self.sampler._set(slots, priorities, ring.written)
+                ring.changing = False
+
+    def share(self, example: Any) -> None:
+        check_sharing()
+        with self.lock:
+            is_new = self.layout is None
+            try:
+                if example is not None:
+                    entries, batch = self._take_apart(example, False)
+                    if is_new:
+                        self._lay_out_like(example, entries, batch)
+                    self._checked(entries, batch)
+                if not self.is_shared:
+                    for block, used in list(self._shareable()):
+                        block.share(used)
+                    self.lock = ProcessLock(self.lock)
+            except BaseException:
+                if is_new:
+                    self.layout = None
+                raise
+            self._settled = True
+
+    def _shareable(self) -> Iterator[tuple[Block, int | None]]:
+        if self.layout is None:
+            raise UsageError(
+                "an empty buffer needs share(example), with a batch like those to come"
+            )
+        if self.frames:
+            raise UsageError("a compact buffer cannot be shared between processes")
+        for path, column in self.columns.items():
+            if not isinstance(column, ArrayColumn):
+                raise UsageError(
+                    f"{name(path)} cannot be shared between processes: that needs tensors in a "
+                    "LazyTensorStorage on the CPU, or in a LazyMemmapStorage"
+                )
+            yield column.block, self.ring.used
+        for block in (
+            self.ring.block,
+            *self.sampler._blocks(),
+            *(self.runs.blocks() if self.runs else ()),
+        ):
+            yield block, None
