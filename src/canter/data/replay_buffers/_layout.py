@@ -137,7 +137,7 @@ class Layout:
         if self.is_object:
             return entries[()].tolist()
         for path in self._objects:
-            entries[path] = wrap(entries[path])
+            entries[path] = wrap(entries[path], device)
         return assemble(self.form, entries, batch, device)
 
     def to_json(self) -> dict[str, Any]:
@@ -204,12 +204,11 @@ def unwrap(value: Any) -> np.ndarray:
     return object_array(items).reshape(value.shape)
 
 
-def wrap(items: np.ndarray) -> Any:
-    """The inverse of `unwrap`."""
-    if items.size == 0:
-        return NonTensorData(None, batch_size=items.shape)
-    if items.ndim == 0:
-        return NonTensorData(snapshot(items.item()))
+def wrap(items: np.ndarray, device: torch.device | None = None) -> Any:
+    """The inverse of `unwrap`. It copies what `snapshot` copies."""
+    if items.size == 0 or items.ndim == 0:
+        item = snapshot(items.item()) if items.size else None
+        return NonTensorData(item, batch_size=items.shape, device=device)
     if items.ndim == 1:
-        return NonTensorStack(*(NonTensorData(snapshot(item)) for item in items))
-    return NonTensorStack(*map(wrap, items))
+        return NonTensorStack(*(NonTensorData(snapshot(item), device=device) for item in items))
+    return NonTensorStack(*(wrap(part, device) for part in items))

@@ -1,0 +1,177 @@
+"""n-step returns and compact storage."""
+
+import math
+
+import gymnasium as gym
+import pytest
+import torch
+from data.replay_buffers.steps import STORAGES, assert_same, episodes, make
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensordict import TensorDict
+
+import canter.data as cd
+from canter._errors import UsageError
+
+
+def by_batch(data, gamma, n):
+    return cd.MultiStep(gamma, n)(data)
+
+
+def by_buffer(data, gamma, n):
+    sampler = cd.SamplerWithoutReplacement(shuffle=False)
+    buffer = make(len(data), sampler=sampler, multi_step=cd.MultiStep(gamma, n), compact=True)
+    for row in data:
+        buffer.add(row)
+    return buffer.sample(len(data)).exclude("index")
+
+
+both_ways = pytest.mark.parametrize("fold", [by_batch, by_buffer])
+
+
+@both_ways
+@pytest.mark.parametrize(("end", "target"), [("terminated", 2), ("truncated", 4), (None, 4)])
+def test_three_step_target_of_a_two_step_episode(fold, end, target):
+    first = fold(episodes(2, 5, end=end), 0.5, 3)[0]
+    value = 8 if first["next", "observation"][0] == 2 else math.nan
+    assert first["next", "reward"] + first["gamma"] * first["nonterminal"] * value == target
+    assert first["next", "terminated"] == (end == "terminated")
+
+
+@both_ways
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    lengths=st.lists(st.integers(1, 6), min_size=1, max_size=4),
+    end=st.sampled_from(["terminated", "truncated", None]),
+    n=st.integers(1, 5),
+    gamma=st.sampled_from([0.0, 0.5, 1.0]),
+)
+def test_n_step_returns_equal_a_loop(fold, lengths, end, n, gamma):
+    data, expected = episodes(*lengths, end=end), []
+    for episode in data.split(lengths):
+        for t, step in enumerate(episode):
+            window = episode[t : t + n]["next"]
+            outcome = window[-1].clone()
+            outcome["reward"] = sum(gamma**k * r for k, r in enumerate(window["reward"]))
+            outcome["original_reward"] = step["next", "reward"]
+            added = {
+                "next": outcome,
+                "gamma": gamma ** len(window),
+                "steps_to_next_obs": len(window),
+                "nonterminal": ~outcome["terminated"][0],
+            }
+            expected.append(step.clone().update(added))
+    assert_same(fold(data, gamma, n), torch.stack(expected))
+    assert_same(data, episodes(*lengths, end=end))
+
+
+def test_a_window_never_passes_the_newest_row_of_a_ring():
+    buffer = make(4, multi_step=cd.MultiStep(0.5, 3))
+    buffer.extend(episodes(6, end=None))
+    sample = buffer.sample(100)
+    pairs = zip(sample["code"].tolist(), sample["next", "observation"][:, 0].tolist(), strict=True)
+    assert set(pairs) == {(2, 5), (3, 6), (4, 6), (5, 6)}
+
+
+def test_envs_and_groups_are_folded_apart():
+    data = episodes(4, end=None, ids=False).reshape(2, 2).refine_names(None, "time")
+    data["next", "agents"] = TensorDict(reward=torch.ones(2, 2, 3, 1), batch_size=[2, 2, 3])
+    out = cd.MultiStep(0.5, 3)(data)
+    assert out.names == [None, "time"]
+    assert out["next", "reward"][..., 0].tolist() == [[2, 2], [5, 4]]
+    assert out["next", "agents", "reward"][:, :, 0, 0].tolist() == [[1.5, 1], [1.5, 1]]
+
+
+@both_ways
+def test_another_episodes_nan_does_not_leak(fold):
+    data = episodes(2, 2)
+    data["next", "reward"][2:] = math.nan
+    assert fold(data, 0.5, 4)["next", "reward"][:2, 0].tolist() == [2, 2]
+
+
+@both_ways
+def test_n_step_returns_refuse_the_wrong_data(fold):
+    with pytest.raises(UsageError, match="already summed"):
+        fold(by_batch(episodes(3), 0.5, 2), 0.5, 2)
+    with pytest.raises(UsageError, match="reward"):
+        fold(episodes(3).exclude(("next", "reward")), 0.5, 2)
+
+
+def test_interleaved_envs_warn_that_returns_are_cut_short():
+    envs = torch.stack([episodes(50, first=env) for env in range(4)], 1)
+    with pytest.warns(UserWarning, match="ndim=2"):
+        make(200, multi_step=cd.MultiStep(0.5, 3)).extend(envs.reshape(-1))
+
+
+def test_compact_storage_keeps_final_observations():
+    buffer = make(8, compact=True)
+    buffer.extend(episodes(2, 2, end="truncated", ids=False))
+    sample = buffer.sample(100)
+    pairs = torch.stack([sample["observation"][:, 0], sample["next", "observation"][:, 0]], 1)
+    assert set(map(tuple, pairs.tolist())) == {(0, 1), (1, 2), (100, 101), (101, 102)}
+
+
+def test_compact_storage_is_exact_for_rows_in_any_order():
+    data = episodes(9, 9)[torch.randperm(18, generator=torch.Generator().manual_seed(0))]
+    data["observation"][3] = math.nan
+    buffer = make(18, compact=True)
+    buffer.extend(data)
+    assert_same(buffer[:].exclude("index"), data)
+
+
+def stacked_cartpole(padding, steps=150):
+    env = gym.make("CartPole-v1", max_episode_steps=12)
+    env = gym.wrappers.FrameStackObservation(env, 4, padding_type=padding)
+    env.action_space.seed(0)
+    rows, (seen, _) = [], env.reset(seed=0)
+    for _ in range(steps):
+        following, reward, ended, cut, _ = env.step(env.action_space.sample())
+        outcome = {"frames": following.copy(), "reward": [reward], "done": [ended or cut]}
+        rows.append(TensorDict({"frames": seen.copy(), "next": outcome}))
+        seen = env.reset()[0] if ended or cut else following
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize(
+    ("padding", "arrange", "stack"),
+    [
+        ("reset", lambda x: x, 4),
+        ("zero", lambda x: x.flatten(1), (4, -1)),
+        ("zero", lambda x: x.transpose(1, 2), (4, 1)),
+    ],
+)
+def test_gymnasiums_frame_stacks_come_back_exactly(storage, padding, arrange, stack):
+    data = stacked_cartpole(padding, 60)
+    for key in "frames", ("next", "frames"):
+        data[key] = arrange(data[key])
+    compact = make(17, storage, compact=True, frame_stacks={"frames": stack})
+    plain = make(17)
+    for batch in data.split([1, 1, 5, 30, 2, 17, 4]):
+        compact.extend(batch)
+        plain.extend(batch)
+        assert_same(compact[:], plain[:])
+
+
+def test_a_compact_transition_takes_about_one_frame(tmp_path):
+    frames = torch.randint(256, (51, 84, 84), dtype=torch.uint8)
+    stacks = frames[(torch.arange(51)[:, None] + torch.arange(-3, 1)).clamp(min=0)]
+    data = episodes(50, width=0).update({"pixels": stacks[:-1], "next": {"pixels": stacks[1:]}})
+    buffer = make(500, compact=True, frame_stacks={"pixels": 4})
+    for _ in range(30):
+        buffer.extend(data)
+    buffer.dumps(tmp_path)
+    assert 84 * 84 < sum(path.stat().st_size for path in tmp_path.iterdir()) / 500 < 7500
+
+
+@pytest.mark.parametrize(
+    ("stacks", "data", "message"),
+    [
+        ({"observation": 3}, episodes(2), "not 3 frames along dimension 0"),
+        ({"pixels": 4}, episodes(2), 'names "pixels"'),
+        (None, episodes(2).exclude("observation"), "no observation"),
+    ],
+)
+def test_compact_storage_refuses_what_it_cannot_rebuild(stacks, data, message):
+    with pytest.raises(UsageError, match=message):
+        make(4, compact=True, frame_stacks=stacks).extend(data)
