@@ -169,8 +169,7 @@ class ReplayBuffer:
     @torch.compiler.disable
     def add(self, data: Any) -> Any:
         """Write one row and return its index; with `ndim=2`, one step of every env, and theirs."""
-        slots = self._write(data, single=True)
-        return slots.item() if self._storage.ndim == 1 else slots
+        return self._write(data, single=True)
 
     @torch.compiler.disable
     def extend(self, data: Any) -> Tensor:
@@ -188,17 +187,16 @@ class ReplayBuffer:
         self._prefetcher.wait()
         first, count = table.write(data, single, priorities)
         if single and self._storage.ndim == 1:
-            return np.int64(first % table.ring.capacity)
+            return first % table.ring.capacity
         slots: np.ndarray = np.arange(first, first + count) % table.ring.capacity
         if not single and self._storage.ndim == 2:
             slots = slots.reshape(-1, table.ring.lanes).T.copy()
         return torch.from_numpy(slots)
 
-    @torch.compiler.disable
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A batch; with `return_info`, also a dict of its `index` and what the sampler adds."""
         batch, info, _ = self._next(batch_size)
-        return (batch, info) if return_info else batch
+        return (batch, {as_key(p): value for p, value in info.items()}) if return_info else batch
 
     def __iter__(self) -> Iterator[Any]:
         """Samples without end, or until the epoch ends if the sampler has epochs."""
@@ -232,9 +230,9 @@ class ReplayBuffer:
             extras[("write_stamp",)] = torch.from_numpy(draw.stamps)
         extras = table.to_device(extras)
         marks = table.sampler._mark(draw, entries, table.device)
-        info = {as_key(path): value for path, value in (extras | marks).items()}
-        batch = self._finish(entries | marks, extras, draw.slots.shape, draw.slots.ndim == 2)
-        return (pinned(batch) if self._pin else batch), info, draw.ends_epoch
+        entries.update(marks)
+        batch = self._finish(entries, extras, draw.slots.shape, draw.slots.ndim == 2)
+        return (pinned(batch) if self._pin else batch), extras | marks, draw.ends_epoch
 
     def _finish(self, entries: Leaves, extras: Leaves, shape: tuple[int, ...], timed: bool) -> Any:
         """Build rows [*shape], collate and transform them. `timed` says that time is last."""

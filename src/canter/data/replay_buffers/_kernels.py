@@ -175,32 +175,30 @@ def set_leaves(sums: Array, least: Array, levels: Array, slots: Array, values: A
 
 
 @kernel
-def draw_leaves(
-    sums: Array, least: Array, levels: Array, noise: Array, beta: float
-) -> tuple[Array, Array]:
-    """Leaves in proportion to their values, and their weights (smallest / value) ** beta.
+def draw_leaves(sums: Array, levels: Array, noise: Array) -> Array:
+    """Leaves in proportion to their values.
 
-    All draws descend together, a level at a time, so that their cache misses overlap.
+    All draws descend together, a level at a time, so that their cache misses overlap. Each
+    bisects a node's 8 children without a branch, which the processor could not predict.
     """
-    root = levels[-1]
-    targets = noise * sums[root]
+    one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
+    targets = noise * sums[-1]
     nodes = np.zeros(len(noise), np.int64)
     for level in range(len(levels) - 2, -1, -1):
+        start = levels[level]
         for i in range(len(nodes)):
-            first = np.uint64(levels[level] + nodes[i] * FAN_OUT)
-            target, total, passed, child = targets[i], 0.0, 0.0, 0
-            for k in range(FAN_OUT - 1):
-                total += sums[first + np.uint64(k)]
-                passed = max(passed, total * (total <= target))
-                child += total <= target
-            while child and sums[first + np.uint64(child)] == 0:  # rounding overshot the last
-                child -= 1
-                passed = 0.0
-            targets[i] = target - passed
-            nodes[i] = nodes[i] * FAN_OUT + child
-    weights = np.empty(len(nodes))
-    for i, node in enumerate(nodes):
-        weights[i] = sums[node]
-    for i in range(len(nodes)):
-        weights[i] = (least[root - levels[1]] / weights[i]) ** beta
-    return nodes, weights
+            at, target = np.uint64(start + nodes[i] * FAN_OUT), targets[i]
+            left = (sums[at] + sums[at + one]) + (sums[at + two] + sums[at + three])
+            right = np.uint64(target >= left)
+            at, target = at + four * right, target - left * right
+            left = sums[at] + sums[at + one]
+            right = np.uint64(target >= left)
+            at, target = at + two * right, target - left * right
+            left = sums[at]
+            right = np.uint64(target >= left)
+            at, target = at + right, target - left * right
+            while sums[at] == 0:  # rounding passed the last child that has mass
+                at -= one
+                target = sums[at]
+            nodes[i], targets[i] = np.int64(at) - start, target
+    return nodes

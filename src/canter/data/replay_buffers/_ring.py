@@ -13,6 +13,11 @@ from canter._storage.memory import Block
 _WRITTEN, _OLDEST, _EMPTIED, _UNCOUNTED, _CHANGING = range(5)
 
 
+def extremes(values: np.ndarray) -> tuple[Any, Any]:
+    """The least and the greatest, or NaN. Several times faster than `min` and `max` on a batch."""
+    return values.item(values.argmin()), values.item(values.argmax())
+
+
 class Ring:
     """The rows from `oldest` up to `written` are whole; no others may be read.
 
@@ -57,7 +62,8 @@ class Ring:
         self.block.array[_CHANGING] = value
 
     def __len__(self) -> int:
-        return self.written - self.oldest
+        counters = self.block.array
+        return counters.item(_WRITTEN) - counters.item(_OLDEST)
 
     def begin_write(self, count: int) -> int:
         """Make room for `count` rows, at most the capacity. Returns the number of the first."""
@@ -89,8 +95,8 @@ class Ring:
         return (slots >= 0) & (slots < self.capacity) & (self.rows(slots) < self.written)
 
     def check_held(self, slots: np.ndarray) -> None:
-        used = self.used
-        if slots.size and (len(self) < used or slots.min() < 0 or slots.max() >= used):
+        (low, high), used = extremes(slots) if slots.size else (0, -1), self.used
+        if len(self) < used or low < 0 or high >= used:
             empty = slots[~self.holds(slots)]
             if len(empty):
                 raise IndexError(f"index {empty[0]} holds no row; the buffer has {len(self)}")

@@ -3,12 +3,10 @@
 import json
 from typing import Any
 
-import torch
-
 from canter._errors import UsageError
 from canter.data.replay_buffers._columns import Commit
 from canter.data.replay_buffers._layout import Layout, name
-from canter.data.replay_buffers._table import Table
+from canter.data.replay_buffers._table import CPU, Table
 
 VERSION = 1
 
@@ -63,7 +61,7 @@ def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
         return lambda: table.empty(keep_count=False)
     layout, lanes = Layout.from_json(json.loads(saved["layout"])), saved["lanes"]
     if table.layout is None:
-        table.lay_out(layout, lanes, torch.device("cpu"))
+        table.lay_out(layout, lanes, CPU)
     else:
         _check_same(table.layout, layout)
     if lanes != table.ring.lanes:

@@ -34,6 +34,8 @@ from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
 from canter.data.replay_buffers.storages import UNBOUNDED, Storage
 
+CPU = torch.device("cpu")
+
 
 class Table:
     """Rows and their sampler. Nothing is allocated until the first data shows the layout.
@@ -131,7 +133,7 @@ class Table:
         if not lanes:
             raise UsageError("the batch has no envs")
         devices = (value.device for value in entries.values() if isinstance(value, torch.Tensor))
-        self.lay_out(layout, lanes, next(devices, torch.device("cpu")))
+        self.lay_out(layout, lanes, next(devices, CPU))
 
     def _take_apart(self, data: Any, single: bool) -> tuple[Leaves, tuple[int, ...]]:
         if self.any_object:
@@ -254,7 +256,7 @@ class Table:
         return entries
 
     def to_device(self, entries: Leaves) -> Leaves:
-        if self.device.type == "cpu":
+        if self.device == CPU:
             return entries
         return {p: v.to(self.device) if torch.is_tensor(v) else v for p, v in entries.items()}
 
@@ -325,7 +327,7 @@ class Table:
                 raise IndexError("the buffer is empty, so there are no priorities to update")
             self.repair()
             ring = self.ring
-            if stamps is not None and len(stamps) and stamps.min() < ring.first_stamp + ring.oldest:
+            if stamps is not None:
                 kept = stamps >= ring.first_stamp + ring.oldest
                 slots, priorities = slots[kept], priorities[kept]
             if len(slots):

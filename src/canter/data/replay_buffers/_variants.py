@@ -90,10 +90,10 @@ class TensorDictReplayBuffer(ReplayBuffer):
         if priorities is None or index is None:
             missing = "index" if index is None else self.priority_key
             raise KeyError(f"the batch has no {show(missing)}, which a priority update needs")
-        real = ~np.isnan(priorities)
+        real = ~np.isnan(priorities) if data.get(MASK, None) is not None else slice(None)
 
         def per_row(value: Tensor) -> np.ndarray:
-            return integers(value).reshape(len(real), math.prod(row_shape))[:, 0][real]
+            return integers(value).reshape(len(priorities), math.prod(row_shape))[real, 0]
 
         stamps = data.get("write_stamp", None)
         stamps = None if stamps is None else per_row(stamps)

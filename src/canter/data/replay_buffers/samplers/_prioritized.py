@@ -10,7 +10,7 @@ from canter._errors import UsageError
 from canter._storage.memory import Block
 from canter._storage.raw import to_numpy
 from canter.data.replay_buffers._columns import Commit, array_loader
-from canter.data.replay_buffers._ring import Ring
+from canter.data.replay_buffers._ring import Ring, extremes
 from canter.data.replay_buffers._runs import Runs, kernels
 from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 from canter.data.replay_buffers.storages import positive
@@ -43,8 +43,10 @@ class SumTree:
     def set(self, slots: np.ndarray, values: np.ndarray) -> None:
         kernels().set_leaves(self.sums.array, self.least.array, self._levels, slots, values)
 
-    def draw(self, noise: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        return kernels().draw_leaves(self.sums.array, self.least.array, self._levels, noise, beta)
+    def draw(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Leaves, and the least positive value over the value of each."""
+        leaves = kernels().draw_leaves(self.sums.array, self._levels, noise)
+        return leaves, self.least.array.item(-1) / self.sums.array.take(leaves)
 
 
 def _not_negative(name: str, value: float) -> float:
@@ -145,7 +147,8 @@ class PrioritizedSampler(Sampler):
             values = values.cpu().double()
         values = to_numpy(values).astype(np.float64)
         counted = values if real is None else values[real]
-        if counted.size and not 0 <= counted.min() <= counted.max() <= self._priority_limit:
+        low, high = extremes(counted) if counted.size else (0, 0)
+        if not 0 <= low <= high <= self._priority_limit:
             bad = counted[~((counted >= 0) & (counted <= self._priority_limit))][0]
             raise UsageError(
                 f"a priority must be finite, not negative and at most {self._priority_limit:.0e}, "
@@ -162,7 +165,7 @@ class PrioritizedSampler(Sampler):
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray, stop: int) -> None:
         """`stop` is one past the newest row."""
-        self._largest.array[0] = max(self.default_priority, priorities.max())
+        self._largest.array[0] = max(self.default_priority, extremes(priorities)[1])
         self._set_masses(slots, (priorities + self._eps) ** self._alpha, stop)
 
     def _set_masses(self, slots: np.ndarray, masses: np.ndarray, stop: int) -> None:
@@ -185,9 +188,10 @@ class PrioritizedSampler(Sampler):
     def _draw_leaves(self, count: int, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
         if self._tree.total == 0:
             raise RuntimeError("every priority is 0, so nothing can be drawn; use a positive eps")
-        drawn = self._tree.draw(noise(count), self.beta)
+        slots, ratios = self._tree.draw(noise(count))
+        weights = ratios**self.beta
         self._samples += 1
-        return drawn
+        return slots, weights
 
     def _weigh(self, draw: Draw, weights: np.ndarray) -> Draw:
         draw.weights = torch.from_numpy(weights).to(self.dtype)
