@@ -102,6 +102,15 @@ def sample(wanted):
             us, them = (filled(lib, data, storage, sampler) for lib in (ours, torchrl()))
             t = race({"us": us.sample, "them": them.sample})
             row(name, f"{t['us']:.0f}", f"{t['them']:.0f}", *verdict(t["them"] / t["us"], target))
+    if wanted(name := "list of objects (a plain `ReplayBuffer`)"):
+        us, them = (
+            lib.ReplayBuffer(storage=lib.ListStorage(len(data)), batch_size=BATCH)
+            for lib in (ours, torchrl())
+        )
+        us.extend(data)
+        them.extend(data.clone())
+        t = race({"us": us.sample, "them": them.sample})
+        row(name, f"{t['us']:.0f}", f"{t['them']:.0f}", *verdict(t["them"] / t["us"], 3))
     if wanted("floor"):
         pixels, rng = data["pixels"].numpy().copy(), np.random.default_rng(0)
         t = race({"take": lambda: pixels.take(rng.integers(len(pixels), size=BATCH), 0)})
@@ -266,12 +275,14 @@ def frame_rows(count):
 
 def measure_memory(name):
     """Print one row of the memory table. A process of its own makes the count exact."""
+    storage = "list" if name == "list storage" else "tensor"
     if name == "compact frames":
         size, data, laps = 50_000, frame_rows(100), 20
         options = {"compact": True, "frame_stacks": {"pixels": 4}}
         sampler, limit = "prioritized", 7500
     else:
-        size, data, laps, options, sampler = 1_000_000, small_rows(1000), 3, {}, name
+        size, data, laps, options = 1_000_000, small_rows(1000), 3, {}
+        sampler = name if name in SAMPLERS else "uniform"
         limit = 1.1 * data.bytes() / len(data) + 40
 
     def fill(buffer, count):
@@ -279,10 +290,10 @@ def measure_memory(name):
             buffer.extend(data)
             buffer.sample(32)
 
-    fill(make(ours, 2000, "tensor", sampler, **options), 4000)  # loads numba and the kernels
+    fill(make(ours, 2000, storage, sampler, **options), 4000)  # loads numba and the kernels
     gc.collect()
     before = resident()
-    buffer = make(ours, size, "tensor", sampler, **options)
+    buffer = make(ours, size, storage, sampler, **options)
     fill(buffer, size)
     full = resident()
     fill(buffer, (laps - 1) * size)
@@ -306,7 +317,7 @@ def measure_memory(name):
 def memory(wanted):
     """Resident bytes per row, for 1,000,000 small rows or 50,000 of stacked frames"""
     header("Buffer", "Written", "When full", "Later", "Limit", "`dumps`", packages=["torch"])
-    for name in filter(wanted, [*SAMPLERS, "compact frames"]):
+    for name in filter(wanted, [*SAMPLERS, "list storage", "compact frames"]):
         subprocess.run([sys.executable, __file__, "--memory", name], check=True)
 
 

@@ -14,6 +14,8 @@ import cloudpickle
 import torch
 from data.replay_buffers.steps import assert_same, assert_whole, episodes, make
 
+import canter.data as cd
+
 
 @contextlib.contextmanager
 def running(job, *arguments):
@@ -108,8 +110,7 @@ def peak_of_a_save(folder):
         return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
     data = episodes(100, width=10_000)
-    for storage in "tensor", "list":
-        buffer = make(1000, storage)
+    for buffer in make(1000), cd.ReplayBuffer():
         for _ in range(10):
             buffer.extend(data)
         Path("/proc/self/clear_refs").write_text("5")
@@ -120,8 +121,6 @@ def peak_of_a_save(folder):
 
 def own_buffers(scratch):
     """Share two buffers, and wait to be killed."""
-    import canter.data as cd
-
     storages = cd.LazyTensorStorage(9), cd.LazyMemmapStorage(9, scratch_dir=scratch)
     buffers = [cd.ReplayBuffer(storage=storage).share(torch.ones(2)) for storage in storages]
     print(cloudpickle.dumps(buffers).hex(), flush=True)

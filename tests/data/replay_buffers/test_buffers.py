@@ -112,7 +112,8 @@ def test_indexing():
     assert buffer[::2]["code"].tolist() == buffer[[0, 2, -1]]["code"].tolist() == [0, 2, 4]
     assert buffer[torch.tensor([[1], [3]])].shape == (2, 1)
     assert buffer[np.arange(5) > 2]["index"].tolist() == [3, 4]
-    assert buffer["next", "reward"].shape == (5, 1)
+    assert buffer["next", "reward"].tolist() == [[1], [2], [3], [4], [5]]
+    assert buffer["next"].shape == (5,)
     assert buffer.storage[1]["code"] == 1
     assert len(buffer.storage) == 5
     assert len(buffer[5:]) == 0
@@ -180,6 +181,7 @@ def test_whole_trajectories_as_rows():
         (lambda td: td.set("code", td["code"].int()), '"code" has the wrong dtype: int32'),
         (lambda td: td.set("code", "text"), '"code" has the wrong dtype: non-tensor'),
         (lambda td: td[0], "begins with"),
+        (lambda td: lazy_stack([td[0], td[1].set("more", 1)]), 'stacked rows have "more"'),
         (lambda td: [td[0], td[1].exclude("code")], 'lacks "code"'),
     ],
 )
@@ -224,7 +226,7 @@ def test_sampling_needs_rows_and_a_batch_size():
     [
         ("tensor", "uniform", UsageError, r"cannot fit: it needs [\d,.]+ GB"),
         ("list", "prioritized", UsageError, "cannot fit"),
-        ("compressed", "uniform", UsageError, "cannot fit"),
+        ("compressed", "slices", UsageError, "cannot fit"),
         ("memmap", "uniform", OSError, "No space left on device"),
     ],
 )
@@ -254,6 +256,7 @@ def test_a_capacity_that_cannot_fit_is_refused(storage, sampler, error, message)
         (lambda: make(4).extend(torch.ones(2)), TypeError, "holds TensorDicts"),
         (lambda: cd.ReplayBuffer().extend("text"), TypeError, "not a batch"),
         (lambda: cd.ReplayBuffer(storage=cd.LazyTensorStorage(4)).add("a"), TypeError, "ListSto"),
+        (lambda: make(4).add(TensorDict(x=torch.eye(2).to_sparse())), TypeError, "dense"),
         (lambda: cd.PrioritizedSampler(4, -1, 1), UsageError, "alpha"),
         (lambda: cd.SliceSampler(), TypeError, "num_slices or slice_len"),
     ],

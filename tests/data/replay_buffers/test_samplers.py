@@ -306,9 +306,10 @@ def test_first_and_last_rows_are_marked(kind):
 
 def test_an_end_without_other_flags_stays_a_termination():
     buffer = make(8, sampler=cd.SliceSampler(slice_len=2))
-    buffer.extend(episodes(3).select("code", ("next", "done")))
+    buffer.extend(TensorDict({"code": [0, 1, 2], ("next", "done"): [False, False, True]}, [3]))
     sample = buffer.sample(40)
-    assert_same(sample["next", "terminated"], sample["code"][:, None] == 2)
+    assert_same(sample["next", "terminated"], sample["code"] == 2)
+    assert_same(sample["next", "truncated"], torch.arange(40) % 2 == 1)
 
 
 @both_slicers

@@ -82,6 +82,17 @@ def test_annealing_and_transforms_are_saved(tmp_path):
     assert_same(loaded[0], saved[0])
 
 
+def test_an_update_to_a_row_that_a_load_took_away_is_dropped():
+    buffer = make(8, sampler="prioritized")
+    buffer.extend(episodes(2))
+    state = buffer.state_dict()
+    buffer.extend(episodes(4, first=1))
+    sample = buffer.sample(50)
+    buffer.load_state_dict(state)
+    buffer.update_tensordict_priority(sample.set("td_error", sample["code"] + 2.0))
+    assert buffer.sampler.default_priority == 3
+
+
 def test_an_empty_save_empties(tmp_path):
     buffer = make(4)
     buffer.dumps(tmp_path)
@@ -90,8 +101,9 @@ def test_an_empty_save_empties(tmp_path):
     assert len(buffer) == 0
 
 
-def test_tensor_and_memmap_storages_load_each_other(tmp_path):
-    saved, loaded = make(4), make(4, "memmap")
+@pytest.mark.parametrize("storage", ["memmap", "list"])
+def test_uncompressed_storages_load_each_other(storage, tmp_path):
+    saved, loaded = make(4), make(4, storage)
     saved.extend(episodes(3))
     saved.dumps(tmp_path)
     loaded.loads(tmp_path)
@@ -114,7 +126,7 @@ def test_version_one_still_loads():
     ("other", "data", "message"),
     [
         (lambda: make(9), episodes(2), "max_size = 8, but this one has 9"),
-        (lambda: make(8, "list"), episodes(2), "storage = arrays"),
+        (lambda: make(8, "compressed"), episodes(2), "storage = arrays"),
         (lambda: make(8, sampler="prioritized"), episodes(2), "sampler = RandomSampler"),
         (lambda: make(8, compact=True), episodes(2), "compact = False"),
         (lambda: make(8), episodes(2, width=3), r'"observation" the save has float32 \[20\]'),
@@ -219,5 +231,5 @@ def test_a_killed_save_leaves_the_old_or_the_new(tmp_path):
 @linux
 def test_saving_does_not_double_memory(tmp_path):
     with jobs.running(jobs.peak_of_a_save, tmp_path) as job:
-        tensor, listed = map(float, job.stdout.read().split())
-    assert max(tensor, listed) < 0.3
+        arrays, objects = map(float, job.stdout.read().split())
+    assert max(arrays, objects) < 0.3

@@ -97,6 +97,12 @@ def test_n_step_returns_refuse_the_wrong_data(fold):
         fold(episodes(3).exclude(("next", "reward")), 0.5, 2)
 
 
+def test_a_buffer_of_dicts_has_no_place_for_the_discount():
+    buffer = cd.ReplayBuffer(multi_step=cd.MultiStep(0.5, 2))
+    with pytest.raises(UsageError, match="must be TensorDicts"):
+        buffer.extend(episodes(3).to_dict())
+
+
 def test_interleaved_envs_warn_that_returns_are_cut_short():
     envs = torch.stack([episodes(50, first=env) for env in range(4)], 1)
     with pytest.warns(UserWarning, match="ndim=2"):

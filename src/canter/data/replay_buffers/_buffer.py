@@ -24,7 +24,12 @@ from canter.data.replay_buffers._saving import table_loader, table_state
 from canter.data.replay_buffers._table import Table
 from canter.data.replay_buffers.samplers import PrioritizedSampler, RandomSampler
 from canter.data.replay_buffers.samplers._base import Sampler
-from canter.data.replay_buffers.storages import ListStorage, Storage, positive
+from canter.data.replay_buffers.storages import (
+    CompressedListStorage,
+    ListStorage,
+    Storage,
+    positive,
+)
 
 FILE_NAME = "replay.canter"
 
@@ -250,7 +255,7 @@ class ReplayBuffer:
         if shape and self._collate_fn:
             if layout.is_object:
                 batch = snapshot(batch)
-            elif self._storage._format != "arrays":
+            elif isinstance(self._storage, ListStorage | CompressedListStorage):
                 batch = unstack(batch)
             batch = self._collate_fn(batch)
         elif layout.is_object:
@@ -263,7 +268,8 @@ class ReplayBuffer:
     def __getitem__(self, index: Any) -> Any:
         """Copies of the rows in those slots, transformed. A key gives that entry of every row."""
         if isinstance(index[0] if isinstance(index, tuple) and index else index, str):
-            return self[:][index]
+            column = None if self._transforms else self._table.read_column(as_path(index))
+            return self[:][index] if column is None else column
         entries, slots = self._table.read(index)
         extras = self._table.to_device({("index",): torch.from_numpy(slots)})
         return self._finish(entries, extras, slots.shape, False)

@@ -110,19 +110,43 @@ class ArrayColumn(DeviceColumn):
         return to_tensor(self.block.array.take(slots, 0), self._dtype)
 
 
+class GrowingColumn(ArrayColumn):
+    """An array that doubles as it fills, so that a large capacity costs nothing in advance."""
+
+    def __init__(self, field: Field, capacity: int) -> None:
+        super().__init__(field, 1)
+        self._capacity = capacity
+
+    def _reserve(self, rows: int) -> None:
+        old = self.block.array
+        if rows > len(old):
+            size = min(max(rows, 2 * len(old)), self._capacity)
+            block = Block((size, *old.shape[1:]), old.dtype)
+            block.array[: len(old)] = old
+            self.block = block
+
+    def write(self, start: int, values: Any) -> None:
+        self._reserve(start + len(values))
+        super().write(start, values)
+
+    def loader(self, saved: torch.Tensor, used: int) -> Commit:
+        self._reserve(used)
+        return super().loader(saved, used)
+
+
 class ObjectColumn(Column):
     """Python objects. Only the slots in use cost memory."""
 
     def __init__(self, field: Field, device: torch.device | None = None) -> None:
         self._field = field
         self._device = device
-        self.items: dict[int, Any] = {}
+        self.items: list[Any] = []
 
     def prepare(self, values: Rows) -> Any:
         return snapshot(values.tolist(), self._device)
 
     def write(self, start: int, values: Any) -> None:
-        self.items.update(enumerate(values, start))
+        self.items[start : start + len(values)] = values
 
     def _take(self, slots: np.ndarray) -> list[Any]:
         return list(map(self.items.__getitem__, slots.ravel().tolist()))
@@ -134,7 +158,7 @@ class ObjectColumn(Column):
         return object_array(items).reshape(slots.shape + self._field.shape)
 
     def state(self, used: int) -> Stream:
-        return objects.encode(self.items[slot] for slot in range(used))
+        return objects.encode(self.items[:used])
 
     def loader(self, saved: torch.Tensor, used: int) -> Commit:
         items = objects.decode(saved)
@@ -142,32 +166,15 @@ class ObjectColumn(Column):
             raise ValueError(f"{len(items)} objects were saved for {used} rows")
         if self._device is not None:
             items = snapshot(items, self._device)
-        return lambda: setattr(self, "items", dict(enumerate(items)))
+        return lambda: setattr(self, "items", items)
 
     def clear(self) -> None:
-        self.items = {}
+        self.items = []
 
 
-class BytesColumn(ObjectColumn):
-    """Each row's tensor as its own string of bytes."""
+class ZstdColumn(ObjectColumn):
+    """Each row's tensor as a zstd frame."""
 
-    def prepare(self, values: Rows) -> Any:
-        return [self._pack(row) for row in row_bytes(values)]
-
-    def _pack(self, row: np.ndarray) -> bytes:
-        return row.tobytes()
-
-    def _unpack(self, items: list[Any]) -> list[Any]:
-        return items
-
-    def read(self, slots: np.ndarray) -> torch.Tensor:
-        shape, dtype = self._field
-        assert dtype is not None
-        data = np.frombuffer(bytearray().join(self._unpack(self._take(slots))), numpy_dtype(dtype))
-        return to_tensor(data.reshape(slots.shape + shape), dtype)
-
-
-class ZstdColumn(BytesColumn):
     _contexts = threading.local()  # zstd's are costly to make, and not thread-safe
 
     def __init__(self, field: Field, level: int) -> None:
@@ -180,12 +187,20 @@ class ZstdColumn(BytesColumn):
             contexts[key] = getattr(require("zstandard", "zstd"), kind)(*arguments)
         return contexts[key]
 
-    def _pack(self, row: np.ndarray) -> bytes:
-        # The result is a shrunk allocation, which can pin its first size. A copy does not.
-        return bytes(memoryview(self._context("ZstdCompressor", self._level).compress(row)))
+    def prepare(self, values: Rows) -> Any:
+        compress = self._context("ZstdCompressor", self._level).compress
+        # Each result sits in an allocation sized for the worst case. Its copy does not.
+        return [bytes(memoryview(compress(row))) for row in row_bytes(values)]
 
-    def _unpack(self, items: list[Any]) -> list[Any]:
-        return list(map(self._context("ZstdDecompressor").decompress, items))
+    def read(self, slots: np.ndarray) -> torch.Tensor:
+        shape, dtype = self._field
+        assert dtype is not None
+        data = bytearray().join(
+            map(self._context("ZstdDecompressor").decompress, self._take(slots))
+        )
+        return to_tensor(
+            np.frombuffer(data, numpy_dtype(dtype)).reshape(slots.shape + shape), dtype
+        )
 
 
 class CodecColumn(ObjectColumn):

@@ -6,10 +6,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_tensorclass
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDictBase,
+    is_tensorclass,
+)
 
 from canter._errors import UsageError
-from canter._keys import Leaves, Path, build, groups, leaves, show
+from canter._keys import Leaves, Path, build, groups, is_group, leaves, show
 from canter._storage.raw import dtype_name, named_dtype, to_numpy
 from canter.data.replay_buffers._objects import snapshot
 
@@ -42,6 +48,7 @@ def name(path: Path) -> str:
 def flatten(data: Any, path: Path = ()) -> Leaves:
     """Every tensor and non-tensor entry of `data` by its path."""
     if isinstance(data, TensorDictBase):
+        _check_lazy_stacks(data)
         return leaves(data, path)
     if isinstance(data, torch.Tensor):
         return {path: data}
@@ -52,6 +59,20 @@ def flatten(data: Any, path: Path = ()) -> Leaves:
         for key, part in _parts(data, path)
         for inner, value in flatten(part, (*path, key)).items()
     }
+
+
+def _check_lazy_stacks(td: TensorDictBase) -> None:
+    """A lazy stack hides the keys that only some of its members have, which would be lost."""
+    if isinstance(td, LazyStackedTensorDict):
+        keys = [set(member.keys(include_nested=True)) for member in td.tensordicts]
+        if keys and (partial := set.union(*keys) - set.intersection(*keys)):
+            raise UsageError(f"only some of the stacked rows have {show(min(partial, key=str))}")
+        children = td.tensordicts
+    else:
+        children = td.values()
+    for child in children:
+        if not isinstance(child, torch.Tensor) and is_group(child):
+            _check_lazy_stacks(child)
 
 
 def _parts(data: Any, path: Path) -> list[tuple[str, Any]]:
@@ -103,6 +124,9 @@ class Layout:
 
     @classmethod
     def of(cls, data: Any, entries: Leaves, lead: int) -> "Layout":
+        for path, value in entries.items():
+            if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+                raise TypeError(f"{name(path)} has layout {value.layout}; make it dense")
         return cls(form_of(data, lead), {path: _field(v, lead) for path, v in entries.items()})
 
     def check(

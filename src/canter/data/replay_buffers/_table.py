@@ -99,6 +99,8 @@ class Table:
                 f"each row would have batch shape {list(layout.row_shape)}, but slices, multi_step "
                 "and compact need a row to be one step; use a storage with ndim=2, or reshape(-1)"
             )
+        if self.multi_step and not layout.is_tensordict:
+            raise UsageError("multi_step adds entries to samples, so rows must be TensorDicts")
         self._rewards = reward_paths(fields) if self.multi_step else []
         self._rule = None
         if self.episode_keys:
@@ -288,6 +290,14 @@ class Table:
         entries = {p: v.reshape(slots.shape + v.shape[1:]) for p, v in entries.items()}
         return self.to_device(entries), slots
 
+    def read_column(self, path: Path) -> torch.Tensor | None:
+        """One entry of every row, if it is a tensor that can be read without the others."""
+        with self.lock:
+            if self.layout and path in self.columns and self.layout.fields[path].dtype:
+                slots = select(self.ring, self.storage.ndim, slice(None))
+                return self.columns[path].read(slots).to(self.device)
+        return None
+
     def get(self, index: Any) -> Any:
         entries, slots = self.read(index)
         assert self.layout is not None
@@ -328,7 +338,8 @@ class Table:
             self.repair()
             ring = self.ring
             if stamps is not None:
-                kept = stamps >= ring.first_stamp + ring.oldest
+                rows = stamps - ring.first_stamp
+                kept = (rows >= ring.oldest) & (rows < ring.written)
                 slots, priorities = slots[kept], priorities[kept]
             if len(slots):
                 ring.check_held(slots)
@@ -364,7 +375,7 @@ class Table:
         if self.frames:
             raise UsageError("a compact buffer cannot be shared between processes")
         for path, column in self.columns.items():
-            if not isinstance(column, ArrayColumn):
+            if type(column) is not ArrayColumn:
                 raise UsageError(
                     f"{name(path)} cannot be shared between processes: that needs tensors in a "
                     "LazyTensorStorage on the CPU, or in a LazyMemmapStorage"

@@ -14,11 +14,10 @@ from canter._errors import UsageError, require
 from canter._storage.memory import check_disk, gigabytes, memory_limit
 from canter.data.replay_buffers._columns import (
     ArrayColumn,
-    BytesColumn,
     CodecColumn,
     Column,
     DeviceColumn,
-    ObjectColumn,
+    GrowingColumn,
     ZstdColumn,
 )
 from canter.data.replay_buffers._layout import Field
@@ -155,7 +154,7 @@ class LazyMemmapStorage(Storage):
 
 
 class ListStorage(Storage):
-    """Rows kept one by one, so that memory grows with use. `max_size=None` has no limit.
+    """A storage whose memory grows with use. `max_size=None` has no limit.
 
     Under a plain `ReplayBuffer` a row may be any object, and rows need not be alike.
 
@@ -166,15 +165,13 @@ class ListStorage(Storage):
     ['a', {'b': 2}, 3.0]
     """
 
-    _format = "list"
-
     def __init__(
         self, max_size: int | None = None, *, compilable: bool = False, device: Device | None = None
     ) -> None:
         super().__init__(UNBOUNDED if max_size is None else max_size, device)
 
     def _column(self, field: Field, capacity: int, device: torch.device) -> Column:
-        return BytesColumn(field)
+        return GrowingColumn(field, capacity)
 
 
 class CompressedListStorage(Storage):
@@ -216,14 +213,8 @@ class CompressedListStorage(Storage):
         if self.compression_fn and self.decompression_fn:
             return CodecColumn(field, self.compression_fn, self.decompression_fn)
         if field.nbytes <= self._SMALL:
-            return ArrayColumn(field, capacity)
+            return GrowingColumn(field, capacity)
         return ZstdColumn(field, self.compression_level)
-
-    def _check_room(
-        self, capacity: int, fields: list[Field], overhead: int, device: torch.device
-    ) -> None:
-        overhead += sum(field.nbytes for field in fields if field.nbytes <= self._SMALL)
-        super()._check_room(capacity, fields, overhead, device)
 
     def bytes(self) -> int:
         """The size of the stored tensors after compression."""
@@ -234,8 +225,6 @@ class CompressedListStorage(Storage):
             for column in self._table.all_columns():
                 if isinstance(column, ArrayColumn):
                     total += column.tensor[: self._table.ring.used].nbytes
-                elif isinstance(column, ObjectColumn) and type(column) is not ObjectColumn:
-                    total += sum(
-                        getattr(v, "nbytes", None) or len(v) for v in column.items.values()
-                    )
+                elif isinstance(column, ZstdColumn | CodecColumn):
+                    total += sum(getattr(v, "nbytes", None) or len(v) for v in column.items)
         return total

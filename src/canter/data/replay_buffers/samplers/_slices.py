@@ -118,6 +118,8 @@ class _Slicer(Sampler):
             marks[self._init] = flag(draw.steps == 0, self._init)
         if self._flags:
             truncated, done, ended = self._flags
+            if truncated not in entries and done in entries:  # so that the flags have one shape
+                entries = entries | {truncated: torch.zeros_like(entries[done])}
             marks[truncated], marks[done] = flag(last, truncated), flag(last.copy(), done)
             if ended in entries:
                 marks[ended] = entries[ended]
