@@ -14,7 +14,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from canter._storage.archive import CHUNK, Stream
-from canter._storage.raw import dtype_name, named_dtype, numpy_dtype, to_bytes, to_tensor
+from canter._storage.raw import dtype_name, from_bytes, named_dtype, to_bytes
 
 _SIZES = struct.Struct("<QQ")
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
@@ -96,8 +96,7 @@ def _rebuild(description: Any, payload: memoryview) -> Any:
         case ["dict", *pairs]:
             return dict(_rebuild(pair, payload) for pair in pairs)
         case ["tensor", span, name, shape]:
-            dtype = named_dtype(name)
-            return to_tensor(array(span, numpy_dtype(dtype), shape), dtype)
+            return from_bytes([payload[slice(*span)]], named_dtype(name), shape)
         case ["array", span, name, shape]:
             return array(span, np.dtype(name), shape)
         case ["scalar", span, name, shape]:

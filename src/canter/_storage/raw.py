@@ -1,6 +1,8 @@
 """Tensors as numpy arrays and as bytes, without a copy wherever that is possible."""
 
 import functools
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ def carrier(dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=carrier(dtype), device="cpu").numpy().dtype
 
@@ -26,9 +29,9 @@ def to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     try:
-        return value.numpy(force=True)
-    except TypeError:
-        return value.detach().view(carrier(value.dtype)).numpy(force=True)
+        return value.numpy()
+    except (TypeError, RuntimeError):  # another device, a gradient, or a dtype that numpy lacks
+        return value.detach().resolve_conj().resolve_neg().view(carrier(value.dtype)).cpu().numpy()
 
 
 def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
@@ -40,6 +43,12 @@ def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 def to_bytes(value: torch.Tensor | np.ndarray) -> np.ndarray:
     """A flat uint8 array of the elements in row-major order."""
     return np.ascontiguousarray(to_numpy(value)).reshape(-1).view(np.uint8)
+
+
+def from_bytes(parts: Iterable[Any], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """A new tensor made of strings of bytes."""
+    array = np.frombuffer(bytearray().join(parts), numpy_dtype(dtype))
+    return to_tensor(array.reshape(shape), dtype)
 
 
 def row_bytes(value: torch.Tensor | np.ndarray) -> np.ndarray:

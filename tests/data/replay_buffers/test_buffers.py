@@ -78,6 +78,18 @@ def test_a_list_storage_holds_any_object():
     assert len(buffer.sample(7)) == 7
 
 
+def test_tensordicts_as_objects_come_back_as_they_were(tmp_path):
+    agents = TensorDict(x=torch.randn(4, 2, 3).bfloat16(), batch_size=[4, 2, 3])
+    data = TensorDict(agents=agents, empty={}, none=torch.ones(4, 2, 0), batch_size=[4, 2])
+    saved, buffer = cd.ReplayBuffer(), cd.ReplayBuffer()
+    saved.extend(data.refine_names(None, "time"))
+    saved.dumps(tmp_path)
+    buffer.loads(tmp_path)
+    assert_same(buffer[:], data)
+    assert_same(buffer[2], data[2])
+    assert buffer.sample(3).names == [None, "time"]
+
+
 def test_ragged_tensordicts_are_stacked_lazily():
     buffer = cd.ReplayBuffer()
     buffer.extend([TensorDict(x=torch.ones(n)) for n in (1, 2)])

@@ -15,6 +15,7 @@ from canter._errors import UsageError
 from canter._keys import Key, Leaves, Path, as_key, as_path
 from canter._storage import objects
 from canter._storage.archive import materialize, read_archive, write_archive
+from canter._storage.raw import to_numpy
 from canter.data.replay_buffers._indexing import integers
 from canter.data.replay_buffers._layout import stack_rows
 from canter.data.replay_buffers._multi_step import MultiStep
@@ -224,7 +225,7 @@ class ReplayBuffer:
     def _noise(self, count: int) -> np.ndarray:
         generator = self._generator
         noise = torch.rand(count, generator=generator, dtype=torch.float64, device=generator.device)
-        return noise.numpy(force=True)
+        return to_numpy(noise)
 
     def _sample(self, batch_size: int) -> Sample:
         table = self._table

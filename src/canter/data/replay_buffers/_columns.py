@@ -13,9 +13,9 @@ from canter._errors import UsageError, require
 from canter._storage import objects
 from canter._storage.archive import CHUNK, Stream
 from canter._storage.memory import Block
-from canter._storage.raw import numpy_dtype, row_bytes, to_numpy, to_tensor
+from canter._storage.raw import from_bytes, numpy_dtype, row_bytes, to_numpy, to_tensor
 from canter.data.replay_buffers._layout import Field, Rows, object_array
-from canter.data.replay_buffers._objects import snapshot
+from canter.data.replay_buffers._objects import keep, snapshot
 
 # Loading has two steps, so that a bad save changes nothing: a loader checks all that can fail,
 # and returns this to do the rest.
@@ -34,9 +34,9 @@ def array_loader(target: np.ndarray, saved: Any) -> Commit:
 
 
 class Column(abc.ABC):
+    @abc.abstractmethod
     def prepare(self, values: Rows) -> Any:
         """The part of a write that can fail or is slow. It changes nothing."""
-        return to_numpy(values)
 
     @abc.abstractmethod
     def write(self, start: int, values: Any) -> None:
@@ -101,7 +101,7 @@ class ArrayColumn(DeviceColumn):
         return to_tensor(self.block.array, self._dtype)
 
     def prepare(self, values: Rows) -> Any:
-        return to_numpy(values)
+        return values if type(values) is np.ndarray else to_numpy(values)
 
     def write(self, start: int, values: Any) -> None:
         self.block.array[start : start + len(values)] = values
@@ -137,13 +137,12 @@ class GrowingColumn(ArrayColumn):
 class ObjectColumn(Column):
     """Python objects. Only the slots in use cost memory."""
 
-    def __init__(self, field: Field, device: torch.device | None = None) -> None:
+    def __init__(self, field: Field) -> None:
         self._field = field
-        self._device = device
         self.items: list[Any] = []
 
     def prepare(self, values: Rows) -> Any:
-        return snapshot(values.tolist(), self._device)
+        return snapshot(values.tolist())
 
     def write(self, start: int, values: Any) -> None:
         self.items[start : start + len(values)] = values
@@ -164,12 +163,31 @@ class ObjectColumn(Column):
         items = objects.decode(saved)
         if len(items) != used:
             raise ValueError(f"{len(items)} objects were saved for {used} rows")
-        if self._device is not None:
-            items = snapshot(items, self._device)
+        items = self._restore(items)
         return lambda: setattr(self, "items", items)
+
+    def _restore(self, items: list[Any]) -> list[Any]:
+        return items
 
     def clear(self) -> None:
         self.items = []
+
+
+class RowColumn(ObjectColumn):
+    """Whole rows of any kind. What it reads must go through `snapshot` or `stack`."""
+
+    def __init__(self, field: Field, device: torch.device | None) -> None:
+        super().__init__(field)
+        self._device = device
+
+    def prepare(self, values: Rows) -> Any:
+        return self._restore(values.tolist())
+
+    def _restore(self, items: list[Any]) -> list[Any]:
+        return [keep(item, self._device) for item in items]
+
+    def state(self, used: int) -> Stream:
+        return objects.encode(map(snapshot, self.items[:used]))
 
 
 class ZstdColumn(ObjectColumn):
@@ -195,12 +213,8 @@ class ZstdColumn(ObjectColumn):
     def read(self, slots: np.ndarray) -> torch.Tensor:
         shape, dtype = self._field
         assert dtype is not None
-        data = bytearray().join(
-            map(self._context("ZstdDecompressor").decompress, self._take(slots))
-        )
-        return to_tensor(
-            np.frombuffer(data, numpy_dtype(dtype)).reshape(slots.shape + shape), dtype
-        )
+        rows = map(self._context("ZstdDecompressor").decompress, self._take(slots))
+        return from_bytes(rows, dtype, slots.shape + shape)
 
 
 class CodecColumn(ObjectColumn):

@@ -16,7 +16,7 @@ import torch
 from canter._errors import UsageError
 from canter._keys import Leaves, Path, show
 from canter._storage import objects
-from canter._storage.raw import numpy_dtype, row_bytes, to_numpy, to_tensor
+from canter._storage.raw import from_bytes, row_bytes, to_numpy
 from canter.data.replay_buffers._columns import Column, Commit
 from canter.data.replay_buffers._layout import Field, Rows
 from canter.data.replay_buffers._ring import Ring, write_around
@@ -89,7 +89,7 @@ class Frames:
     def write(self, first: int, before: np.ndarray, after: np.ndarray, newest: Any) -> None:
         count, step = len(before), self.stack.frame.nbytes
         self._runs.extend(first, before, after, np.zeros(count, np.bool_))
-        write_around(self.column, self._size, first, newest)
+        write_around([self.column], [newest], self._size, first, count)
         ages = self._runs.age.array[np.arange(first, first + count) % self._size]
         for position in np.flatnonzero(ages == 0).tolist():
             head = before[position].tobytes()
@@ -116,8 +116,7 @@ class Frames:
             for start, count in zip(starts.tolist(), missing[short].tolist(), strict=True):
                 head = self._heads[start]
                 parts += [head[:step]] * (count - len(head) // step) + [head[-count * step :]]
-            data = np.frombuffer(bytearray().join(parts), numpy_dtype(frames.dtype))
-            patch = to_tensor(data.reshape(-1, *stack.frame.shape), frames.dtype)
+            patch = from_bytes(parts, frames.dtype, (-1, *stack.frame.shape))
             where = map(torch.from_numpy, np.nonzero(np.arange(stack.count) < missing[:, None]))
             frames[tuple(where)] = patch.to(frames.device)
         return stack.join(frames, slots.shape)

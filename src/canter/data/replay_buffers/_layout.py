@@ -10,12 +10,13 @@ from tensordict import (
     LazyStackedTensorDict,
     NonTensorData,
     NonTensorStack,
+    TensorDict,
     TensorDictBase,
     is_tensorclass,
 )
 
 from canter._errors import UsageError
-from canter._keys import Leaves, Path, build, groups, is_group, leaves, show
+from canter._keys import Leaves, Path, build, groups, is_group, show
 from canter._storage.raw import dtype_name, named_dtype, to_numpy
 from canter.data.replay_buffers._objects import snapshot
 
@@ -48,8 +49,7 @@ def name(path: Path) -> str:
 def flatten(data: Any, path: Path = ()) -> Leaves:
     """Every tensor and non-tensor entry of `data` by its path."""
     if isinstance(data, TensorDictBase):
-        _check_lazy_stacks(data)
-        return leaves(data, path)
+        return _collect(data, path, {})
     if isinstance(data, torch.Tensor):
         return {path: data}
     if isinstance(data, np.ndarray | np.generic | int | float):
@@ -61,18 +61,18 @@ def flatten(data: Any, path: Path = ()) -> Leaves:
     }
 
 
-def _check_lazy_stacks(td: TensorDictBase) -> None:
-    """A lazy stack hides the keys that only some of its members have, which would be lost."""
-    if isinstance(td, LazyStackedTensorDict):
+def _collect(td: TensorDictBase, path: Path, out: Leaves) -> Leaves:
+    """Like `leaves`, but refuses lazy stacks that hide keys, which a write would lose."""
+    if type(td) is not TensorDict and isinstance(td, LazyStackedTensorDict):
         keys = [set(member.keys(include_nested=True)) for member in td.tensordicts]
         if keys and (partial := set.union(*keys) - set.intersection(*keys)):
             raise UsageError(f"only some of the stacked rows have {show(min(partial, key=str))}")
-        children = td.tensordicts
-    else:
-        children = td.values()
-    for child in children:
-        if not isinstance(child, torch.Tensor) and is_group(child):
-            _check_lazy_stacks(child)
+    for key, value in td.items():
+        if type(value) is not torch.Tensor and is_group(value):
+            _collect(value, (*path, key), out)
+        else:
+            out[(*path, key)] = value
+    return out
 
 
 def _parts(data: Any, path: Path) -> list[tuple[str, Any]]:

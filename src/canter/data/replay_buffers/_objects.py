@@ -1,17 +1,69 @@
 """Rows that are arbitrary Python objects: copying them in, and stacking them on the way out."""
 
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensor_collection, lazy_stack
+from tensordict import TensorDict, is_tensor_collection, lazy_stack
 
 from canter._errors import UsageError
-from canter._keys import build, groups, leaves
+from canter._keys import unchecked
+from canter._storage.raw import from_bytes, to_numpy
+
+
+class Packed(NamedTuple):
+    """A TensorDict of CPU tensors as bytes, which are smaller and stack ten times faster."""
+
+    shape: tuple[Any, ...]  # batch size, device, names, and each key's tensor or group
+    parts: tuple[bytes, ...]
+
+
+def keep(item: Any, device: torch.device | None) -> Any:
+    """What a storage holds for `item`. `snapshot` and `stack` undo it."""
+    item = snapshot(item, device)
+    parts: list[bytes] = []
+    shape = _pack(item, parts) if type(item) is TensorDict else None
+    return item if shape is None else Packed(_interned(shape), tuple(parts))
+
+
+@functools.lru_cache(64)
+def _interned(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    return shape
+
+
+def _pack(td: TensorDict, parts: list[bytes]) -> tuple[Any, ...] | None:
+    entries: list[Any] = []
+    for key, value in td.items():
+        if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided:
+            parts.append(to_numpy(value).tobytes())
+            entries.append((key, value.dtype, value.shape))
+        elif type(value) is TensorDict and (group := _pack(value, parts)):
+            entries.append((key, None, group))
+        else:
+            return None
+    return td.batch_size, td.device, tuple(td.names), tuple(entries)
+
+
+def _unpack(
+    shape: tuple[Any, ...], columns: Iterator[Iterable[bytes]], batch: tuple[int, ...]
+) -> TensorDict:
+    batch_size, device, names, entries = shape
+    values = {
+        key: from_bytes(next(columns), dtype, batch + of) if dtype else _unpack(of, columns, batch)
+        for key, dtype, of in entries
+    }
+    td = unchecked(values, torch.Size(batch + batch_size), device)
+    if any(names):
+        td.names = [None] * len(batch) + list(names)
+    return td
 
 
 def snapshot(item: Any, device: torch.device | None = None) -> Any:
     """Copy the arrays and plain containers in `item`. Other objects are kept by reference."""
+    if type(item) is Packed:
+        return _unpack(item.shape, ([part] for part in item.parts), ())
     if isinstance(item, torch.Tensor) or is_tensor_collection(item):
         item = item.detach().clone()
         return item if device is None else item.to(device)
@@ -51,39 +103,16 @@ def unstack(batch: Any) -> list[Any]:
 def stack(items: list[Any]) -> Any:
     """One batch from rows that are alike. Rows that are not come back as a list of copies."""
     first: Any = items[0] if items else None
-    if items and all(type(item) is type(first) for item in items):
-        if isinstance(first, torch.Tensor) and _alike(items):
+    if len(set(map(type, items))) == 1:
+        if type(first) is Packed and all(item.shape == first.shape for item in items):
+            columns = zip(*(item.parts for item in items), strict=True)
+            return _unpack(first.shape, columns, (len(items),))
+        if isinstance(first, torch.Tensor) and len({(t.shape, t.dtype) for t in items}) == 1:
             return torch.stack(items)
-        if isinstance(first, TensorDictBase):
-            if (stacked := _stack_tensordicts(items)) is not None:
-                return stacked
-        elif type(first) is dict and all(item.keys() == first.keys() for item in items):
+        if type(first) is dict and all(item.keys() == first.keys() for item in items):
             return {key: stack([item[key] for item in items]) for key in first}
-        elif type(first) is tuple and all(len(item) == len(first) for item in items):
+        if type(first) is tuple and all(len(item) == len(first) for item in items):
             return tuple(stack(list(parts)) for parts in zip(*items, strict=True))
-        if is_tensor_collection(first) and all(item.shape == first.shape for item in items):
-            return lazy_stack(snapshot(items))
-    return snapshot(items)
-
-
-def _stack_tensordicts(items: list[TensorDictBase]) -> TensorDictBase | None:
-    """Several times faster than `torch.stack`; None unless all entries are alike tensors."""
-    first = items[0]
-    rows = [leaves(item) for item in items]
-    if any(row.keys() != rows[0].keys() for row in rows) or any(
-        item.batch_size != first.batch_size for item in items
-    ):
-        return None
-    columns = {path: [row[path] for row in rows] for path in rows[0]}
-    if not all(map(_alike, columns.values())):
-        return None
-    entries = {path: torch.stack(column) for path, column in columns.items()}
-    stacked = build(entries, (len(items), *first.batch_size), groups(first), first.device)
-    if any(first.names):
-        stacked.names = [None, *first.names]
-    return stacked
-
-
-def _alike(values: list[Any]) -> bool:
-    kinds = {(v.shape, v.dtype) if isinstance(v, torch.Tensor) else None for v in values}
-    return len(kinds) == 1 and None not in kinds
+    items = snapshot(items)
+    kinds = {(type(item), item.shape) if is_tensor_collection(item) else None for item in items}
+    return lazy_stack(items) if len(kinds) == 1 and None not in kinds else items

@@ -4,6 +4,7 @@ Rows are numbered from 0 as they are written, and row r lives in slot r % capaci
 envs the rows of one time step are adjacent, so an env's next step is `lanes` rows later.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,9 @@ class Ring:
     def begin_write(self, count: int) -> int:
         """Make room for `count` rows, at most the capacity. Returns the number of the first."""
         counters = self.block.array
-        first = counters.item(_WRITTEN)
+        first, oldest, *_ = counters.tolist()
         counters[_CHANGING] = 1
-        counters[_OLDEST] = max(counters.item(_OLDEST), first + count - self.capacity)
+        counters[_OLDEST] = max(oldest, first + count - self.capacity)
         return first
 
     def end_write(self, stop: int) -> None:
@@ -83,9 +84,10 @@ class Ring:
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         """Numbers below `len(self)` as distinct slots that hold rows."""
-        if len(self) == self.used:
+        written, oldest, *_ = self.block.array.tolist()
+        if not oldest or written - oldest == self.capacity:
             return positions
-        return (positions + self.oldest) % self.capacity
+        return (positions + oldest) % self.capacity
 
     def rows(self, slots: np.ndarray) -> np.ndarray:
         oldest = self.oldest
@@ -120,12 +122,15 @@ class Ring:
         return ring
 
 
-def write_around(column: Any, size: int, first: int, values: Any) -> None:
-    """Write at most `size` rows, from row `first`, to a column of `size` slots."""
+def write_around(
+    columns: Iterable[Any], rows: list[Any], size: int, first: int, count: int
+) -> None:
+    """Write `count` rows from row `first` to columns of `size` slots, which is no fewer."""
     start = first % size
     room = size - start
-    if len(values) <= room:
-        column.write(start, values)
-    else:
-        column.write(start, values[:room])
-        column.write(0, values[room:])
+    for column, values in zip(columns, rows, strict=True):
+        if count <= room:
+            column.write(start, values)
+        else:
+            column.write(start, values[:room])
+            column.write(0, values[room:])

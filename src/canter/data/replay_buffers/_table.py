@@ -13,7 +13,7 @@ import torch
 from canter._errors import UsageError
 from canter._keys import Leaves, Path
 from canter._storage.memory import Block, ProcessLock, check_sharing
-from canter.data.replay_buffers._columns import ArrayColumn, Column, ObjectColumn
+from canter.data.replay_buffers._columns import ArrayColumn, Column, ObjectColumn, RowColumn
 from canter.data.replay_buffers._compact import Frames, find_stacks
 from canter.data.replay_buffers._indexing import select
 from canter.data.replay_buffers._layout import (
@@ -116,7 +116,7 @@ class Table:
 
         def column(field: Field, size: int) -> Column:
             if field.dtype is None:
-                return ObjectColumn(field, storage.device if layout.is_object else None)
+                return RowColumn(field, storage.device) if layout.is_object else ObjectColumn(field)
             return storage._column(field, size, self.device)
 
         self.columns = {path: column(field, ring.capacity) for path, field in fields.items()}
@@ -216,8 +216,7 @@ class Table:
     ) -> None:
         ring = self.ring
         first = ring.begin_write(count)
-        for column, values in zip(self.columns.values(), prepared, strict=True):
-            write_around(column, ring.capacity, first, values)
+        write_around(self.columns.values(), prepared, ring.capacity, first, count)
         for each, parts in zip(self.frames, frames, strict=True):
             each.write(first, *parts)
         if self.runs:

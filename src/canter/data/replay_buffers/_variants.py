@@ -37,7 +37,8 @@ class TensorDictReplayBuffer(ReplayBuffer):
     def __init__(self, *, priority_key: Key = "td_error", **options: Any) -> None:
         self.priority_key = as_key(priority_key)
         super().__init__(**options)
-        if isinstance(self.sampler, PrioritizedSampler):
+        self._prioritized = isinstance(self.sampler, PrioritizedSampler)
+        if self._prioritized:
             self._table.optional.add(as_path(priority_key))
 
     @torch.compiler.disable
@@ -57,7 +58,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 f"this buffer holds TensorDicts, not a {type(data).__qualname__}; use ReplayBuffer"
             )
         lead = self._storage.ndim - single
-        if use_priority and isinstance(self.sampler, PrioritizedSampler) and data.ndim >= lead:
+        if use_priority and self._prioritized and data.ndim >= lead:
             priorities = self._priorities(data, lead)
             if priorities is not None and lead == 2:
                 priorities = priorities.reshape(data.shape[:2]).T.ravel()
@@ -80,7 +81,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
         Padding is skipped, and so are rows that were overwritten after they were sampled.
         """
-        if not isinstance(self.sampler, PrioritizedSampler):
+        if not self._prioritized:
             return
         row_shape = self._table.layout.row_shape if self._table.layout else ()
         lead = data.ndim - len(row_shape)
