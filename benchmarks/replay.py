@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,11 @@ from common import header, race, row, verdict
 from tensordict import TensorDict
 
 import canter.data as ours
-from canter._storage.raw import to_bytes
+from canter._storage.raw import row_bytes
 
 BATCH = 256
+CONTENDERS = "canter", "TorchRL", "TorchRL, compiled"
+RATIOS = "Ratio to eager", "Ratio to best", "Target"
 STORAGES = {
     "tensor": "LazyTensorStorage",
     "memmap": "LazyMemmapStorage",
@@ -87,43 +90,58 @@ def filled(lib, data, *args, **options):
     return buffer
 
 
+def versus(name, target, work, compile=True, **others):
+    """Print a row for `work(lib, compilable)`. TorchRL counts with the better of its two times."""
+    sides = {"us": work(ours, False), "eager": work(torchrl(), False)}
+    if compile:
+        torch.compiler.reset()
+        sides["compiled"] = torch.compile(work(torchrl(), True))
+        for _ in range(3):  # the first calls recompile
+            sides["compiled"]()
+    t = race(sides | others, rounds=15, seconds=0.05)
+    times = [f"{t[k]:,.0f}" if k in t else "" for k in ("us", "eager", "compiled", *others)]
+    best = min(t["eager"], t.get("compiled", t["eager"]))
+    row(name, *times, f"{t['eager'] / t['us']:.2f}x", *verdict(best / t["us"], target))
+
+
 def sample(wanted):
     """Sample 256 of 10,000 rows with a 3x32x32 image (us)"""
-    header("Buffer", "canter", "TorchRL", "Ratio", "Target")
-    data = image_rows(10_000)
-    for name, storage, sampler, target in [
-        ("tensor", "tensor", "uniform", 7),
-        ("memmap", "memmap", "uniform", 7),
-        ("list", "list", "uniform", 3),
-        ("slice", "tensor", "slice", 12),
-        ("prioritized", "tensor", "prioritized", 6),
+    header("Buffer", *CONTENDERS, "`numpy.take`", *RATIOS)
+    data, rng = image_rows(10_000), np.random.default_rng(0)
+    pixels = data["pixels"].numpy().copy()
+
+    def gather():
+        return pixels.take(rng.integers(len(pixels), size=BATCH), 0)
+
+    def sampling(storage, sampler):
+        return lambda lib, compilable: filled(lib, data, storage, sampler, compilable).sample
+
+    def sampling_objects(lib, compilable):
+        storage = lib.ListStorage(len(data), compilable=compilable)
+        buffer = lib.ReplayBuffer(storage=storage, batch_size=BATCH, compilable=compilable)
+        buffer.extend(data.clone())
+        return buffer.sample
+
+    for name, target, work in [
+        ("tensor", 7, sampling("tensor", "uniform")),
+        ("memmap", 7, sampling("memmap", "uniform")),
+        ("list", 3, sampling("list", "uniform")),
+        ("list, as objects in a plain `ReplayBuffer`", 3, sampling_objects),
+        ("slice", 12, sampling("tensor", "slice")),
+        ("prioritized", 6, sampling("tensor", "prioritized")),
     ]:
         if wanted(name):
-            us, them = (filled(lib, data, storage, sampler) for lib in (ours, torchrl()))
-            t = race({"us": us.sample, "them": them.sample})
-            row(name, f"{t['us']:.0f}", f"{t['them']:.0f}", *verdict(t["them"] / t["us"], target))
-    if wanted(name := "list of objects (a plain `ReplayBuffer`)"):
-        us, them = (
-            lib.ReplayBuffer(storage=lib.ListStorage(len(data)), batch_size=BATCH)
-            for lib in (ours, torchrl())
-        )
-        us.extend(data)
-        them.extend(data.clone())
-        t = race({"us": us.sample, "them": them.sample})
-        row(name, f"{t['us']:.0f}", f"{t['them']:.0f}", *verdict(t["them"] / t["us"], 3))
-    if wanted("floor"):
-        pixels, rng = data["pixels"].numpy().copy(), np.random.default_rng(0)
-        t = race({"take": lambda: pixels.take(rng.integers(len(pixels), size=BATCH), 0)})
-        row("floor: `numpy.take` of the images", f"{t['take']:.0f}", "", "", "")
+            # Compiling TorchRL's list storage had not ended after 90 s.
+            versus(name, target, work, compile="list" not in name, floor=gather)
 
 
 def step(wanted):
     """Add 1 row and sample 256 of 100,000 small rows; with priorities, update them too (us)"""
-    header("Sampler", "canter", "TorchRL", "cpprb", "Ratio to TorchRL", "Target")
+    header("Sampler", *CONTENDERS, "cpprb", *RATIOS)
     data, errors = small_rows(100_000), torch.rand(BATCH) + 0.1
 
-    def stepper(lib, sampler):
-        buffer, new = filled(lib, data, "tensor", sampler), data[0].clone()
+    def stepper(lib, compilable, sampler):
+        buffer, new = filled(lib, data, "tensor", sampler, compilable), data[0].clone()
 
         def run():
             buffer.add(new)
@@ -152,9 +170,7 @@ def step(wanted):
 
     for name, target in ("uniform", 4), ("prioritized", 3.5):
         if wanted(name):
-            sides = {"us": stepper(ours, name), "them": stepper(torchrl(), name)}
-            t = race(sides | {"cpprb": cpprb_stepper(name)})
-            row(name, *(f"{v:.0f}" for v in t.values()), *verdict(t["them"] / t["us"], target))
+            versus(name, target, partial(stepper, sampler=name), cpprb=cpprb_stepper(name))
 
 
 def scale(wanted):
@@ -248,16 +264,18 @@ def serialize(wanted):
     """A 4x84x84 uint8 tensor to bytes (us)"""
     header("Method", "Time", packages=["torch"])
     tensor = torch.randint(256, (4, 84, 84), dtype=torch.uint8)
+    batch = tensor.repeat(BATCH, 1, 1, 1)
     methods = {
         "pickle": lambda: pickle.dumps(tensor),
         "torch.save": lambda: torch.save(tensor, io.BytesIO()),
         "untyped storage": lambda: bytes(tensor.untyped_storage()),
         "numpy": lambda: tensor.numpy().tobytes(),
         "safetensors": lambda: safetensors.torch.save({"tensor": tensor}),
-        "canter: a numpy view, which zstd reads in place": lambda: to_bytes(tensor),
+        "canter, one row": lambda: list(row_bytes(batch[:1])),
+        "canter, per row of 256": lambda: list(row_bytes(batch)),
     }
     for name, value in race({k: v for k, v in methods.items() if wanted(k)}, rounds=3).items():
-        row(name, f"{value:,.1f}")
+        row(name, f"{value / (BATCH if 'per row' in name else 1):,.1f}")
 
 
 def resident(field="VmRSS"):
