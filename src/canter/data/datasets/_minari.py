@@ -29,6 +29,7 @@ def locate(dataset_id: str, root: str | os.PathLike[str] | None) -> tuple[Path, 
     except (ValueError, TypeError):
         raise UsageError(f'{dataset_id!r} is not a Minari id such as "pendulum/mixed-v0"') from None
     home = Path(root or os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+    home = home.absolute()  # Minari cannot write under a relative path
     return home, home / dataset_id
 
 

@@ -14,7 +14,7 @@ from canter._storage.raw import from_bytes, to_numpy
 
 
 class Packed(NamedTuple):
-    """A TensorDict of CPU tensors as bytes, which are smaller and stack ten times faster."""
+    """A TensorDict of CPU tensors as bytes, which are smaller and stack much faster."""
 
     shape: tuple[Any, ...]  # batch size, device, names, and each key's tensor or group
     parts: tuple[bytes, ...]
