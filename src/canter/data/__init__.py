@@ -1,5 +1,23 @@
 """How experience is described and kept."""
 
+
+from canter.data.datasets import MinariExperienceReplay, write_minari
+from canter.data.replay_buffers import (
+    CompressedListStorage,
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ListStorage,
+    MultiStep,
+    PrioritizedReplayBuffer,
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RandomSampler,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    SliceSampler,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
 from canter.data.specs import (
     Binary,
     Bounded,
@@ -16,8 +34,24 @@ __all__ = [
     "Bounded",
     "Categorical",
     "Composite",
+    "CompressedListStorage",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "MinariExperienceReplay",
     "MultiCategorical",
+    "MultiStep",
     "NonTensor",
     "OneHot",
+    "PrioritizedReplayBuffer",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
     "Unbounded",
+    "write_minari",
 ]

@@ -137,7 +137,7 @@ class _Gaussian(nn.Module):
 
     def forward(self, output: Tensor, mask: None) -> Any:
         loc, scale, dims = (
-            output.reshape(*output.shape[:-1], *self.shape),
+            output.reshape(output.shape[:-1] + self.shape),
             self.log_scale.exp(),
             len(self.shape),
         )
