@@ -36,8 +36,8 @@ def compile_trace(trace: Trace) -> Runner:
     device = next((x.device for x in trace.inputs if x.device.type != "cpu"), torch.device("cpu"))
     cached = cache_folder() / f"{_digest(trace, device)}.so"
     runner = None
-    if cached.exists():
-        with contextlib.suppress(RuntimeError):  # a damaged file is built again
+    with contextlib.suppress(OSError, RuntimeError):  # a missing or damaged file is built again
+        if cached.with_suffix(".sha256").read_bytes() == _checksum(cached):
             runner = _load(cached, device)
     if runner is None:
         built = _build(trace)
@@ -50,7 +50,13 @@ def compile_trace(trace: Trace) -> Runner:
                 if built.with_suffix(suffix).exists():
                     with atomic_write(cached.with_suffix(suffix)) as file:
                         file.write(built.with_suffix(suffix).read_bytes())
+            with atomic_write(cached.with_suffix(".sha256")) as file:
+                file.write(_checksum(built))
     return _as_cuda_graph(runner, trace, device) if device.type == "cuda" else runner
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
 
 
 def _build(trace: Trace) -> Path:

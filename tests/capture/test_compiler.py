@@ -1,0 +1,54 @@
+import shutil
+
+import pytest
+import torch
+
+from canter._capture import Capture, compiler
+from canter._capture.rewrites import tanh
+
+
+def test_tanh_is_within_rounding_error():
+    x = torch.cat([torch.linspace(-12, 12, 400_001), torch.logspace(-37, 2, 10_000)])
+    exact = x.double().tanh()
+    size = exact.float().abs()
+    assert ((tanh(x) - exact).abs() <= 2 * (size.nextafter(size + 1) - size)).all()
+    odd = torch.tensor([0, torch.inf, -torch.inf, torch.nan])
+    torch.testing.assert_close(tanh(odd), odd.tanh(), equal_nan=True)
+
+
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
+    monkeypatch.setenv("CANTER_CACHE_DIR", str(tmp_path))
+
+    def run(start):
+        total, generator = torch.full((3,), start), torch.Generator().manual_seed(1)
+
+        def step(x):
+            return {"out": total.add_(x.tanh()) * torch.tensor(start) + torch.rand(3, generator=generator)}
+
+        x = torch.linspace(-2, 2, 6)[::2]
+        out = Capture("it").program(step, [x], None)([x])["out"]
+        noise = torch.rand(3, generator=generator.manual_seed(1))
+        torch.testing.assert_close((total, out), (start + x.tanh(), (start + x.tanh()) * start + noise))
+
+    run(2.0)
+    (library,) = tmp_path.glob("*.so")
+    monkeypatch.setattr(compiler, "_build", lambda trace: pytest.fail("compiled again"))
+    run(5.0)
+
+    # A damaged file is replaced.
+    elsewhere = shutil.copytree(tmp_path, tmp_path / "damaged")
+    (elsewhere / library.name).write_bytes(library.read_bytes()[:5000])
+    monkeypatch.setenv("CANTER_CACHE_DIR", str(elsewhere))
+    monkeypatch.setattr(compiler, "_build", lambda trace: library)
+    run(7.0)
+    assert (elsewhere / library.name).read_bytes() == library.read_bytes()
+
+
+def test_writing_one_of_two_views_is_not_captured(interpreted):
+    whole = torch.zeros(4)
+    part = whole[:2]
+    with pytest.warns(UserWarning, match="shares its memory"):
+        program = Capture("it").program(lambda: {"out": part.add_(1).sum() + whole}, [], None)
+    assert program is None
+    assert not whole.any()

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from canter._errors import UsageError
+from canter._storage.tree import load_tree, save_tree
+
+SHARED = torch.arange(6.0)
+TREE = {"a": [SHARED, SHARED.view(2, 3).T, torch.tensor(True)], "a/0": torch.zeros(0), 3: (2**100, 0.1)}
+
+
+def test_a_tree_comes_back_as_it_was(tmp_path):
+    save_tree({**TREE, "plain": {"tensor": "text", "none": None}}, tmp_path / "f", "test")
+    loaded = load_tree(tmp_path / "f", "test")
+    assert loaded.pop("plain") == {"tensor": "text", "none": None}
+    assert loaded.pop(3) == TREE[3]
+    torch.testing.assert_close(loaded, {key: TREE[key] for key in loaded}, atol=0, rtol=0)
+    assert len(loaded) == 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1], "damaged"),
+        (lambda data: data[:-9] + b"\xff" + data[-8:], "checksum"),
+        (lambda data: data.replace(b"0.1", b"0.2"), "checksum"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "upgrade canter"),
+        (lambda data: data.replace(b'"test"', b'"else"'), "not a test file"),
+    ],
+)
+def test_damage_is_noticed(tmp_path, damage, message):
+    save_tree(TREE, file := tmp_path / "f", "test")
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(UsageError, match=message):
+        load_tree(file, "test")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    save_tree({"x": 1}, tmp_path / "f", "test")
+    with pytest.raises(TypeError, match='"x/0": a set'):
+        save_tree({"x": [set()]}, tmp_path / "f", "test")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        save_tree({"x": 2}, tmp_path / "f", "test")
+    assert load_tree(tmp_path / "f", "test") == {"x": 1}
+    assert len(list(tmp_path.iterdir())) == 1
