@@ -108,4 +108,4 @@ def unchecked(
 
 def align(mask: torch.Tensor, to: torch.Tensor) -> torch.Tensor:
     """Give `mask` trailing dimensions of 1, so that it lines up with the front of `to`."""
-    return mask.reshape(*mask.shape, *[1] * (to.ndim - mask.ndim))
+    return mask.reshape(mask.shape + (1,) * (to.ndim - mask.ndim))
