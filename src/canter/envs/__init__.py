@@ -2,7 +2,10 @@
 
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
+from canter.envs.libs.dm_control import DMControlEnv
+from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
+from canter.envs.libs.pettingzoo import PettingZooWrapper
 from canter.envs.transforms import (
     ActionMask,
     CatFrames,
@@ -38,6 +41,7 @@ __all__ = [
     "CatTensors",
     "ClipTransform",
     "Compose",
+    "DMControlEnv",
     "DoubleToFloat",
     "EnvBase",
     "EnvCreator",
@@ -49,8 +53,10 @@ __all__ = [
     "GymEnv",
     "GymWrapper",
     "InitTracker",
+    "MultiThreadedEnv",
     "NoopResetEnv",
     "ObservationNorm",
+    "PettingZooWrapper",
     "RenameTransform",
     "Resize",
     "RewardClipping",

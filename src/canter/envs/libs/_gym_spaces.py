@@ -1,6 +1,6 @@
 """Gymnasium spaces as specs, and their values as arrays."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ from gymnasium import Space, spaces
 
 from canter._errors import SpecError, UsageError
 from canter._keys import Path, show
-from canter.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
+from canter.data import Binary, Bounded, Categorical, Composite, MultiCategorical, OneHot, Unbounded
 from canter.data.specs import TensorSpec
 from canter.data.specs.discrete import MultiOneHot
 from canter.envs._frame import Arrays, writer
+from canter.envs.base import EnvBase
+from canter.envs.libs._adapter import RESERVED
 
 
 def root_path(space: Space, name: str) -> Path:
@@ -67,12 +69,12 @@ def _leaf_spec(space: Space, path: Path, categorical: bool) -> TensorSpec:
 
 
 def observation_writer(
-    space: Space, arrays: Arrays, path: Path, categorical: bool
+    space: Space, arrays: Arrays, path: Path, categorical: bool, batch: tuple[int, ...] = ()
 ) -> Callable[[Any], None]:
-    """A function that copies one value of `space` into its arrays."""
+    """A function that copies one value of `space`, or a `batch` of them, into its arrays."""
     if (children := _children(space)) is not None:
         parts = [
-            (name, observation_writer(child, arrays, (*path, str(name)), categorical))
+            (name, observation_writer(child, arrays, (*path, str(name)), categorical, batch))
             for name, child in children
         ]
 
@@ -88,65 +90,118 @@ def observation_writer(
         return write_parts
     array = arrays[path]
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return writer(array, path)
-    counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
-    offsets = counts.cumsum() - counts.ravel()
-    index = np.zeros(counts.shape, np.int64)
-    write_index = writer(index, path)
+        return writer(array[..., 0] if batch and not space.shape else array, path)
+    counts, offsets = _choices(space)
+    index = np.zeros(batch + counts.shape, np.int64)
+    write_index, start = writer(index, path), np.asarray(space.start, np.int64)
 
     def write_choice(value: Any) -> None:
         write_index(value)
-        chosen = index - space.start
+        chosen = index - start
         if ((chosen < 0) | (chosen >= counts)).any():
             raise SpecError(f"the env returned {value} in {show(path)}, which is not in {space}")
         if categorical:
             array[...] = chosen
         else:
             array[...] = 0
-            array[offsets + chosen.ravel()] = 1
+            np.put_along_axis(array, offsets + chosen.reshape(*batch, -1), 1, -1)
 
-    return write_choice
+    if batch or not categorical or counts.ndim:
+        return write_choice
+    first, n = int(start), int(counts)
+
+    def write_one(value: Any) -> None:
+        if isinstance(value, int | np.integer) and 0 <= (chosen := int(value) - first) < n:
+            array[()] = chosen
+        else:
+            write_choice(value)
+
+    return write_one
 
 
 def action_reader(
-    space: Space, arrays: Mapping[Path, np.ndarray], path: Path, categorical: bool
+    space: Space, arrays: Arrays, path: Path, categorical: bool, batch: tuple[int, ...] = ()
 ) -> Callable[[], Any]:
-    """A function that makes a fresh value of `space` from its arrays."""
+    """A function that makes a fresh value of `space`, or a `batch` of them, from its arrays."""
     if (children := _children(space)) is not None:
         parts = {
-            name: action_reader(child, arrays, (*path, str(name)), categorical)
+            name: action_reader(child, arrays, (*path, str(name)), categorical, batch)
             for name, child in children
         }
         if isinstance(space, spaces.Dict):
             return lambda: {name: read() for name, read in parts.items()}
         return lambda: tuple(read() for read in parts.values())
-    array = arrays[path]
-    if isinstance(space, spaces.Discrete):
-        start, n = int(space.start), int(space.n)
-
-        def read_index() -> int:
-            if not 0 <= (index := array.item()) < n:
-                raise SpecError(f"{show(path)} is {index}, but must be from 0 to {n - 1}")
-            return index + start
-
-        def read_one_hot() -> int:
-            values = array.tolist()
-            if values.count(0) != n - 1 or 1 not in values:
-                raise SpecError(f"{show(path)} must be one-hot, but is {values}")
-            return values.index(1) + start
-
-        return read_index if categorical else read_one_hot
-    if isinstance(space, spaces.MultiDiscrete):
-        cuts = space.nvec.cumsum()[:-1]
+    array, shape = arrays[path], batch + (space.shape or ())
+    if isinstance(space, spaces.Discrete) and not batch:
+        return _index_reader(space, array, path, categorical)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts, offsets = _choices(space)
+        limits = counts.astype(np.uint64)
 
         def read_indices() -> np.ndarray:
-            chosen = array if categorical else np.array([p.argmax() for p in np.split(array, cuts)])
-            chosen = chosen.reshape(space.shape)
-            if ((chosen < 0) | (chosen >= space.nvec)).any():
-                raise SpecError(f"{show(path)} is {chosen}, but must lie below {space.nvec}")
+            chosen = array
+            if not categorical:
+                hot = array == 1
+                if (array != hot).any() or (np.add.reduceat(array, offsets, -1) != 1).any():
+                    raise SpecError(f"{show(path)} must be one-hot, but is {array.tolist()}")
+                chosen = (hot.nonzero()[-1].reshape(*batch, -1) - offsets).reshape(shape)
+            elif (chosen.view(np.uint64) >= limits).any():  # a negative one is huge here
+                raise SpecError(f"{show(path)} is {chosen}, but must be from 0 to {counts - 1}")
             return (chosen + space.start).astype(space.dtype)
 
         return read_indices
-    if array.shape == space.shape and array.dtype == space.dtype:
+    if array.shape == shape and array.dtype == space.dtype:
         return array.copy
-    return lambda: array.reshape(space.shape or ()).astype(space.dtype)
+    return lambda: array.reshape(shape).astype(space.dtype)
+
+
+def _index_reader(
+    space: spaces.Discrete, array: np.ndarray, path: Path, categorical: bool
+) -> Callable[[], int]:
+    """One choice, in plain Python: numpy's calls would cost as much as a simple env's step."""
+    start, n = int(space.start), int(space.n)
+
+    def read_index() -> int:
+        if not 0 <= (index := array.item()) < n:
+            raise SpecError(f"{show(path)} is {index}, but must be from 0 to {n - 1}")
+        return index + start
+
+    def read_one_hot() -> int:
+        values = array.tolist()
+        if values.count(0) != n - 1 or 1 not in values:
+            raise SpecError(f"{show(path)} must be one-hot, but is {values}")
+        return values.index(1) + start
+
+    return read_index if categorical else read_one_hot
+
+
+def _choices(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
+    """How many options each choice has, and where its part of a one-hot vector begins."""
+    counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
+    return counts, counts.cumsum() - counts.ravel()
+
+
+class Spaces:
+    """An env's two spaces, with the keys and the encoding that their values get."""
+
+    def __init__(self, observation: Space, action: Space, categorical: bool) -> None:
+        self.observation, self.action, self.categorical = observation, action, categorical
+        self._observed_at = root_path(observation, "observation")
+        self._acts_at = root_path(action, "action")
+        self.observations = to_specs(observation, self._observed_at, categorical)
+        self.actions = to_specs(action, self._acts_at, categorical)
+        for path in (*self.observations, *self.actions):
+            if path[0] in RESERVED or (path in self.observations and path in self.actions):
+                raise SpecError(f"{show(path)} already has a meaning: rename it in the env's space")
+
+    def describe(self, env: EnvBase) -> None:
+        """Give `env` the specs of these spaces."""
+        env.observation_spec_unbatched = Composite(self.observations)
+        env.action_spec_unbatched = Composite(self.actions)
+
+    def writer(self, arrays: Arrays, *batch: int) -> Callable[[Any], None]:
+        at = self._observed_at
+        return observation_writer(self.observation, arrays, at, self.categorical, batch)
+
+    def reader(self, arrays: Arrays, *batch: int) -> Callable[[], Any]:
+        return action_reader(self.action, arrays, self._acts_at, self.categorical, batch)

@@ -1,200 +1,137 @@
 """Gymnasium envs."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import gymnasium
-import numpy as np
-import torch
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import AddRenderObservation
 from tensordict import TensorDictBase
 
-from canter._errors import MissingExtraError, SpecError, UsageError, install_hint, nearest
-from canter._keys import show
+from canter._errors import MissingExtraError, UsageError, install_hint, nearest
+from canter._keys import Key, Path, as_path, show
 from canter.data import Composite
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
-from canter.envs._frame import Arrays, Frame, Rows, Stepper, scratch, writer
-from canter.envs._in_place import InPlaceEnv
-from canter.envs._layout import FLAGS
-from canter.envs.libs._gym_spaces import action_reader, observation_writer, root_path, to_specs
+from canter.envs.base import checked_seed
+from canter.envs.libs._adapter import RESERVED, Adapter, allow_headless
+from canter.envs.libs._atari import AtariDriver, is_atari, preprocessed, silence_ale
+from canter.envs.libs._gym_info import ACTION_MASK, info_specs
+from canter.envs.libs._gym_single import FrameSkip, GymDriver
+from canter.envs.libs._gym_spaces import root_path
+from canter.envs.libs._gym_vector import VectorDriver
 
 __all__ = ["GymEnv", "GymWrapper"]
 
-_MAX_LOG = 2**24  # bytes of actions kept for one episode; a longer one cannot be restored
+InfoKeys: TypeAlias = Sequence[Key] | Mapping[Any, TensorSpec] | None
 
 
-class _Episode:
-    """How to get back to the present without pickle: the last reset, and the actions since."""
+class GymWrapper(Adapter):
+    """Wraps a Gymnasium env, or a vector env in any autoreset mode.
 
-    def __init__(self) -> None:
-        self.pending: dict[str, Any] = {}  # arguments for the next reset
-        self.start: dict[str, Any] | None = None  # the last reset's arguments and random state
-        self.actions = bytearray()
-        self.observation: Any = None
-        self.restored = False
+    The entries of a Dict space become root keys. Attributes that the wrapper lacks are looked up
+    in the env.
 
-
-class GymWrapper(InPlaceEnv):
-    """Wraps a Gymnasium env.
-
-    Discrete values are one-hot, or indices from 0 with `categorical_action_encoding`. The
-    entries of a Dict space become root keys. Attributes that the wrapper lacks are looked up in
-    the env.
+    Args:
+        categorical_action_encoding: discrete values are indices from 0, and not one-hot.
+        from_pixels: observe the rendered frame, as `"pixels"`.
+        pixels_only: with `from_pixels`, leave out the env's own observation.
+        frame_skip: repeat each action this many times, and sum the rewards.
+        info_keys: entries of `info` to observe. Their specs are found by one reset and one step,
+            unless this is a dict that gives them. An entry is zero where the env leaves it out.
 
     >>> import gymnasium
     >>> from canter.envs import GymWrapper
     >>> env = GymWrapper(gymnasium.make("CartPole-v1"), categorical_action_encoding=True)
     >>> env.action_spec
     Categorical(n=2, shape=[], dtype=torch.int64)
+    >>> GymWrapper(gymnasium.make_vec("Pendulum-v1", 4)).rollout(5).shape
+    torch.Size([4, 5])
     """
+
+    _driver: GymDriver | VectorDriver
 
     def __init__(
         self,
-        env: gymnasium.Env,
+        env: gymnasium.Env | VectorEnv,
         categorical_action_encoding: bool = False,
         *,
+        from_pixels: bool = False,
+        pixels_only: bool = True,
+        frame_skip: int = 1,
+        info_keys: InfoKeys = None,
         device: Device = None,
     ) -> None:
         super().__init__(device=device)
-        if not isinstance(env, gymnasium.Env):
+        _checked_skip(frame_skip)
+        if isinstance(env, VectorEnv):
+            if from_pixels or frame_skip != 1:
+                raise UsageError(
+                    "from_pixels and frame_skip need a single env: batch such envs with SerialEnv"
+                )
+            self.batch_size = (env.num_envs,)
+            self._driver = VectorDriver(env, categorical_action_encoding)
+        elif isinstance(env, gymnasium.Env):
+            env = FrameSkip(env, frame_skip) if frame_skip > 1 else env
+            env = _with_pixels(env, pixels_only) if from_pixels else env
+            self._driver = self._driver_for(env)(env, categorical_action_encoding)
+        else:
             raise TypeError(f"GymWrapper takes a gymnasium.Env, not a {type(env).__name__}")
-        self._env, self._categorical = env, categorical_action_encoding
-        self._episode = _Episode()
-        self._observed_at = root_path(env.observation_space, "observation")
-        self._acts_at = root_path(env.action_space, "action")
-        observations = to_specs(env.observation_space, self._observed_at, self._categorical)
-        actions = to_specs(env.action_space, self._acts_at, self._categorical)
-        taken = {*FLAGS, "reward", "next", "collector"}
-        for path in (*observations, *actions):
-            if path[0] in taken or (path in observations and path in actions):
-                raise SpecError(f"{show(path)} already has a meaning: rename it in the env's space")
-        self.observation_spec = Composite(observations)
-        self.action_spec = Composite(actions)
+        self._driver.spaces.describe(self)
+        if isinstance(info_keys, Mapping):
+            self._observe_info(Composite(info_keys).leaves())
+        elif info_keys:
+            found = info_specs(self._driver.probe())
+            for key in [info_keys] if isinstance(info_keys, str) else info_keys:
+                self._observe_info(_below(as_path(key), found))
 
-    def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        env, episode, log = self._env, self._episode, self._episode.actions
-        read_action = action_reader(env.action_space, now, self._acts_at, self._categorical)
-        write_first, write_next = (self._observation_writer(arrays) for arrays in (now, next))
-        write_reward = writer(next["reward",], ("reward",))
-        # Memoryviews, because setting one of their items takes a third of numpy's time.
-        actions = [now[path].data for path in self._layout.actions]
-        reward: Any = next["reward",].data
-        done, terminated, truncated = (next[name,].data for name in FLAGS)
-        env_step = env.step
+    def _driver_for(self, env: gymnasium.Env) -> type[GymDriver]:
+        return AtariDriver if hasattr(env.unwrapped, "ale") else GymDriver
 
-        def step(rows: Rows) -> None:
-            observation, gain, ended, cut, _ = env_step(read_action())
-            write_next(observation)
-            episode.observation = observation
-            if isinstance(gain, float):
-                reward[0] = gain
-            else:
-                write_reward(gain)
-            terminated[0], truncated[0], done[0] = ended, cut, ended or cut
-            if len(log) < _MAX_LOG:
-                for action in actions:
-                    log.extend(action)
+    def auto_register_info_dict(self, ignore_private: bool = True) -> Self:
+        """Observe every entry of `info` that one reset and one step show, and whose key is free.
 
-        def reset(rows: Rows) -> None:
-            arguments, episode.pending = episode.pending, {}
-            episode.start = {"arguments": arguments, "random": self._generator.state}
-            log.clear()
-            out = env.reset(**arguments)
-            if not isinstance(out, tuple) or len(out) != 2:
-                raise SpecError("a Gymnasium env's reset must return (observation, info)")
-            episode.observation = out[0]
-            write_first(episode.observation)
-            for name in FLAGS:
-                now[name,][0] = False
+        Call it before adding transforms, and reset the env afterwards.
+        """
+        found = info_specs(self._driver.probe())
+        self._observe_info(
+            {
+                path: spec
+                for path, spec in found.items()
+                if self._is_free(path) and not (ignore_private and path[-1].startswith("_"))
+            }
+        )
+        return self
 
-        return Stepper(step, reset)
+    def _observe_action_mask(self) -> None:
+        """Observe the `"action_mask"` of `info`, if there is one."""
+        found = info_specs(self._driver.probe())
+        self._observe_info({path: spec for path, spec in found.items() if path == ACTION_MASK})
 
-    def _observation_writer(self, arrays: Arrays) -> Any:
-        space = self._env.observation_space
-        return observation_writer(space, arrays, self._observed_at, self._categorical)
+    def _is_free(self, path: Path) -> bool:
+        spaces = self._driver.spaces
+        return path[0] not in RESERVED | {p[0] for p in (*spaces.observations, *spaces.actions)}
 
-    @property
-    def _generator(self) -> Any:
-        return self._env.unwrapped.np_random.bit_generator
+    def _observe_info(self, specs: Mapping[Path, TensorSpec]) -> None:
+        if taken := [path for path in specs if not self._is_free(path)]:
+            raise UsageError(f"info's {show(taken[0])} has the key of another entry: rename it")
+        self._driver.info_paths = list(dict.fromkeys([*self._driver.info_paths, *specs]))
+        self.observation_spec_unbatched = self.observation_spec_unbatched.update(specs)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        given: dict[str, Any] = {
-            name: kwargs.pop(name) for name in ("seed", "options") if name in kwargs
-        }
-        self._episode.pending |= given
+        if (seed := kwargs.pop("seed", None)) is not None:
+            self._set_seed(checked_seed(seed))
+        if "options" in kwargs and isinstance(self._driver, GymDriver):
+            self._driver.pending["options"] = kwargs.pop("options")
         return super()._reset(tensordict, **kwargs)
-
-    def _set_seed(self, seed: int) -> None:
-        self._episode.pending["seed"] = seed
-
-    def close(self) -> None:
-        if not self.is_closed:
-            self._env.close()
-        super().close()
-
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        """The random state before the last reset, the actions since, and what they led to."""
-        episode = self._episode
-        return {
-            "pending": dict(episode.pending),
-            "start": episode.start,
-            "actions": torch.from_numpy(np.frombuffer(episode.actions, np.uint8).copy()),
-            "observation": self._fingerprint(),
-            "random": self._generator.state,
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
-        """Play the saved episode again, and warn if it does not lead to the saved observation."""
-        self._episode.restored = state["start"] is None or self._replay(state)
-        self._generator.state = state["random"]
-        self._episode.pending = dict(state["pending"])
-        if not self._episode.restored:
-            warnings.warn(
-                f"{self._env.unwrapped} did not return to its saved observation when its episode "
-                "was replayed, so it must be reset",
-                stacklevel=2,
-            )
-
-    def _replay(self, state: Mapping[str, Any]) -> bool:
-        log = state["actions"].numpy()
-        if len(log) >= _MAX_LOG:
-            return False
-        frame = Frame(self._layout)
-        stepper = self._bind(frame.now, frame.next)
-        self._generator.state = state["start"]["random"]
-        self._episode.pending = dict(state["start"]["arguments"])
-        stepper.reset(None)
-        at = 0
-        while at < len(log):
-            if frame.next["done",][0]:
-                return False
-            for path in self._layout.actions:
-                raw = frame.now[path].reshape(-1).view(np.uint8)
-                raw[:], at = log[at : at + len(raw)], at + len(raw)
-            stepper.step(None)
-        return torch.equal(self._fingerprint(), state["observation"])
-
-    def _fingerprint(self) -> torch.Tensor:
-        """The bytes of the last observation."""
-        arrays = {path: scratch(spec) for path, spec in self._layout.observations.items()}
-        if self._episode.start is not None:
-            self._observation_writer(arrays)(self._episode.observation)
-        return torch.from_numpy(
-            np.concatenate([a.reshape(-1).view(np.uint8) for a in arrays.values()])
-        )
-
-    @property
-    def _restored(self) -> bool:
-        return self._episode.restored
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "_env" not in self.__dict__:
-            return super().__getattr__(name)
-        return self._env.get_wrapper_attr(name)
 
 
 class GymEnv(GymWrapper):
-    """The Gymnasium env of that name. Other keywords go to `gymnasium.make`.
+    """The Gymnasium env of that name. Keywords that `GymWrapper` lacks go to `gymnasium.make`.
+
+    For an Atari game, `frame_skip` replaces the one that its id sets. `atari_preprocessing` adds
+    up to 30 no-ops at reset and a maximum over the last two of 4 skipped frames, and gives the
+    last 4 grey frames as uint8 `"pixels"` of shape [4, 84, 84]. Rewards are not clipped.
 
     >>> from canter.envs import GymEnv
     >>> env = GymEnv("Pendulum-v1", g=9.81)
@@ -207,10 +144,40 @@ class GymEnv(GymWrapper):
         env_name: str,
         *,
         categorical_action_encoding: bool = False,
+        from_pixels: bool = False,
+        pixels_only: bool = True,
+        frame_skip: int | None = None,
+        info_keys: InfoKeys = None,
+        atari_preprocessing: bool = False,
         device: Device = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(make(env_name, **kwargs), categorical_action_encoding, device=device)
+        skip = _checked_skip(
+            (4 if atari_preprocessing else 1) if frame_skip is None else frame_skip
+        )
+        if atari := is_atari(env_name):
+            silence_ale()
+            if "frameskip" in kwargs and (atari_preprocessing or frame_skip is not None):
+                raise TypeError("pass frame_skip alone, and not the game's own frameskip too")
+            if atari_preprocessing:
+                kwargs = {"obs_type": "grayscale", "frameskip": 1} | kwargs
+            elif frame_skip is not None:
+                kwargs["frameskip"] = skip
+        if from_pixels:
+            allow_headless()
+            kwargs.setdefault("render_mode", "rgb_array")
+        env = make(env_name, **kwargs)
+        if atari_preprocessing and not atari:
+            raise UsageError(f'atari_preprocessing needs an Atari game, not "{env_name}"')
+        super().__init__(
+            preprocessed(env, skip) if atari_preprocessing else env,
+            categorical_action_encoding,
+            from_pixels=from_pixels,
+            pixels_only=pixels_only,
+            frame_skip=1 if atari else skip,
+            info_keys=info_keys,
+            device=device,
+        )
         self.env_name = env_name
 
 
@@ -219,9 +186,45 @@ def make(name: str, **kwargs: Any) -> gymnasium.Env:
     try:
         return gymnasium.make(name, **({"disable_env_checker": True} | kwargs))
     except gymnasium.error.DependencyNotInstalled as error:
-        hint = install_hint("mujoco") if "mujoco" in str(error).lower() else str(error)
-        raise MissingExtraError(f'"{name}" needs a package that is missing; {hint}') from error
+        raise _missing(f'"{name}"', error) from error
     except gymnasium.error.Error:
         if name.rpartition(":")[2] in gymnasium.registry:
             raise
         raise UsageError(f'unknown env "{name}"{nearest(name, gymnasium.registry)}') from None
+
+
+def _missing(what: str, error: Exception) -> MissingExtraError:
+    text = str(error).lower()
+    extra = "mujoco" if "mujoco" in text else "pixels" if "classic" in text else None
+    hint = str(error) if extra is None else install_hint(extra)
+    return MissingExtraError(f"{what} needs a package that is missing; {hint}")
+
+
+def _checked_skip(frame_skip: int) -> int:
+    if not isinstance(frame_skip, int) or frame_skip < 1:
+        raise ValueError(f"frame_skip must be a whole number, 1 or more, got {frame_skip!r}")
+    return frame_skip
+
+
+def _with_pixels(env: gymnasium.Env, only: bool) -> gymnasium.Env:
+    space: Any = env.observation_space
+    if root_path(space, "observation") == ("pixels",) or "pixels" in getattr(space, "spaces", ()):
+        return env
+    if env.render_mode != "rgb_array":
+        raise UsageError('from_pixels needs an env that was made with render_mode="rgb_array"')
+    allow_headless()
+    try:
+        return AddRenderObservation(env, only, obs_key="observation")
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise _missing("from_pixels", error) from error
+
+
+def _below(path: Path, found: Mapping[Path, TensorSpec]) -> dict[Path, TensorSpec]:
+    """The specs at `path`, or inside it if that entry of `info` is a dict."""
+    if specs := {p: spec for p, spec in found.items() if p[: len(path)] == path}:
+        return specs
+    raise UsageError(
+        f"the env's info had no {show(path)} after a reset or a step"
+        f"{nearest('/'.join(path), map('/'.join, found))}; "
+        "if it comes later, give info_keys as a dict of specs"
+    )

@@ -1,0 +1,94 @@
+"""Driving one Gymnasium env."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from canter._errors import SpecError
+from canter._keys import Path
+from canter.envs._frame import Arrays, writer
+from canter.envs._layout import FLAGS
+from canter.envs.libs._gym_info import Info, info_writer, some_action
+from canter.envs.libs._gym_spaces import Spaces
+from canter.envs.libs._replay import ReplayDriver, Reset, Step
+
+
+class GymDriver(ReplayDriver):
+    def __init__(self, env: gymnasium.Env, categorical: bool) -> None:
+        super().__init__(env)
+        self.spaces = Spaces(env.observation_space, env.action_space, categorical)
+        self.info_paths: list[Path] = []
+
+    def simulate(self, now: Arrays, next: Arrays) -> tuple[Step, Reset]:
+        read_action, env_step = self.spaces.reader(now), self.env.step
+        write_first, write_next = self.observer(now), self.observer(next)
+        has_info = bool(self.info_paths)
+        first_info, next_info = (info_writer(self.info_paths, arrays) for arrays in (now, next))
+        write_reward = writer(next["reward",], ("reward",))
+        # Memoryviews, because setting one of their items takes a third of numpy's time.
+        reward: Any = next["reward",].data
+        done, terminated, truncated = (next[name,].data for name in FLAGS)
+
+        def step() -> Any:
+            observation, gain, ended, cut, info = env_step(read_action())
+            write_next(observation)
+            if isinstance(gain, float | int):
+                reward[0] = gain
+            else:
+                write_reward(gain)
+            terminated[0], truncated[0], done[0] = ended, cut, ended or cut
+            if has_info:
+                next_info(info, ended or cut)
+            return observation
+
+        def reset(arguments: dict[str, Any]) -> Any:
+            observation, info = self._reset(arguments)
+            write_first(observation)
+            first_info(info, False)
+            return observation
+
+        return step, reset
+
+    def _reset(self, arguments: dict[str, Any]) -> tuple[Any, Info]:
+        out = self.env.reset(**arguments)
+        if not isinstance(out, tuple) or len(out) != 2 or not isinstance(out[1], dict):
+            raise SpecError("a Gymnasium env's reset must return (observation, info)")
+        return out
+
+    def probe(self) -> list[Info]:
+        """The `info` of a reset and of a step. The env must be reset afterwards."""
+        random, self.start = self.get_random(), None
+        first = dict(self._reset({})[1])
+        second = self.env.step(some_action(self.spaces.action, first))[-1]
+        self.set_random(random)
+        return [first, second]
+
+    def observer(self, arrays: Arrays) -> Callable[[Any], None]:
+        return self.spaces.writer(arrays)
+
+    def get_random(self) -> Any:
+        return self.env.unwrapped.np_random.bit_generator.state
+
+    def set_random(self, state: Any) -> None:
+        self.env.unwrapped.np_random.bit_generator.state = state
+
+    def attribute(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+
+class FrameSkip(gymnasium.Wrapper):
+    """Repeats each action `count` times, or until the episode ends, and sums the rewards."""
+
+    def __init__(self, env: gymnasium.Env, count: int) -> None:
+        super().__init__(env)
+        self._count = count
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        total: Any = 0.0
+        for _ in range(self._count):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total = total + reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info

@@ -1,0 +1,134 @@
+"""Restoring one simulator without pickle: repeat its last reset, and the actions since."""
+
+import json
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.envs._frame import Arrays, Frame, Rows, Stepper, scratch
+from canter.envs._layout import Layout
+from canter.envs.libs._adapter import Driver
+
+MAX_LOG = 2**24  # bytes of actions kept for one episode; a longer one cannot be restored
+
+Step = Callable[[], Any]
+Reset = Callable[[dict[str, Any]], Any]
+
+
+class ReplayDriver(Driver):
+    """Keeps what it takes to play the present episode of one simulator again."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.pending: dict[str, Any] = {}  # arguments for the next reset
+        self.start: dict[str, Any] | None = None  # the last reset's arguments and random state
+        self.actions = bytearray()
+        self.observation: Any = None
+
+    def simulate(self, now: Arrays, next: Arrays) -> tuple[Step, Reset]:
+        """A step and a reset. Both write their arrays, and return the simulator's observation."""
+        raise NotImplementedError
+
+    def observer(self, arrays: Arrays) -> Callable[[Any], None]:
+        """A function that copies such an observation into `arrays`."""
+        raise NotImplementedError
+
+    def get_random(self) -> Any:
+        """All that carries over from one episode to the next."""
+        raise NotImplementedError
+
+    def set_random(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
+        advance, begin = self.simulate(now, next)
+        log, actions = self.actions, [now[path].data for path in layout.actions]
+        flags = [now[path] for path in layout.flags]
+
+        def step(rows: Rows) -> None:
+            self.observation = advance()
+            if len(log) < MAX_LOG:
+                for action in actions:
+                    log.extend(action)
+
+        def reset(rows: Rows) -> None:
+            arguments, self.pending = self.pending, {}
+            self.start = {"arguments": arguments, "random": self.get_random()}
+            log.clear()
+            self.observation = begin(arguments)
+            for flag in flags:
+                flag.fill(False)
+
+        return Stepper(step, reset)
+
+    def seed(self, seed: int) -> None:
+        self.pending["seed"] = seed
+
+    def save(self, layout: Layout) -> dict[str, Any]:
+        start = self.start and {
+            "arguments": _if_json(self.start["arguments"]),
+            "random": _plain(self.start["random"]),
+        }
+        return {
+            "seed": self.pending.get("seed"),
+            "start": start,
+            "actions": torch.from_numpy(np.frombuffer(self.actions, np.uint8).copy()),
+            "observation": self._fingerprint(layout),
+            "random": _plain(self.get_random()),
+        }
+
+    def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
+        self.start = None
+        self.restored = state["start"] is None or self._replay(layout, state)
+        self.set_random(state["random"])
+        self.pending = {} if state["seed"] is None else {"seed": state["seed"]}
+        if not self.restored:
+            warnings.warn(
+                f"{self.env.unwrapped} could not be replayed to its saved observation, "
+                "so it must be reset",
+                stacklevel=3,
+            )
+
+    def _replay(self, layout: Layout, state: Mapping[str, Any]) -> bool:
+        log, start = state["actions"].numpy(force=True), state["start"]
+        if len(log) >= MAX_LOG or start["arguments"] is None:
+            return False
+        frame = Frame(layout)
+        stepper = self.bind(layout, frame.now, frame.next)
+        self.set_random(start["random"])
+        self.pending = dict(start["arguments"])
+        stepper.reset(None)
+        at = 0
+        while at < len(log):
+            if frame.next["done",][0]:
+                return False
+            for path in layout.actions:
+                raw = frame.now[path].reshape(-1).view(np.uint8)
+                raw[:], at = log[at : at + len(raw)], at + len(raw)
+            stepper.step(None)
+        return torch.equal(self._fingerprint(layout), state["observation"].cpu())
+
+    def _fingerprint(self, layout: Layout) -> torch.Tensor:
+        """The bytes of the last observation."""
+        arrays = {path: scratch(spec) for path, spec in layout.observations.items()}
+        if self.start is not None:
+            self.observer(arrays)(self.observation)
+        parts = [a.reshape(-1).view(np.uint8) for a in arrays.values() if a.dtype != object]
+        return torch.from_numpy(np.concatenate(parts))
+
+
+def _plain(state: Any) -> Any:
+    """A generator's state with lists for its arrays, which numpy takes back as they are."""
+    if isinstance(state, dict):
+        return {name: _plain(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _if_json(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        return json.loads(json.dumps(arguments))
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,119 @@
+"""The DeepMind Control Suite."""
+
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from canter._errors import UsageError, nearest, require
+from canter.data import Unbounded
+from canter.data.specs.base import Device
+from canter.envs.libs._adapter import allow_headless
+from canter.envs.libs._gym_single import GymDriver
+from canter.envs.libs.gym import GymWrapper
+
+__all__ = ["DMControlEnv"]
+
+
+class DMControlEnv(GymWrapper):
+    """A task of dm_control's suite. Its observations are root keys, and all values are float64.
+
+    `from_pixels` adds `"pixels"`, drawn with `camera_id` and `render_kwargs` (240 by 320 unless
+    they say otherwise). `task_kwargs` and `environment_kwargs` go to `suite.load`.
+
+    >>> from canter.envs import DMControlEnv
+    >>> DMControlEnv("cheetah", "run").rollout(3)["next", "velocity"].shape
+    torch.Size([3, 9])
+    """
+
+    def __init__(
+        self,
+        env_name: str,
+        task_name: str,
+        *,
+        from_pixels: bool = False,
+        pixels_only: bool = False,
+        frame_skip: int = 1,
+        camera_id: int | str = 0,
+        render_kwargs: dict[str, Any] | None = None,
+        task_kwargs: dict[str, Any] | None = None,
+        environment_kwargs: dict[str, Any] | None = None,
+        device: Device = None,
+    ) -> None:
+        if (name := f"{env_name}-{task_name}") not in task_names():
+            raise UsageError(f'unknown dm_control task "{name}"{nearest(name, task_names())}')
+        env = _suite().load(env_name, task_name, task_kwargs, environment_kwargs)
+        super().__init__(
+            _AsGymnasium(env, {"camera_id": camera_id} | (render_kwargs or {})),
+            from_pixels=from_pixels,
+            pixels_only=pixels_only,
+            frame_skip=frame_skip,
+            device=device,
+        )
+        self.reward_spec = Unbounded((1,), dtype=torch.float64)
+        self.env_name, self.task_name = env_name, task_name
+
+    def _driver_for(self, env: gymnasium.Env) -> type[GymDriver]:
+        return _TaskDriver
+
+
+def _suite() -> Any:
+    allow_headless()  # dm_control chooses how to draw when it is imported
+    return require("dm_control.suite", "dm-control")
+
+
+def task_names() -> list[str]:
+    return [f"{domain}-{task}" for domain, task in _suite().ALL_TASKS]
+
+
+class _TaskDriver(GymDriver):
+    def get_random(self) -> Any:
+        return self.env.unwrapped.task.random.get_state(legacy=False)
+
+    def set_random(self, state: Any) -> None:
+        self.env.unwrapped.task.random.set_state(state)
+
+
+class _AsGymnasium(gymnasium.Env):
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"]}  # type: ignore[misc]
+    render_mode = "rgb_array"
+
+    def __init__(self, env: Any, camera: dict[str, Any]) -> None:
+        self._env, self._camera, self._running = env, camera, False
+        self.physics, self.task = env.physics, env.task
+        boxes = {name: _box(spec) for name, spec in env.observation_spec().items()}
+        self.observation_space = spaces.Dict(list(boxes.items()))
+        self.action_space = _box(env.action_spec())
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if options is not None:
+            raise TypeError("a dm_control task takes no options")
+        if seed is not None:
+            self.task.random.seed(seed if seed < 2**32 else divmod(seed, 2**32))
+        self._running = True
+        return self._env.reset().observation, {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if not self._running:  # dm_control would reset, and pass that off as a step
+            raise UsageError("the env has no running episode: reset it before it steps")
+        step = self._env.step(action)
+        last = step.last()
+        self._running = not last
+        terminated = last and step.discount == 0
+        return step.observation, step.reward, terminated, last and not terminated, {}
+
+    def render(self) -> Any:
+        return self.physics.render(**self._camera)
+
+    def close(self) -> None:
+        self.physics.free()
+
+
+def _box(spec: Any) -> spaces.Box:
+    low, high = (
+        np.broadcast_to(getattr(spec, name, default), spec.shape).astype(spec.dtype)
+        for name, default in (("minimum", -np.inf), ("maximum", np.inf))
+    )
+    return spaces.Box(low, high, spec.shape, spec.dtype)

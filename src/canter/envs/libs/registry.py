@@ -1,0 +1,158 @@
+"""Envs by name, as the recipes and the command line know them."""
+
+import importlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import torch
+
+from canter._errors import MissingExtraError, UsageError, nearest, require
+from canter.data import Categorical
+from canter.data.specs.base import Device
+from canter.envs._frame import Arrays, Stepper
+from canter.envs._in_place import InPlaceEnv
+from canter.envs._specs import ROLES
+from canter.envs.base import EnvBase
+from canter.envs.libs._atari import is_atari
+from canter.envs.libs.dm_control import DMControlEnv, task_names
+from canter.envs.libs.envpool import MultiThreadedEnv, pool_names
+from canter.envs.libs.gym import GymEnv
+from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs.native import CartPole, Pendulum
+from canter.envs.transforms import RenameTransform
+
+NATIVE = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
+
+
+def make_env(name: str, **kwargs: Any) -> EnvBase:
+    """One env, without a batch dimension. Keywords go to its class, or to its simulator.
+
+    >>> from canter.envs.libs.registry import make_env
+    >>> make_env("native/CartPole-v1").action_spec
+    Categorical(n=2, shape=[], dtype=torch.int64)
+    """
+    family, _, rest = name.partition("/")
+    if family == "native":
+        return NATIVE[_known(name, NATIVE)](None, **kwargs)
+    if family == "envpool":
+        device = kwargs.pop("device", None)
+        return _with_pixels(_Lone(_pool(name, 1, device, kwargs)))
+    if family == "dmc":
+        return DMControlEnv(*_known(name, task_names()).split("-"), **kwargs)
+    if family == "pettingzoo":
+        return _zoo(rest, **kwargs)
+    return _gym(name, kwargs)
+
+
+def make_batched(name: str, num_envs: int, device: Device = None, **kwargs: Any) -> EnvBase | None:
+    """`num_envs` envs with the keys of `make_env`'s, or None unless the simulator batches them."""
+    if name.startswith("native/"):
+        return NATIVE[_known(name, NATIVE)](num_envs, device=device, **kwargs)
+    if name.startswith("envpool/"):
+        return _with_pixels(_pool(name, num_envs, device, kwargs))
+    return None
+
+
+def _known(name: str, choices: Iterable[str]) -> str:
+    """What follows the slash in `name`, which must be one of `choices`."""
+    family, _, rest = name.partition("/")
+    if rest not in choices:
+        raise UsageError(f'unknown env "{name}"{nearest(name, [f"{family}/{c}" for c in choices])}')
+    return rest
+
+
+def _gym(name: str, kwargs: dict[str, Any]) -> EnvBase:
+    defaults = {"categorical_action_encoding": True, "atari_preprocessing": is_atari(name)}
+    try:
+        env = GymEnv(name, **defaults | kwargs)
+    except UsageError as error:
+        if not str(error).startswith("unknown env"):
+            raise
+        # The mistake may be in the part before the slash.
+        others = [f"native/{own}" for own in NATIVE]
+        others += [f"{f}/{name.partition('/')[2]}" for f in ("dmc", "envpool", "pettingzoo")]
+        choices = [*gymnasium.registry, *filter(_exists, others if "/" in name else [])]
+        raise UsageError(f'unknown env "{name}"{nearest(name, choices)}') from None
+    discrete = isinstance(env.action_spec, Categorical)
+    if (
+        discrete
+        and not defaults["atari_preprocessing"]
+        and "action_mask" not in env.observation_spec
+    ):
+        env._observe_action_mask()
+    return env
+
+
+def _exists(name: str) -> bool:
+    family, _, rest = name.partition("/")
+    lists = {"dmc": task_names, "envpool": pool_names, "pettingzoo": _zoo_modules}
+    try:
+        return rest in lists.get(family, NATIVE.keys)()
+    except MissingExtraError:
+        return False
+
+
+def _pool(name: str, count: int, device: Device, kwargs: dict[str, Any]) -> EnvBase:
+    own = _known(name, pool_names())
+    return MultiThreadedEnv(count, own, create_env_kwargs=kwargs, device=device)
+
+
+def _with_pixels(env: EnvBase) -> EnvBase:
+    """An Atari game has the same key under EnvPool as under Gymnasium."""
+    spec = env.observation_spec_unbatched.get("observation")
+    if spec is None or spec.dtype != torch.uint8 or spec.ndim != 3:
+        return env
+    return env.append_transform(RenameTransform(["observation"], ["pixels"]))
+
+
+def _zoo_modules() -> dict[str, str]:
+    """The module behind each name. Files are listed, so that no other module is ever imported."""
+    zoo, mpe = (Path(require(name, "pettingzoo").__path__[0]) for name in ("pettingzoo", "mpe2"))
+    modules = {f"mpe2.{file.stem}": f"mpe2.{file.stem}" for file in mpe.glob("*_v[0-9]*.py")}
+    for file in zoo.glob("*/*_v[0-9]*.py"):
+        short = f"{file.parent.name}.{file.stem}"
+        modules[short] = modules[f"pettingzoo.{short}"] = f"pettingzoo.{short}"
+    return modules
+
+
+def _zoo(name: str, *, device: Device = None, return_state: bool = False, **kwargs: Any) -> EnvBase:
+    modules = _zoo_modules()
+    try:
+        module = importlib.import_module(modules[_known(f"pettingzoo/{name}", modules)])
+    except ImportError as error:
+        raise MissingExtraError(f'"pettingzoo/{name}" cannot be imported: {error}') from error
+    if not hasattr(module, "parallel_env"):
+        raise UsageError(f'"pettingzoo/{name}" is played in turns, and has no parallel env')
+    return PettingZooWrapper(module.parallel_env(**kwargs), return_state, device=device)
+
+
+class _Lone(InPlaceEnv):
+    """A batch of one env, without its batch dimension."""
+
+    def __init__(self, batch: EnvBase) -> None:
+        super().__init__(device=batch.device)
+        self.batch = batch
+        for role in ROLES:
+            self._set_spec(role, batch._spec(role)[0])
+
+    def _bind(self, now: Arrays, next: Arrays) -> Stepper:
+        return self.batch._bind(*({p: a[None] for p, a in own.items()} for own in (now, next)))
+
+    def _set_seed(self, seed: int) -> None:
+        self.batch.set_seed(seed)
+
+    def close(self) -> None:
+        self.batch.close()
+        super().close()
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.batch.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        self.batch.load_state_dict(state)
+
+    @property
+    def _restored(self) -> bool:
+        return self.batch._restored
