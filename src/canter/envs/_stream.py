@@ -31,7 +31,7 @@ class Stream:
         self, env: "EnvBase", *, general: bool = False, capture: Capture | None = None
     ) -> None:
         self.env, self.layout = env, env._layout
-        in_place = env._in_place and not general
+        in_place = env._in_place and not general and not (capture and env._traceable)
         self.path: BasePath = (ArrayPath if in_place else TensorDictPath)(env, capture)
         self.finished: Rows = None  # to be reset before the next step
         self.age = np.zeros((), np.int64)  # steps into each env's episode
@@ -50,6 +50,7 @@ class Stream:
         """Take `steps` steps, or fewer if `until` is met. Finished envs are otherwise reset."""
         path = self.path
         path.begin(steps, acting)
+        path.may_reset = until is None
         step, reset = path.step, path.reset
         active: Rows = None
         finished, taken = self.finished, 0

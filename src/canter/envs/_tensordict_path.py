@@ -18,6 +18,8 @@ from canter.envs._path import STEP, BasePath
 if TYPE_CHECKING:
     from canter.envs.base import EnvBase
 
+_CLEARED = "_cleared"  # among a graph's outputs: the policy's memory, zero where an episode ended
+
 
 class TensorDictPath(BasePath):
     """Each step is a call of `env.step`. It serves every env, and is the reference."""
@@ -30,7 +32,7 @@ class TensorDictPath(BasePath):
         super().begin(steps, acting)
         extra = self.batch_size[: len(self.batch_size) - len(self.env.batch_size)]
         self.extra, self.drawn = extra, self._random(action_chunks(self.env, extra, steps))
-        self.tried_capture = self.capture is None or acting is None
+        self.steps, self.tried_capture = steps, self.capture is None or acting is None
 
     def restart(self, given: TensorDictBase | None = None) -> None:
         self.adopt(self.env.reset(given))
@@ -41,25 +43,26 @@ class TensorDictPath(BasePath):
         self.load({path: value for path, value in leaves(root).items() if path[0] != "next"})
 
     def reset(self, rows: np.ndarray) -> None:
-        if not self._steps_in_graph:
-            self.now = self._reset(self.now, torch.as_tensor(rows, device=self.env.device))
-
-    def _reset(self, root: Leaves, rows: Tensor) -> Leaves:
-        root = leaves(self.env._reset_rows(self.tensordict(root), rows))
-        self._forget(root, rows)
-        return root
+        mask = torch.as_tensor(rows, device=self.env.device)
+        self.now = leaves(self.env._reset_rows(self.tensordict(self.now), mask))
+        self._forget(self.now, mask)
 
     def step(self, rows: Rows) -> Rows:
-        if not self.tried_capture and self.rows:
+        # What the policy carries is known once it has acted in this episode.
+        if not self.tried_capture and (self.rows or self.now.keys() - self.layout.carried.keys()):
             self._prepare()
         if self._steps_in_graph:
             assert self.program is not None
             out = self.program([self.now[path] for path in self.carried])
-            self.rows.append({p[1:]: value for p, value in out.items() if p[0] == "step"})
-            self.now = {p[1:]: value for p, value in out.items() if p[0] == "root"}
-            return None
-        step, self.now = self._transition(self.now, rows)
-        self.rows.append(step)
+            self.now = {path: out[source] for path, source in self.sources.items()}
+            for path in self.memory:
+                del out[_CLEARED, *path]
+            self.rows.append(out)
+            if len(self.rows) < self.steps:
+                return None  # the next call of the graph resets them
+        else:
+            step, self.now = self._transition(self.now, rows)
+            self.rows.append(step)
         finished = self.layout.finished(self.now, len(self.batch_size)).numpy(force=True)
         return finished if finished.any() else None
 
@@ -80,8 +83,10 @@ class TensorDictPath(BasePath):
         self.groups |= groups(stepped)
         following = leaves(stepped.get("next"))
         step.update((("next", *path), value) for path, value in following.items())
-        dropped = self.layout.actions.keys() | self.layout.rewards.keys()
-        return step, carry_over({}, step, dropped)
+        return step, self._following(step)
+
+    def _following(self, step: Leaves) -> Leaves:
+        return carry_over({}, step, self.layout.actions.keys() | self.layout.rewards.keys())
 
     def _written(self, root: Leaves) -> Leaves:
         if self.acting is None:
@@ -94,26 +99,37 @@ class TensorDictPath(BasePath):
 
     @property
     def _steps_in_graph(self) -> bool:
-        return self.program is not None and self.env._traceable
+        return self.program is not None and self.may_reset and self.env._traceable
 
     def _prepare(self) -> None:
-        """Capture the policy, and with it the step and the reset if the env allows."""
+        """Capture the policy, and with it the reset and the step if the env allows."""
         assert self.capture is not None
         self.tried_capture = True
         self.carried = paths = sorted(p for p, v in self.now.items() if isinstance(v, Tensor))
-        self.program = self.capture.program(
-            self._traced, [self.now[path] for path in paths], tuple(paths)
-        )
+        whole = self.may_reset and self.env._traceable
+        function = self._traced_step if whole else self._traced_policy
+        arguments = [self.now[path] for path in paths]
+        self.program = self.capture.program(function, arguments, (whole, *paths))
+        if self.program is None or not whole:
+            return
+        keys = self.program.keys
+        self.memory = [key[1:] for key in keys if key[0] == _CLEARED]
+        # For each entry of the following root, the output that holds it.
+        self.sources = self._following({key: key for key in keys if key[0] != _CLEARED})
+        self.sources |= {path: (_CLEARED, *path) for path in self.memory}
+        if self.sources.keys() != self.now.keys():  # the root is not yet what this policy leaves
+            self.program, self.tried_capture = None, bool(self.rows)
 
-    def _traced(self, *values: Tensor) -> Leaves:
-        root = dict(zip(self.carried, values, strict=True))
-        if not self.env._traceable:
-            return self._written(root)
+    def _traced_policy(self, *values: Tensor) -> Leaves:
+        return self._written(dict(zip(self.carried, values, strict=True)))
+
+    def _traced_step(self, *values: Tensor) -> Leaves:
+        """Reset, act and step. The reset comes first, so a batch ends as an eager one does."""
+        root, ndim = dict(zip(self.carried, values, strict=True)), len(self.batch_size)
+        root = leaves(self.env._reset_rows(self.tensordict(root), self.layout.finished(root, ndim)))
         step, root = self._transition(root, None)
-        root = self._reset(root, self.layout.finished(root, len(self.batch_size)))
-        return {("step", *p): v for p, v in step.items()} | {
-            ("root", *p): v for p, v in root.items()
-        }
+        self._forget(root, self.layout.finished(root, ndim))
+        return step | {(_CLEARED, *path): root[path] for path in self.memory}
 
     def _random(self, chunks: Iterator[Leaves]) -> Iterator[Leaves]:
         for chunk in chunks:
