@@ -159,7 +159,7 @@ class VectorDriver(BatchDriver):
 
 
 def _mode_of(env: VectorEnv) -> AutoresetMode:
-    if type(env).__module__.startswith("envpool"):
+    if hasattr(env, "all_env_ids"):
         raise UsageError("use MultiThreadedEnv for EnvPool's envs")
     # The attribute comes first, because instances may share one `metadata`.
     mode = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
