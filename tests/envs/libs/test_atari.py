@@ -8,7 +8,7 @@ from adapter_checks import assert_restores, run
 from canter.envs import GymEnv
 
 
-@pytest.mark.parametrize(("kwargs", "frames"), [({}, 4), ({"frame_skip": 2}, 2)])
+@pytest.mark.parametrize(("kwargs", "frames"), [({}, 1), ({"frame_skip": 2}, 2)])
 def test_a_game_gives_its_screen_and_skips_frames_once(kwargs, frames):
     env = GymEnv("ALE/Pong-v5", info_keys=["episode_frame_number"], **kwargs)
     data = env.rollout(3)
@@ -41,11 +41,12 @@ def test_preprocessing_matches_a_plain_version_and_leaves_rewards_alone():
 
 @pytest.mark.parametrize("preprocessing", [False, True])
 def test_a_game_with_sticky_actions_restores(preprocessing):
+    # The limit counts the emulator's steps, which are single frames under the preprocessing.
     kwargs = {
         "atari_preprocessing": preprocessing,
         "max_episode_steps": 120 if preprocessing else 30,
     }
-    assert_restores(lambda: GymEnv("ALE/Breakout-v5", **kwargs), 40, 45)
+    assert_restores(lambda: GymEnv("ALE/Breakout-v5", frame_skip=4, **kwargs), 40, 45)
 
 
 def test_two_frame_skips_are_refused():

@@ -86,7 +86,7 @@ def some_action(space: Any, info: Info) -> Any:
     """An action to probe an env with: a legal one, and always the same."""
     space = copy.deepcopy(space)
     space.seed(0)
-    mask = info.get("action_mask")
+    mask = info.get("action_mask", ())
     if hasattr(space, "n") and np.shape(mask) == (space.n,):
         return space.sample(np.asarray(mask, np.int8))
     return space.sample()

@@ -86,7 +86,7 @@ class VectorDriver(BatchDriver):
                 kept = {p: a[rows & ~asked] for p, a in first.items()} if same_step else {}
                 observation, info = self._reset(asked, seeded=True)
                 write_first(observation)
-                for row in asked.nonzero()[0] if paths else ():
+                for row in asked.nonzero()[0].tolist() if paths else ():
                     first_info[row](info_of(info, row), False)
                 for path, values in kept.items():
                     first[path][rows & ~asked] = values
@@ -146,10 +146,9 @@ class VectorDriver(BatchDriver):
         """The `info` of a reset and of a step in each env, which must all be reset afterwards."""
         space, infos = self.spaces.action, self.env.reset()[1]
         first = [info_of(infos, row) for row in range(self.count)]
-        actions = [some_action(space, info) for info in first]
-        infos = self.env.step(concatenate(space, actions, create_empty_array(space, self.count)))[
-            -1
-        ]
+        room: Any = create_empty_array(space, self.count)
+        actions = concatenate(space, [some_action(space, info) for info in first], room)
+        infos = self.env.step(actions)[-1]
         self.over[:], self.begun = True, {}
         second = [info_of(infos, row) for row in range(self.count)]
         for info in second:

@@ -106,7 +106,8 @@ class GymWrapper(Adapter):
     def _observe_action_mask(self) -> None:
         """Observe the `"action_mask"` of `info`, if there is one."""
         found = info_specs(self._driver.probe())
-        self._observe_info({path: spec for path, spec in found.items() if path == ACTION_MASK})
+        if ACTION_MASK in found and self._is_free(ACTION_MASK):
+            self._observe_info({ACTION_MASK: found[ACTION_MASK]})
 
     def _is_free(self, path: Path) -> bool:
         spaces = self._driver.spaces
@@ -129,9 +130,10 @@ class GymWrapper(Adapter):
 class GymEnv(GymWrapper):
     """The Gymnasium env of that name. Keywords that `GymWrapper` lacks go to `gymnasium.make`.
 
-    For an Atari game, `frame_skip` replaces the one that its id sets. `atari_preprocessing` adds
-    up to 30 no-ops at reset and a maximum over the last two of 4 skipped frames, and gives the
-    last 4 grey frames as uint8 `"pixels"` of shape [4, 84, 84]. Rewards are not clipped.
+    A step of an Atari game is `frame_skip` frames, whatever its id says: 1 by default, and 4 with
+    `atari_preprocessing`. That keyword also adds up to 30 no-ops at reset and a maximum over each
+    step's last two frames, and gives the last 4 of those, grey, as uint8 `"pixels"` of shape
+    [4, 84, 84]. Rewards are not clipped.
 
     >>> from canter.envs import GymEnv
     >>> env = GymEnv("Pendulum-v1", g=9.81)
@@ -159,10 +161,8 @@ class GymEnv(GymWrapper):
             silence_ale()
             if "frameskip" in kwargs and (atari_preprocessing or frame_skip is not None):
                 raise TypeError("pass frame_skip alone, and not the game's own frameskip too")
-            if atari_preprocessing:
-                kwargs = {"obs_type": "grayscale", "frameskip": 1} | kwargs
-            elif frame_skip is not None:
-                kwargs["frameskip"] = skip
+            own = {"obs_type": "grayscale", "frameskip": 1}  # the preprocessing does the skipping
+            kwargs = (own if atari_preprocessing else {"frameskip": skip}) | kwargs
         if from_pixels:
             allow_headless()
             kwargs.setdefault("render_mode", "rgb_array")

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,34 +65,28 @@ def _known(name: str, choices: Iterable[str]) -> str:
 
 
 def _gym(name: str, kwargs: dict[str, Any]) -> EnvBase:
-    defaults = {"categorical_action_encoding": True, "atari_preprocessing": is_atari(name)}
-    try:
-        env = GymEnv(name, **defaults | kwargs)
-    except UsageError as error:
-        if not str(error).startswith("unknown env"):
-            raise
-        # The mistake may be in the part before the slash.
-        others = [f"native/{own}" for own in NATIVE]
-        others += [f"{f}/{name.partition('/')[2]}" for f in ("dmc", "envpool", "pettingzoo")]
-        choices = [*gymnasium.registry, *filter(_exists, others if "/" in name else [])]
-        raise UsageError(f'unknown env "{name}"{nearest(name, choices)}') from None
-    discrete = isinstance(env.action_spec, Categorical)
-    if (
-        discrete
-        and not defaults["atari_preprocessing"]
-        and "action_mask" not in env.observation_spec
-    ):
+    atari = is_atari(name)
+    if "/" in name:
+        _refuse_misspelt_family(name)
+    kwargs = {"categorical_action_encoding": True, "atari_preprocessing": atari} | kwargs
+    env = GymEnv(name, **kwargs)
+    if isinstance(env.action_spec, Categorical) and not atari:
         env._observe_action_mask()
     return env
 
 
-def _exists(name: str) -> bool:
-    family, _, rest = name.partition("/")
+def _refuse_misspelt_family(name: str) -> None:
+    """Raise if what follows the slash is an env of ours, and Gymnasium knows no such namespace."""
+    given, _, rest = name.partition("/")
+    if ":" in given or any(spec.namespace == given for spec in gymnasium.registry.values()):
+        return
     lists = {"dmc": task_names, "envpool": pool_names, "pettingzoo": _zoo_modules}
-    try:
-        return rest in lists.get(family, NATIVE.keys)()
-    except MissingExtraError:
-        return False
+    found = [f"native/{rest}"] if rest in NATIVE else []
+    for family, names in lists.items():
+        with suppress(MissingExtraError):
+            found += [f"{family}/{rest}"] if rest in names() else []
+    if found:
+        raise UsageError(f'unknown env "{name}"{nearest(name, found)}')
 
 
 def _pool(name: str, count: int, device: Device, kwargs: dict[str, Any]) -> EnvBase:
