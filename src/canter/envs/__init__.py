@@ -6,6 +6,7 @@ from canter.envs.libs.dm_control import DMControlEnv
 from canter.envs.libs.envpool import MultiThreadedEnv
 from canter.envs.libs.gym import GymEnv, GymWrapper
 from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs.parallel import ParallelEnv
 from canter.envs.transforms import (
     ActionMask,
     CatFrames,
@@ -56,6 +57,7 @@ __all__ = [
     "MultiThreadedEnv",
     "NoopResetEnv",
     "ObservationNorm",
+    "ParallelEnv",
     "PettingZooWrapper",
     "RenameTransform",
     "Resize",
