@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -230,14 +231,16 @@ def test_a_process_without_a_display_imports_no_extra_draws_and_can_be_terminate
 import os, signal, sys, time, canter.envs, canter.envs.libs.registry
 print({"ale_py", "cv2", "dm_control", "envpool", "mujoco", "pettingzoo", "pygame"} & {*sys.modules})
 print(canter.envs.GymEnv("Acrobot-v1", from_pixels=True).reset()["pixels"].shape, flush=True)
+print(canter.envs.DMControlEnv("walker", "walk").rollout(2).shape, flush=True)
 os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(5)
 """
-    variables = {k: v for k, v in os.environ.items() if "DISPLAY" not in k and "SDL" not in k}
+    variables = {k: v for k, v in os.environ.items() if not re.search("DISPLAY|SDL|_GL|OPENGL", k)}
+    variables["__EGL_VENDOR_LIBRARY_DIRS"] = os.devnull  # EGL without a driver
     done = subprocess.run(
         [sys.executable, "-c", script], env=variables, capture_output=True, text=True
     )
-    assert done.stdout.splitlines() == ["set()", "torch.Size([500, 500, 3])"]
+    assert done.stdout.splitlines() == ["set()", "torch.Size([500, 500, 3])", "torch.Size([2])"]
     assert done.returncode == -15
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 from adapter_checks import Counting, assert_paths_agree, assert_same, run, through_json
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 from tensordict import TensorDict
 
 from canter._errors import UsageError
+from canter.data import Unbounded
 from canter.envs import GymEnv, GymWrapper, SerialEnv, StepCounter
 
 modes = pytest.mark.parametrize("mode", AutoresetMode)
@@ -163,3 +165,17 @@ def test_a_loaded_vector_env_starts_unseen_episodes():
         starts.append(twin.reset()["observation"])
     assert torch.equal(*starts)
     assert (starts[0] != first).all()
+
+
+@kinds
+def test_wrappers_outside_a_vector_env_see_which_envs_are_reset(kind):
+    vector = RecordEpisodeStatistics(kind([partial(Counting, length) for length in (5, 3)]))
+    with GymWrapper(vector, info_keys={("episode", "l"): Unbounded(())}) as env:
+        lengths = run(env, 10)["next", "episode", "l"]
+    assert lengths.tolist() == [[0, 0, 0, 0, 5] * 2, [0, 0, 3] * 3 + [0]]
+
+
+@pytest.mark.parametrize("wrapper", [NormalizeObservation, NormalizeReward])
+def test_wrappers_that_a_partial_reset_would_upset_are_refused(wrapper):
+    with pytest.raises(UsageError, match="VecNorm"):
+        GymWrapper(RecordEpisodeStatistics(wrapper(SyncVectorEnv([Counting]))))

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from canter._errors import UsageError
@@ -33,6 +33,7 @@ class VectorDriver(BatchDriver):
         self.spaces = Spaces(env.single_observation_space, env.single_action_space, categorical)
         self.info_paths: list[Path] = []
         self.mode = _mode_of(base)
+        _check_wrappers(env)
         self.is_atari = type(base).__module__.startswith("ale_py")
         self.takes_lists = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self.seeds = np.full(self.count, -1)  # for each env's next reset, or -1
@@ -116,7 +117,8 @@ class VectorDriver(BatchDriver):
         if rows.all():
             return self.env.reset(seed=seed)
         if self.takes_lists or self.is_atari or self.mode is AutoresetMode.DISABLED:
-            return self.env.reset(seed=seed, options={"reset_mask": rows})
+            options = dict if self.env is self.env.unwrapped else _Lasting
+            return self.env.reset(seed=seed, options=options(reset_mask=rows))
         if type(self.env) is CartPoleVectorEnv:
             return _reset_cartpoles(self.env, rows, seed)
         raise UsageError(
@@ -155,6 +157,23 @@ class VectorDriver(BatchDriver):
             info.pop("final_obs", None)
             info |= info.pop("final_info", {})
         return [*first, *second]
+
+
+class _Lasting(dict[str, Any]):
+    """Reset options. The env pops its mask, which the wrappers outside it then need too."""
+
+    def pop(self, key: str, default: Any = None) -> Any:
+        return self.get(key, default)
+
+
+def _check_wrappers(env: VectorEnv) -> None:
+    while isinstance(env, VectorWrapper):
+        if isinstance(env, wrappers.vector.NormalizeObservation | wrappers.vector.NormalizeReward):
+            raise UsageError(
+                f"Gymnasium's {type(env).__name__} goes wrong when only some envs are reset; "
+                "use the VecNorm transform"
+            )
+        env = env.env
 
 
 def _mode_of(env: VectorEnv) -> AutoresetMode:

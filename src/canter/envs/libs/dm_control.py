@@ -1,5 +1,6 @@
 """The DeepMind Control Suite."""
 
+import os
 from typing import Any, ClassVar
 
 import gymnasium
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from canter._errors import UsageError, nearest, require
+from canter._errors import MissingExtraError, UsageError, nearest, require
 from canter.data import Unbounded
 from canter.data.specs.base import Device
 from canter.envs.libs._adapter import allow_headless
@@ -44,6 +45,11 @@ class DMControlEnv(GymWrapper):
     ) -> None:
         if (name := f"{env_name}-{task_name}") not in task_names():
             raise UsageError(f'unknown dm_control task "{name}"{nearest(name, task_names())}')
+        if from_pixels and os.environ.get("MUJOCO_GL") == "disable":
+            raise UsageError(
+                "from_pixels needs OpenGL, and MuJoCo has none: install EGL with a driver "
+                "(on Debian, libegl1 and libgl1-mesa-dri), and leave MUJOCO_GL unset"
+            )
         env = _suite().load(env_name, task_name, task_kwargs, environment_kwargs)
         super().__init__(
             _AsGymnasium(env, {"camera_id": camera_id} | (render_kwargs or {})),
@@ -60,7 +66,14 @@ class DMControlEnv(GymWrapper):
 
 
 def _suite() -> Any:
-    allow_headless()  # dm_control chooses how to draw when it is imported
+    """dm_control chooses how to draw when it is imported, and fails there if that cannot work."""
+    allow_headless()
+    try:
+        return require("dm_control.suite", "dm-control")
+    except ImportError as error:
+        if isinstance(error, MissingExtraError) or os.environ.get("MUJOCO_GL") != "egl":
+            raise
+    os.environ["MUJOCO_GL"] = "disable"  # there is an OpenGL library, but no driver behind it
     return require("dm_control.suite", "dm-control")
 
 

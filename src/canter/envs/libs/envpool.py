@@ -67,10 +67,9 @@ class _PoolDriver(BatchDriver):
         self.seed(arguments.pop("seed", self.last_seed))
         if self.env.config["max_num_players"] != 1:
             raise UsageError(f'"{name}" has several players, which MultiThreadedEnv cannot hold')
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")
-            observation, action = self.env.observation_space, self.env.action_space
-        self.spaces = Spaces(_mended(observation), action, categorical)
+        self.spaces = Spaces(
+            _mended(self.env.observation_space), self.env.action_space, categorical
+        )
 
     def reseed(self, seeds: list[int]) -> None:
         if self.env is not None:
@@ -82,6 +81,9 @@ class _PoolDriver(BatchDriver):
             env_seed=[seed >> 1 for seed in seeds],  # they are signed 32-bit numbers
             **self.arguments,
         )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")
+            _ = self.env.observation_space, self.env.action_space  # made on first use, with noise
         self.over[:] = True
 
     def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
