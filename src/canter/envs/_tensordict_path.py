@@ -48,8 +48,7 @@ class TensorDictPath(BasePath):
         self._forget(self.now, mask)
 
     def step(self, rows: Rows) -> Rows:
-        # What the policy carries is known once it has acted in this episode.
-        if not self.tried_capture and (self.rows or self.now.keys() - self.layout.carried.keys()):
+        if not self.tried_capture and (self.rows or self._may_begin_in_graph):
             self._prepare()
         if self._steps_in_graph:
             assert self.program is not None
@@ -100,6 +99,12 @@ class TensorDictPath(BasePath):
     @property
     def _steps_in_graph(self) -> bool:
         return self.program is not None and self.may_reset and self.env._traceable
+
+    @property
+    def _may_begin_in_graph(self) -> bool:
+        """Whether the root already holds what the policy carries. `_prepare` makes sure."""
+        known = self.layout.carried.keys() | self.layout.states.keys()
+        return self.may_reset and self.env._traceable and bool(self.now.keys() - known)
 
     def _prepare(self) -> None:
         """Capture the policy, and with it the reset and the step if the env allows."""

@@ -88,15 +88,15 @@ class NativeEnv(InPlaceEnv):
         return (2 * noise - _WORD) * (spread / 2**32)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action, shape = tensordict.get("action"), self._layout.actions["action",].shape
-        check_shape(action, shape, ("action",))
-        action = action.detach().reshape(shape).to(self.state.device)
+        action, spec = tensordict.get("action"), self._layout.actions["action",]
+        check_shape(action, spec.shape, ("action",))
+        action = action.detach().reshape(spec.shape).to(self.state.device)
         rows = self._chosen(tensordict, "_step")
         if not is_tracing() and not action.is_meta:
             if ((self.elapsed < 0) if rows is None else (self.elapsed < 0) & rows).any():
                 raise UsageError("the env has no running episode: reset it before it steps")
             self._check(action if rows is None else action[rows])
-        state, reward, terminated = self._move(torch, self.state, action)
+        state, reward, terminated = self._move(torch, self.state, action.to(spec.dtype))
         self.state.copy_(state if rows is None else state.where(align(rows, state), self.state))
         self.elapsed.add_(1 if rows is None else rows)
         return self._result(terminated, self.elapsed >= self.max_episode_steps, reward)
