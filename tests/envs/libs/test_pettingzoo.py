@@ -5,7 +5,7 @@ import pytest
 import torch
 from adapter_checks import assert_paths_agree, assert_restores, run
 from gymnasium import spaces
-from mpe2 import simple_adversary_v3, simple_spread_v4
+from mpe2 import collect_treasure_v1, simple_adversary_v3, simple_spread_v4
 from pettingzoo import ParallelEnv
 from pettingzoo.butterfly import knights_archers_zombies_v11
 
@@ -147,6 +147,12 @@ def test_unequal_agents_get_groups_of_their_own():
         PettingZooWrapper(raw, group_map={"all": raw.possible_agents})
     with pytest.raises(UsageError, match="list each"):
         PettingZooWrapper(raw, group_map={"some": ["red_0"]})
+
+
+def test_no_group_takes_a_key_that_has_a_meaning():
+    assert "collector_agents" in PettingZooWrapper(collect_treasure_v1.parallel_env()).group_map
+    with pytest.raises(UsageError, match='cannot be named "next"'):
+        PettingZooWrapper(Leaving(), group_map={"next": ["red_0", "red_1"]})
 
 
 def test_a_batch_of_them_takes_transforms_and_partial_steps():

@@ -8,6 +8,7 @@ from torch import nn
 
 from canter._capture import Capture, compiler
 from canter._errors import NonFiniteError, SpecError, UsageError
+from canter.collectors import Collector
 from canter.envs import (
     CatFrames,
     Compose,
@@ -274,3 +275,22 @@ def test_a_bad_action_in_a_graph_is_not_silent():
 
     with pytest.raises(NonFiniteError, match="at step 3"):
         collected(tracked_cartpole, policy, True, [(5, True, None)])
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_capturing_collector_resumes_exactly():
+    policy = Remembering()
+    first, second = (
+        Collector(tracked_cartpole(), policy, frames_per_batch=48, compile_policy=True)
+        for _ in range(2)
+    )
+    first.set_seed(0)
+    assert next(iter(first))["next", "done"][:, -1].any()
+    second.load_state_dict(first.state_dict())
+    batches = []
+    for collector in (first, second):
+        torch.manual_seed(1)
+        batches.append(next(iter(collector)))
+        assert collector._stream.path._steps_in_graph
+    assert_close(*batches, atol=0, rtol=0)
+    assert (batches[1]["memory"] == batches[1]["step_count"]).all()

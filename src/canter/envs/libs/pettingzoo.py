@@ -21,6 +21,7 @@ from canter.envs.libs._replay import ReplayDriver, Reset, Step
 __all__ = ["PettingZooWrapper"]
 
 _OBSERVATION, _ACTION, _LEGAL, _MASK = ("observation",), ("action",), ("action_mask",), ("mask",)
+_TAKEN = RESERVED | {"state"}  # root keys, which no group may have as its name
 
 
 class PettingZooWrapper(Adapter):
@@ -65,7 +66,7 @@ class PettingZooWrapper(Adapter):
                 "make it with parallel_env(), and not env()"
             )
         self.group_map = _groups(env) if group_map is None else _checked_groups(env, group_map)
-        if taken := self.group_map.keys() & {*RESERVED, "state"}:
+        if taken := self.group_map.keys() & _TAKEN:
             raise UsageError(f'a group cannot be named "{min(taken)}": pass another group_map')
         done_on_any = not use_mask if done_on_any is None else done_on_any
         self._driver = _ZooDriver(env, self.group_map, categorical_actions, done_on_any)
@@ -242,7 +243,8 @@ def _alike(env: Any, a: Any, b: Any) -> bool:
 def _groups(env: Any) -> dict[str, list[Any]]:
     kinds: dict[str, list[list[Any]]] = {}  # for each name without its number, the equal agents
     for agent in env.possible_agents:
-        own = kinds.setdefault(re.sub(r"_?\d+$", "", str(agent)) or "agent", [])
+        name = re.sub(r"_?\d+$", "", str(agent)) or "agent"
+        own = kinds.setdefault(f"{name}_agents" if name in _TAKEN else name, [])
         if (kind := next((kind for kind in own if _alike(env, kind[0], agent)), None)) is None:
             own.append([agent])
         else:
