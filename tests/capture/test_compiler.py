@@ -22,12 +22,15 @@ def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
 
     def run(start):
         total, generator = torch.full((3,), start), torch.Generator().manual_seed(1)
+        norm = torch.nn.BatchNorm1d(1, momentum=0.5)
 
         def step(x):
+            norm(x[:, None] + 4)
             return {"out": total.add_(x.tanh()) * torch.tensor(start) + torch.rand(3, generator=generator)}
 
         x = torch.linspace(-2, 2, 6)[::2]
         out = Capture("it").program(step, [x], None)([x])["out"]
+        assert norm.running_mean.item() == pytest.approx(0.5 * (x.mean().item() + 4))
         noise = torch.rand(3, generator=generator.manual_seed(1))
         torch.testing.assert_close((total, out), (start + x.tanh(), (start + x.tanh()) * start + noise))
 

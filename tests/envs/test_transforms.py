@@ -211,7 +211,7 @@ def test_init_stats_standardises_and_loads_into_a_fresh_transform():
         fresh.reset()
     with pytest.raises(UsageError, match="must include time"):
         env.transform.init_stats(10)
-    env.transform.init_stats(400, reduce_dim=(0, 1))
+    seeded(env).transform.init_stats(400, reduce_dim=(0, 1))
     fresh.transform.load_state_dict(env.transform.state_dict())
     std, mean = torch.std_mean(seeded(fresh).rollout(200)["observation"], (0, 1))
     torch.testing.assert_close((mean, std), (torch.zeros(3), torch.ones(3)), atol=1e-4, rtol=0)

@@ -114,7 +114,7 @@ def test_noise_buffers_and_modes_stay_live(interpreted):
         learner.loss.train(step % 2 == 0)
 
     def make():
-        return Fit(nn.Dropout(0.3), nn.LayerNorm(8), nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8))
+        return Fit(nn.Dropout(0.3), nn.ELU(), nn.BatchNorm1d(8), nn.LayerNorm(8))
 
     assert assert_agree(make, between=between).captured
     assert len(interpreted) == 2

@@ -97,6 +97,8 @@ class _Recorder(TorchDispatchMode):
         if func is aten.lift_fresh.default:
             self.constants.append(args[0])
             func = aten.clone.default
+        if func is aten.native_batch_norm.default and args[3] is not None:
+            func = aten._native_batch_norm_legit.default  # it declares that it writes statistics
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
         if (rewrite := rewrite_of(func, args, kwargs)) is not None:
             with self:
@@ -152,7 +154,7 @@ class _Recorder(TorchDispatchMode):
     def _hoist(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """Noise that depends on no value is drawn before the graph runs, as eager code draws it."""
         tensors = sum(isinstance(x, Tensor) for x in tree_leaves((args, kwargs)))
-        plain = {name: value for name, value in kwargs.items() if name != "generator"}
+        plain = {name: None if name == "generator" else value for name, value in kwargs.items()}
         if not tensors:
             like, draw = func(*args, **plain), partial(func, *args, **kwargs)
             if fill := _AS_FILLS.get(func._opname):  # the same numbers, without an allocation

@@ -16,11 +16,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
 from canter._errors import UsageError, WorkerError
 from canter._workers.channel import PING, Channel, wait_readable
 from canter._workers.memory import Shared
+from canter._workers.pickling import dumps
 from canter._workers.serve import LOADING
 
 DEFAULT_TIMEOUT = 300.0  # seconds
@@ -83,13 +82,7 @@ class Worker:
 
     def submit(self, target: Any, *arguments: Any) -> Ticket:
         """Call the method named `target` of the worker's object."""
-        try:
-            call = cloudpickle.dumps((target, arguments))
-        except Exception as error:
-            raise UsageError(
-                f"cannot send this to a worker process: {error}; create such things inside "
-                "the function that makes the env or the policy"
-            ) from error
+        call = dumps((target, arguments))
         number = next(self._numbers)
         return self._send(number, self.channel.send, (number, call))
 

@@ -53,7 +53,7 @@ class Config(pydantic.BaseModel):
     """Decides the first weights, the envs' randomness and every random draw."""
     total_frames: Count = Field(100_000, ge=1, le=10**13)
     """Env steps to train for, rounded up to whole batches."""
-    num_envs: Count = Field(8, ge=1, le=65_536)
+    num_envs: Count = Field(16, ge=1, le=65_536)
     """Envs that are stepped together."""
     num_workers: Count = Field(0, ge=0, le=1024)
     """Processes that share the envs out among them. With 0, all run in this one."""

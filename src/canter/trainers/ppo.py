@@ -38,7 +38,7 @@ class PPOConfig(Config):
     """Frames that are collected between updates, by all envs together."""
     minibatch_size: Count = Field(256, ge=1)
     """Frames in each gradient step."""
-    epochs: Count = Field(8, ge=1, le=10_000)
+    epochs: Count = Field(4, ge=1, le=10_000)
     """Passes over each batch."""
     lmbda: Number = Field(0.9, ge=0, le=1)
     """GAE's lambda."""
@@ -61,7 +61,7 @@ class PPOConfig(Config):
 
 
 _CONTINUOUS = {"total_frames": 200_000, "frames_per_batch": 2048, "epochs": 10, "lmbda": 0.95}
-_AGENTS = {"total_frames": 300_000, "num_envs": 16, "frames_per_batch": 2048, "entropy_coeff": 0.01}
+_AGENTS = {"total_frames": 300_000, "frames_per_batch": 2048, "entropy_coeff": 0.01}
 _PIXELS = {
     "total_frames": 1_000_000,
     "hidden": (),

@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+from toys import ROOT
+
+from canter.cli import main
+
+SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
+
+
+@pytest.fixture
+def canter(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        with pytest.raises(SystemExit) as caught:
+            main([str(word) for word in words])
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_train_then_eval(canter, tmp_path):
+    settings = [*SMALL, "hidden=[8, 8]", "lr=3e-4", "env_kwargs.max_episode_steps=7", "compile=False"]
+    status, out, err = canter("train", "ppo", "CartPole-v1", *settings)
+    (run,) = (tmp_path / "runs").iterdir()
+    assert status == 0
+    assert run.name in out
+    assert all(word in err for word in ("return", "frames/s", "left"))
+    names = {"config.yaml", "metrics.csv", "policy.safetensors", "best.safetensors"}
+    assert {file.name for file in run.iterdir()} == names
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config["hidden"], config["lr"], config["total_frames"]) == ([8, 8], 3e-4, 256)
+    status, out, _ = canter("eval", run, "--episodes", 13, "--json")
+    assert json.loads(out) == {"mean_return": 7, "returns": [7] * 13, "lengths": [7] * 13}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train pop CartPole-v1", 'unknown algorithm "pop"; the nearest is "ppo"'),
+        ("train ppo cartpole-v1", 'unknown env "cartpole-v1"; the nearest is "CartPole-v1"'),
+        ("train ppo CartPole-v1 gama=0.9", 'unknown key "gama"; the nearest is "gamma"'),
+        ("train ppo CartPole-v1 out=x", 'unknown key "out"'),
+        ("train ppo CartPole-v1 gamma=1.5", "gamma cannot be '1.5': it must be less than or equal to 1"),
+        ("train ppo CartPole-v1 lr=nan", "lr cannot be"),
+        ("train ppo CartPole-v1 lr=0,001", "lr cannot be '0,001'"),
+        ("train ppo CartPole-v1 total_frames=1.5", "total_frames cannot be"),
+        ("train ppo CartPole-v1 num_envs=1e9", "num_envs cannot be"),
+        ("train ppo CartPole-v1 hidden=64,0", "hidden cannot be"),
+        ("train ppo CartPole-v1 compile=maybe", "it must be 'auto', True or False"),
+        ("train ppo CartPole-v1 device=abacus", "device cannot be 'abacus'"),
+        ("train ppo CartPole-v1 minibatch_size=64 frames_per_batch=32", "cannot exceed"),
+        ("train ppo CartPole-v1 env_kwargs.speed=1", "env_kwargs does not fit"),
+        ("train ppo CartPole-v1 seed=1 seed=2", '"seed" is given twice'),
+        ("train ppo CartPole-v1 fast", "write it as key=value"),
+        ("train ppo CartPole-v1 --otu x", "--out"),
+        ("train ppo missing.py:Env", "there is no file"),
+        ("train ppo mine.py", "name the env's class too"),
+        ("train ppo mine.py:Brokn", 'the nearest is "Broken"'),
+        ("train ppo mine.py:Wordy", '"observation" is a Text space'),
+        ("train ppo mine.py:Broken --out nan", 'env 0 returned NaN in "observation" at step 3'),
+        ("train ppo mine.py:Misshapen --out shape", "with shape [2], but its spec says [1] (in env 0)"),
+        ("train ppo CartPole-v1 --out mine.py/run", "Not a directory"),
+        ("train ppo", "Missing argument"),
+        ("eval nowhere", "no run folder"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_status_2(canter, tmp_path, words, message):
+    (tmp_path / "mine.py").write_text(
+        "from gymnasium import spaces\nfrom toys import Faulty\n"
+        "def Broken(): return Faulty('nan')\ndef Misshapen(): return Faulty('shape')\n"
+        "def Wordy():\n    env = Broken()\n    env.observation_space = spaces.Text(5)\n    return env\n"
+    )
+    status, out, err = canter(*words.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_run_is_never_overwritten(canter, tmp_path):
+    canter("train", "ppo", "CartPole-v1", *SMALL, "--out", "run")
+    before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+    status, _, err = canter("train", "ppo", "CartPole-v1", *SMALL, "seed=1", "--out", "run")
+    assert (status, "never overwritten" in err) == (2, True)
+    assert before == {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+
+
+def test_a_runs_code_is_imported_only_when_trusted(canter, tmp_path):
+    env = f"{ROOT}/examples/my_env.py"
+    assert canter("train", "ppo", f"{env}:MyEnv", *SMALL, "--out", "run")[0] == 0
+    assert canter("eval", "run", "--trust-code")[0] == 0
+    config = tmp_path / "run/config.yaml"
+    saved = yaml.safe_load(config.read_text())
+    (tmp_path / "trap.py").write_text("open('sprung', 'w')")
+    for name in (f"{env}:MyEnv", "trap.py:Env", "trap:Env-v0"):
+        config.write_text(yaml.safe_dump(saved | {"env": name}))
+        status, _, err = canter("eval", "run")
+        assert status == 2
+        assert f"would import {name.rpartition(':')[0]}" in err
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, canter.cli\ntry: canter.cli.main(['--help'])\nfinally: print('torch' in sys.modules)"
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert "train" in out
+    assert out.endswith("False\n")
