@@ -26,13 +26,18 @@ def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
 
         def step(x):
             norm(x[:, None] + 4)
-            return {"out": total.add_(x.tanh()) * torch.tensor(start) + torch.rand(3, generator=generator)}
+            return {
+                "out": total.add_(x.tanh()) * torch.tensor(start)
+                + torch.rand(3, generator=generator)
+            }
 
         x = torch.linspace(-2, 2, 6)[::2]
         out = Capture("it").program(step, [x], None)([x])["out"]
         assert norm.running_mean.item() == pytest.approx(0.5 * (x.mean().item() + 4))
         noise = torch.rand(3, generator=generator.manual_seed(1))
-        torch.testing.assert_close((total, out), (start + x.tanh(), (start + x.tanh()) * start + noise))
+        torch.testing.assert_close(
+            (total, out), (start + x.tanh(), (start + x.tanh()) * start + noise)
+        )
 
     run(2.0)
     (library,) = tmp_path.glob("*.so")

@@ -24,7 +24,13 @@ def canter(capsys, tmp_path, monkeypatch):
 
 
 def test_train_then_eval(canter, tmp_path):
-    settings = [*SMALL, "hidden=[8, 8]", "lr=3e-4", "env_kwargs.max_episode_steps=7", "compile=False"]
+    settings = [
+        *SMALL,
+        "hidden=[8, 8]",
+        "lr=3e-4",
+        "env_kwargs.max_episode_steps=7",
+        "compile=False",
+    ]
     status, out, err = canter("train", "ppo", "CartPole-v1", *settings)
     (run,) = (tmp_path / "runs").iterdir()
     assert status == 0
@@ -45,7 +51,10 @@ def test_train_then_eval(canter, tmp_path):
         ("train ppo cartpole-v1", 'unknown env "cartpole-v1"; the nearest is "CartPole-v1"'),
         ("train ppo CartPole-v1 gama=0.9", 'unknown key "gama"; the nearest is "gamma"'),
         ("train ppo CartPole-v1 out=x", 'unknown key "out"'),
-        ("train ppo CartPole-v1 gamma=1.5", "gamma cannot be '1.5': it must be less than or equal to 1"),
+        (
+            "train ppo CartPole-v1 gamma=1.5",
+            "gamma cannot be 1.5: it must be less than or equal to 1",
+        ),
         ("train ppo CartPole-v1 lr=nan", "lr cannot be"),
         ("train ppo CartPole-v1 lr=0,001", "lr cannot be '0,001'"),
         ("train ppo CartPole-v1 total_frames=1.5", "total_frames cannot be"),
@@ -63,7 +72,10 @@ def test_train_then_eval(canter, tmp_path):
         ("train ppo mine.py:Brokn", 'the nearest is "Broken"'),
         ("train ppo mine.py:Wordy", '"observation" is a Text space'),
         ("train ppo mine.py:Broken --out nan", 'env 0 returned NaN in "observation" at step 3'),
-        ("train ppo mine.py:Misshapen --out shape", "with shape [2], but its spec says [1] (in env 0)"),
+        (
+            "train ppo mine.py:Misshapen --out shape",
+            "with shape [2], but its spec says [1] (in env 0)",
+        ),
         ("train ppo CartPole-v1 --out mine.py/run", "Not a directory"),
         ("train ppo", "Missing argument"),
         ("eval nowhere", "no run folder"),

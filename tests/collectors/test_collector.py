@@ -196,7 +196,9 @@ def test_an_error_counts_steps_across_batches_and_collection_can_go_on():
 
 
 def test_it_writes_into_a_replay_buffer():
-    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(99), sampler=SliceSampler(slice_len=3))
+    buffer = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(99), sampler=SliceSampler(slice_len=3)
+    )
     options = {"frames_per_batch": 12, "total_frames": 24, "replay_buffer": buffer}
     assert list(Collector(uneven, **options)) == [None, None]
     assert len(buffer) == 24

@@ -36,7 +36,9 @@ def test_each_worker_gives_what_a_collector_with_its_seed_would_and_resumes():
         alone = Collector(poles, actor, frames_per_batch=24, total_frames=72, **options)
         alone.set_seed(seed := derive_seed(3, index))
         torch.manual_seed(seed)
-        assert_same(data[index].exclude("collector"), torch.cat(list(alone), -1).exclude("collector"))
+        assert_same(
+            data[index].exclude("collector"), torch.cat(list(alone), -1).exclude("collector")
+        )
 
 
 class Sum(torch.nn.Module):
@@ -47,7 +49,9 @@ class Sum(torch.nn.Module):
         self.built_in = os.getpid()
 
     def forward(self, td):
-        return td.set("action", self.parameter + self.buffer).set("pid", torch.tensor(self.built_in))
+        return td.set("action", self.parameter + self.buffer).set(
+            "pid", torch.tensor(self.built_in)
+        )
 
 
 @KINDS
@@ -62,7 +66,9 @@ def test_every_action_comes_from_the_version_that_it_is_stamped_with(kind):
         for version in range(1, 13):
             batches.append(collector.next().reshape(-1))
             new = Sum(1.0 + version, 10.0 + 10 * version)
-            collector.update_policy_weights_([new, new.state_dict(), TensorDict.from_module(new)][version % 3])
+            collector.update_policy_weights_(
+                [new, new.state_dict(), TensorDict.from_module(new)][version % 3]
+            )
         # A batch that was under way may be older. The one after it may not.
         seen = {}
         while min(map(len, seen.values()), default=0) < 2 or len(seen) < 2:
@@ -77,7 +83,9 @@ def test_every_action_comes_from_the_version_that_it_is_stamped_with(kind):
 
 @KINDS
 def test_workers_write_into_one_replay_buffer(kind):
-    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(999), sampler=SliceSampler(slice_len=4))
+    buffer = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(999), sampler=SliceSampler(slice_len=4)
+    )
     options = {"frames_per_batch": 40, "total_frames": 200, "init_random_frames": 40}
     with kind([counting] * 2, Sum(), replay_buffer=buffer, **options) as collector:
         assert list(collector) == [None] * 5
@@ -89,7 +97,9 @@ def test_workers_write_into_one_replay_buffer(kind):
 def test_per_worker_arguments_joined_batches_and_shutdown():
     policy, lengths = Sum(), [{"length": 2}, {"length": 3}]
     options = {"cat_results": -1, "split_trajs": True, "update_at_each_batch": True}
-    collector = MultiSyncCollector([counting] * 2, policy, create_env_kwargs=lengths, frames_per_batch=12, **options)
+    collector = MultiSyncCollector(
+        [counting] * 2, policy, create_env_kwargs=lengths, frames_per_batch=12, **options
+    )
     policy.buffer += 1
     batch = collector.next()
     real = batch["collector", "mask"]

@@ -50,7 +50,10 @@ def test_missing_flags_are_filled_in(given, expected):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"observation": torch.zeros(1)}, r'"observation" with shape \[1\], but its spec says \[2\]'),
+        (
+            {"observation": torch.zeros(1)},
+            r'"observation" with shape \[1\], but its spec says \[2\]',
+        ),
         ({"observation": None}, 'no "observation"'),
         ({"reward": None}, 'no "reward"'),
         ({"done": torch.tensor([0.5])}, '"done" as torch.float32'),
@@ -118,10 +121,14 @@ def test_a_stateless_env_takes_any_batch_size():
         batch_locked = False
 
         def _reset(self, tensordict):
-            return TensorDict(observation=torch.zeros(*tensordict.shape, 2), batch_size=tensordict.shape)
+            return TensorDict(
+                observation=torch.zeros(*tensordict.shape, 2), batch_size=tensordict.shape
+            )
 
         def _step(self, td):
-            return TensorDict(observation=td["observation"], reward=td["action"], batch_size=td.shape)
+            return TensorDict(
+                observation=td["observation"], reward=td["action"], batch_size=td.shape
+            )
 
     data = Stateless().rollout(4, tensordict=TensorDict(batch_size=[7]))
     assert data.shape == (7, 4)
@@ -161,7 +168,10 @@ def test_envs_of_a_batch_may_differ_only_in_bounds():
             super().__init__()
             self.observation_spec = Bounded(-5, 5, (2,))
 
-    assert SerialEnv(2, [Scripted, Wide]).observation_spec["observation"].high[:, 0].tolist() == [1, 5]
+    assert SerialEnv(2, [Scripted, Wide]).observation_spec["observation"].high[:, 0].tolist() == [
+        1,
+        5,
+    ]
     with pytest.raises(SpecError, match="in env 1, but"):
         SerialEnv(2, [Scripted, counting])
 

@@ -23,7 +23,9 @@ pytestmark = pytest.mark.processes
 
 
 def pendulum(g):
-    return TransformedEnv(GymEnv("Pendulum-v1", g=g), StepCounter(int(g))).append_transform(VecNorm())
+    return TransformedEnv(GymEnv("Pendulum-v1", g=g), StepCounter(int(g))).append_transform(
+        VecNorm()
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,9 @@ def test_local_classes_and_registrations_work_and_calls_are_forwarded():
 
 def test_an_ordinary_step_pickles_nothing(monkeypatch):
     with ParallelEnv(2, counting, num_processes=1) as env:
-        monkeypatch.setattr("canter._workers.channel.Channel.send", lambda *_: pytest.fail("pickled"))
+        monkeypatch.setattr(
+            "canter._workers.channel.Channel.send", lambda *_: pytest.fail("pickled")
+        )
         data = env.rollout(12, break_when_any_done=False)
     assert torch.equal(data["next", "done"].sum((1, 2)), torch.tensor([2, 2]))
 

@@ -204,7 +204,9 @@ def test_saved_statistics_normalise_alike_and_eval_freezes_them(tmp_path):
 
 def test_init_stats_standardises_and_loads_into_a_fresh_transform():
     def make():
-        return seeded(TransformedEnv(SerialEnv(2, lambda: GymEnv("Pendulum-v1")), envs.ObservationNorm()))
+        return seeded(
+            TransformedEnv(SerialEnv(2, lambda: GymEnv("Pendulum-v1")), envs.ObservationNorm())
+        )
 
     env, fresh = make(), make()
     with pytest.raises(UsageError, match="init_stats"):
@@ -238,7 +240,9 @@ def test_a_users_transform(inside):
 
 def test_a_users_transform_that_breaks_the_specs_is_named():
     env = TransformedEnv(GymEnv("CartPole-v1"), lambda td: td.set("observation", torch.zeros(1)))
-    with pytest.raises(SpecError, match=r'the transform .* returned "observation" with shape \[1\]'):
+    with pytest.raises(
+        SpecError, match=r'the transform .* returned "observation" with shape \[1\]'
+    ):
         env.reset()
 
 

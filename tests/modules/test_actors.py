@@ -62,7 +62,9 @@ def test_a_safe_actor_stays_in_its_spec():
 
 
 def test_mlp_layers_and_shapes():
-    net = MLP(None, (2, 3), 1, dropout=0.1, norm_class=nn.LayerNorm, norm_kwargs={"normalized_shape": 32})
+    net = MLP(
+        None, (2, 3), 1, dropout=0.1, norm_class=nn.LayerNorm, norm_kwargs={"normalized_shape": 32}
+    )
     assert net(torch.zeros(5, 2), torch.zeros(5, 1)).shape == (5, 2, 3)
     assert [type(layer) for layer in net[:4]] == [nn.Linear, nn.Dropout, nn.LayerNorm, nn.Tanh]
     with pytest.raises(ValueError, match="depth is 2"):

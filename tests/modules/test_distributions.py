@@ -14,7 +14,10 @@ PAIRS = {
     "categorical": (Categorical(logits=LOGITS), D.Categorical(logits=LOGITS)),
     "probs": (Categorical(MASK.float()), D.Categorical(MASK.float())),
     "one-hot": (OneHotCategorical(LOGITS), D.OneHotCategorical(logits=LOGITS)),
-    "masked": (MaskedCategorical(LOGITS, mask=MASK.to(torch.int8)), D.Categorical(LOGITS.exp() * MASK)),
+    "masked": (
+        MaskedCategorical(LOGITS, mask=MASK.to(torch.int8)),
+        D.Categorical(LOGITS.exp() * MASK),
+    ),
     "normal": (IndependentNormal(LOC, SCALE), D.Independent(D.Normal(LOC, SCALE), 1)),
     "tanh": (
         TanhNormal(LOC, SCALE, low=LOW, high=HIGH),
@@ -28,7 +31,9 @@ def test_they_agree_with_torch(name):
     ours, theirs = PAIRS[name]
     draws, reference = ours.sample((20_000,)), theirs.sample((20_000,))
     assert draws.shape == reference.shape
-    torch.testing.assert_close(ours.log_prob(draws[:50]), theirs.log_prob(draws[:50]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ours.log_prob(draws[:50]), theirs.log_prob(draws[:50]), atol=1e-4, rtol=0
+    )
     for statistic in (torch.mean, torch.std):
         found, expected = (statistic(x.float(), 0) for x in (draws, reference))
         torch.testing.assert_close(found, expected, atol=0.04, rtol=0)

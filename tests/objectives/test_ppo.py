@@ -25,7 +25,9 @@ def batch_of(shape=(3, 4)):
 
 
 def gradients(value, loss):
-    return torch.autograd.grad(value, list(loss.parameters()), materialize_grads=True, retain_graph=True)
+    return torch.autograd.grad(
+        value, list(loss.parameters()), materialize_grads=True, retain_graph=True
+    )
 
 
 @pytest.mark.parametrize("kind", ["l1", "l2", "smooth_l1"])
@@ -41,7 +43,9 @@ def test_value_and_gradient_equal_the_papers_formulas(kind, clip_value, normaliz
     ratio = (dist.log_prob(batch["action"]) - batch["action_log_prob"]).exp()
     advantage = batch["advantage"][..., 0]
     advantage = (advantage - advantage.mean()) / advantage.std() if normalize else advantage
-    penalty = {"l1": nn.L1Loss, "l2": nn.MSELoss, "smooth_l1": nn.SmoothL1Loss}[kind](reduction="none")
+    penalty = {"l1": nn.L1Loss, "l2": nn.MSELoss, "smooth_l1": nn.SmoothL1Loss}[kind](
+        reduction="none"
+    )
     new, old = value.module(batch["observation"]), batch["state_value"]
     errors = penalty(new, batch["value_target"])
     if clip_value:
@@ -114,11 +118,15 @@ def test_padding_reaches_neither_the_loss_nor_its_gradient(junk):
         value[2] = junk if value.is_floating_point() else 10**9
     padded = loss(batch.update(mask))
     torch.testing.assert_close(dict(padded), dict(short))
-    torch.testing.assert_close(*(gradients(sum(x[n] for n in TERMS), loss) for x in (padded, short)))
+    torch.testing.assert_close(
+        *(gradients(sum(x[n] for n in TERMS), loss) for x in (padded, short))
+    )
 
 
 def test_priority_weights_scale_each_row():
-    batch = TensorDict(x=torch.tensor([1.0, 4]), priority_weight=torch.tensor([1, 0.25]), batch_size=[2])
+    batch = TensorDict(
+        x=torch.tensor([1.0, 4]), priority_weight=torch.tensor([1, 0.25]), batch_size=[2]
+    )
     assert Plain()(batch).item() == 1
 
 
@@ -152,9 +160,14 @@ def test_a_saturated_action_is_rescored_exactly():
     dist = TanhNormal(torch.tensor([20.0]), torch.ones(1))
     assert dist.log_prob_pre_tanh(dist.loc).item() == pytest.approx(37.694767)
     net = TensorDictModule(lambda x: (x, torch.ones_like(x)), ["observation"], ["loc", "scale"])
-    actor = ProbabilisticActor(net, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True)
+    actor = ProbabilisticActor(
+        net, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True
+    )
     batch = actor(batch_of((1,)).set("observation", torch.tensor([[20.0]])))
-    assert (batch["action"].item(), batch["action_log_prob"].item()) == (1, pytest.approx(37.694767))
+    assert (batch["action"].item(), batch["action_log_prob"].item()) == (
+        1,
+        pytest.approx(37.694767),
+    )
     loss = ClipPPOLoss(actor, critic(1))
     assert loss(batch)["kl_approx"] == 0
     assert loss(batch.exclude("action_pre_tanh"))["loss_objective"].isfinite()
@@ -184,10 +197,14 @@ def test_agents_that_have_left_count_for_nothing():
     actor = ProbabilisticActor(net, [("a", "logits")], [("a", "action")], **choice)
     value = ValueOperator(nn.Linear(4, 1), [("a", "observation")], [("a", "state_value")])
     loss = ClipPPOLoss(actor, value, normalize_advantage=True)
-    loss.set_keys(value=("a", "state_value"), **{k: ("a", k) for k in ("advantage", "value_target")})
+    loss.set_keys(
+        value=("a", "state_value"), **{k: ("a", k) for k in ("advantage", "value_target")}
+    )
     agents = batch_of((5, 3)).set("mask", torch.tensor([True, True, False]).expand(5, 3))
     masked = loss(TensorDict(a=agents, batch_size=[5]))
-    torch.testing.assert_close(dict(masked), dict(loss(TensorDict(a=agents[:, :2], batch_size=[5]))))
+    torch.testing.assert_close(
+        dict(masked), dict(loss(TensorDict(a=agents[:, :2], batch_size=[5])))
+    )
 
 
 def test_settings_parameters_and_mistakes():
@@ -196,7 +213,9 @@ def test_settings_parameters_and_mistakes():
     held = loss.clip_epsilon
     loss.clip_epsilon = 0.125
     assert held.item() == 0.125
-    assert {id(p) for p in loss.actor_network_params.values(True, True)} == set(map(id, actor.parameters()))
+    assert {id(p) for p in loss.actor_network_params.values(True, True)} == set(
+        map(id, actor.parameters())
+    )
     with pytest.raises(ValueError, match='nearest is "mean"'):
         ClipPPOLoss(actor, critic(), reduction="maen")
     with pytest.raises(TypeError, match="entropy_coef"):

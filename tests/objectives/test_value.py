@@ -81,7 +81,9 @@ def test_scans_equal_the_forward_view(gradient, shape, time, lmbda, tensor_gamma
         weights = torch.randn(5, *shape, dtype=torch.float64)
         torch.testing.assert_close(
             *(
-                torch.autograd.grad((torch.stack(x) * weights).sum(), inputs, materialize_grads=True)
+                torch.autograd.grad(
+                    (torch.stack(x) * weights).sum(), inputs, materialize_grads=True
+                )
                 for x in (ours, expected)
             )
         )
@@ -121,7 +123,9 @@ def test_known_advantages_whatever_lies_behind_a_termination(gamma, gradient, be
 def rollout():
     env = SerialEnv(3, lambda: GymEnv("CartPole-v1", max_episode_steps=7))
     data = env.rollout(10, break_when_any_done=False)
-    return data.set(("collector", "traj_ids"), torch.arange(3)[:, None] * 9 + (torch.arange(10) > 6))
+    return data.set(
+        ("collector", "traj_ids"), torch.arange(3)[:, None] * 9 + (torch.arange(10) > 6)
+    )
 
 
 @EACH

@@ -5,7 +5,11 @@ from canter._errors import UsageError
 from canter._storage.tree import load_tree, save_tree
 
 SHARED = torch.arange(6.0)
-TREE = {"a": [SHARED, SHARED.view(2, 3).T, torch.tensor(True)], "a/0": torch.zeros(0), 3: (2**100, 0.1)}
+TREE = {
+    "a": [SHARED, SHARED.view(2, 3).T, torch.tensor(True)],
+    "a/0": torch.zeros(0),
+    3: (2**100, 0.1),
+}
 
 
 def test_a_tree_comes_back_as_it_was(tmp_path):

@@ -76,9 +76,13 @@ def test_compiled_ppo_agrees_with_eager_over_many_steps_of_a_schedule():
         assert (learner.captured, learner.updates) == (compile, 200)
         before = copy.deepcopy(learner.state_dict())
         with pytest.raises(NonFiniteError, match='NaN in "advantage"'):
-            learner.fit(batch.set("advantage", batch["advantage"] * torch.nan), epochs=1, minibatch_size=32)
+            learner.fit(
+                batch.set("advantage", batch["advantage"] * torch.nan), epochs=1, minibatch_size=32
+            )
         torch.testing.assert_close(loss.state_dict(), before["loss"], atol=0, rtol=0)
-        torch.testing.assert_close(optimizer.state_dict()["state"], before["optimizers"][0]["state"], atol=0, rtol=0)
+        torch.testing.assert_close(
+            optimizer.state_dict()["state"], before["optimizers"][0]["state"], atol=0, rtol=0
+        )
         return seen, before["loss"], before["optimizers"][0]["state"]
 
     torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-3)
@@ -143,10 +147,14 @@ CHANGES = {
     "container": lambda loss, x: loss.options["list"].__setitem__(0, x),
     "array": lambda loss, x: loss.array.fill(x),
     "tensor in place": lambda loss, x: loss.plain.fill_(x),
-    "new tensor": lambda loss, x: x == 1 or loss.plain.item() == x or setattr(loss, "plain", torch.tensor([x])),
+    "new tensor": lambda loss, x: (
+        x == 1 or loss.plain.item() == x or setattr(loss, "plain", torch.tensor([x]))
+    ),
     "new data": lambda loss, x: setattr(loss.net[0].bias, "data", torch.full((8,), x)),
     "frozen": lambda loss, x: loss.net[0].requires_grad_(x == 1),
-    "hook": lambda loss, x: x == 1 or loss.net._forward_hooks or loss.net.register_forward_hook(lambda m, i, o: 2 * o),
+    "hook": lambda loss, x: (
+        x == 1 or loss.net._forward_hooks or loss.net.register_forward_hook(lambda m, i, o: 2 * o)
+    ),
 }
 
 
@@ -306,7 +314,9 @@ def test_fit_shows_each_row_once_an_epoch(interpreted, compile):
     loss = Tally(1, 1)
     loss.register_buffer("seen", torch.zeros(10))
     learner = Learner(loss, torch.optim.Adam(loss.parameters()), compile=compile)
-    learner.fit(TensorDict(row=torch.arange(10).view(2, 5), batch_size=[2, 5]), epochs=3, minibatch_size=4)
+    learner.fit(
+        TensorDict(row=torch.arange(10).view(2, 5), batch_size=[2, 5]), epochs=3, minibatch_size=4
+    )
     assert (loss.seen.tolist(), learner.updates) == ([3] * 10, 9)
 
 

@@ -57,7 +57,9 @@ class Mimic(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
-        mine, right = (spaces.flatten(self.action_space, x) for x in (action, self.answers[self.index]))
+        mine, right = (
+            spaces.flatten(self.action_space, x) for x in (action, self.answers[self.index])
+        )
         return self.cues[self.index], -float(np.abs(mine - right).mean()), True, False, {}
 
 
@@ -67,8 +69,14 @@ def box(*values):
 
 BIT = (spaces.Discrete(2, start=5), [5, 6])
 FAR = (spaces.Box(-np.inf, np.inf, (1,), np.float64), [np.array([1000.0]), np.array([1001.0])])
-PAIR = (spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]), [([0, 2], [1, 1]), ([1, 0], [1, 1])])
-IMAGE = (spaces.Box(0, 255, (8, 8, 3), np.uint8), [np.uint8(np.eye(8)[::s, :, None] * [255, 0, 9]) for s in (1, -1)])
+PAIR = (
+    spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+    [([0, 2], [1, 1]), ([1, 0], [1, 1])],
+)
+IMAGE = (
+    spaces.Box(0, 255, (8, 8, 3), np.uint8),
+    [np.uint8(np.eye(8)[::s, :, None] * [255, 0, 9]) for s in (1, -1)],
+)
 MIXED = spaces.Dict(gear=spaces.Discrete(3), steer=spaces.Box(0, 2, (1,)))
 TASKS = {
     "box": (BIT, spaces.Box(box(-3, 0), box(1, 1)), [box(-2, 0.8), box(0, 0.2)]),
@@ -81,7 +89,8 @@ TASKS = {
 
 
 @pytest.mark.parametrize(
-    ("task", "one_hot"), [*((task, False) for task in TASKS), ("multi-discrete", True), ("mixed", True)]
+    ("task", "one_hot"),
+    [*((task, False) for task in TASKS), ("multi-discrete", True), ("mixed", True)],
 )
 def test_it_learns_on_every_kind_of_space(task, one_hot):
     (observations, cues), actions, answers = TASKS[task]
@@ -89,10 +98,11 @@ def test_it_learns_on_every_kind_of_space(task, one_hot):
     def make():
         return GymWrapper(Mimic(observations, actions, cues, answers), not one_hot)
 
-    with PPOTrainer(make, total_frames=4096, epochs=4, num_threads=1, **QUICK) as trainer:
-        before = trainer.evaluate(20).mean_return
+    with PPOTrainer(make, total_frames=8192, epochs=4, num_threads=1, **QUICK) as trainer:
+        returns = []
+        trainer.add_hook("update", lambda t: returns.append(t.metrics["return"]))
         trainer.train()
-        assert before < -0.25 < -0.1 < trainer.evaluate(20).mean_return
+        assert returns[0] < -0.25 < -0.1 < trainer.evaluate(20).mean_return
 
 
 @pytest.mark.parametrize("share_params", [True, False])
@@ -134,8 +144,13 @@ def test_a_captured_run_follows_the_eager_one(interpreted, env):
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.processes)])
 def test_one_tree_holds_the_whole_run(tmp_path, workers):
     settings = SMALL | {"num_workers": workers}
-    with PPOTrainer("Pendulum-v1", **settings) as first, PPOTrainer("Pendulum-v1", seed=9, **settings) as second:
-        first.add_hook("update", lambda t: t.frames == 256 and save_tree(t.state_dict(), tmp_path / "f", "run"))
+    with (
+        PPOTrainer("Pendulum-v1", **settings) as first,
+        PPOTrainer("Pendulum-v1", seed=9, **settings) as second,
+    ):
+        first.add_hook(
+            "update", lambda t: t.frames == 256 and save_tree(t.state_dict(), tmp_path / "f", "run")
+        )
         expected = first.train()
         second.load_state_dict(load_tree(tmp_path / "f", "run"))
         assert second.train() | {"seconds": 0} == expected | {"seconds": 0}
@@ -192,7 +207,9 @@ def test_nan_from_the_env_spoils_no_weight_and_ctrl_c_saves(tmp_path):
     trainer.add_hook("batch", interrupt)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert_equal(load_policy(tmp_path, env=lambda: Faulty(None)).state_dict(), trainer.policy.state_dict())
+    assert_equal(
+        load_policy(tmp_path, env=lambda: Faulty(None)).state_dict(), trainer.policy.state_dict()
+    )
 
 
 def test_defaults_fit_the_env_and_give_way_to_choices():

@@ -37,11 +37,17 @@ def test_evaluation_does_not_favour_short_episodes(episodes, mean):
 
 
 def test_evaluation_changes_nothing_and_repeats():
-    env = TransformedEnv(GymEnv("CartPole-v1", categorical_action_encoding=True), VecNorm("observation"))
+    env = TransformedEnv(
+        GymEnv("CartPole-v1", categorical_action_encoding=True), VecNorm("observation")
+    )
     actor = discrete_actor()
     before = torch.get_rng_state()
     assert evaluate(actor, env, 3, seed=1) == evaluate(actor, env, 3, seed=1)
-    assert (actor.training, env.transform.training, env.transform.moments[0].count) == (True, True, 0)
+    assert (actor.training, env.transform.training, env.transform.moments[0].count) == (
+        True,
+        True,
+        0,
+    )
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -63,6 +69,9 @@ def test_episodes_are_summed_across_batches_and_lost_ones_left_out():
     log, no = EpisodeLog(2), torch.zeros(2, 2, dtype=torch.bool)
     reward = torch.tensor([[1.0, 2.0], [10.0, 20.0]])
     assert log.add(reward, no, None) == []
-    ended, real = torch.tensor([[True, True], [False, True]]), torch.tensor([[True, False], [True, True]])
+    ended, real = (
+        torch.tensor([[True, True], [False, True]]),
+        torch.tensor([[True, False], [True, True]]),
+    )
     assert log.add(reward, ended, real) == [(0, 4, 3), (1, 60, 4)]
     assert log.metrics() == {"episodes": 2, "return": 32, "length": 3.5}

@@ -1,5 +1,6 @@
 """Real processes that raise, die and hang."""
 
+import gc
 import os
 import select
 import signal
@@ -29,7 +30,9 @@ FAULTS = {
 
 def start(kind, fault, at, marker=None, **options):
     """A collector of 4 steps a batch, whose second env goes wrong, and its pool."""
-    options |= {"create_env_kwargs": [{"fault": None}, {"fault": fault, "at": at, "marker": marker}]}
+    options |= {
+        "create_env_kwargs": [{"fault": None}, {"fault": fault, "at": at, "marker": marker}]
+    }
     options |= {"timeout": 3} if fault == "hang" else {}
     if kind == "env":
         env = ParallelEnv(2, faulty, num_processes=2, **options)
@@ -40,13 +43,14 @@ def start(kind, fault, at, marker=None, **options):
 
 
 def shared_files():
+    gc.collect()
     links = (os.path.realpath(file) for file in Path("/proc/self/fd").iterdir())
     return sum("memfd:canter" in link for link in links)
 
 
 @pytest.mark.parametrize(
     ("kind", "fault"),
-    [*(("env", fault) for fault in FAULTS), ("sync", "raise"), ("sync", "hang"), ("async", "die")],
+    [*(("env", fault) for fault in FAULTS), ("sync", "raise"), ("sync", "die"), ("async", "hang")],
 )
 def test_the_parent_raises_and_nothing_is_left(kind, fault):
     collector, pool = start(kind, fault, at=6)
@@ -57,7 +61,7 @@ def test_the_parent_raises_and_nothing_is_left(kind, fault):
     assert None not in [process.poll() for process in processes]
 
 
-@pytest.mark.parametrize(("kind", "fault"), [("env", "die"), ("sync", "raise"), ("async", "hang")])
+@pytest.mark.parametrize(("kind", "fault"), [("env", "die"), ("sync", "hang"), ("async", "raise")])
 def test_a_replaced_worker_truncates_its_episode_and_collection_goes_on(kind, fault, tmp_path):
     collector, _ = start(kind, fault, at=5, marker=tmp_path / "broke", restart_workers=1)
     rows = []
@@ -98,7 +102,9 @@ def test_a_long_batch_of_quick_steps_is_no_hang():
         select.select([], [], [], 0.05)
         return td.set("action", torch.zeros(1))
 
-    with MultiSyncCollector([lambda: faulty(None)], slow, frames_per_batch=80, timeout=3) as collector:
+    with MultiSyncCollector(
+        [lambda: faulty(None)], slow, frames_per_batch=80, timeout=3
+    ) as collector:
         assert collector.next().shape == (1, 80)
 
 

@@ -203,6 +203,7 @@ class Pool:
         self._build, self._memories = build, memories
         self.timeout, self.restarts_left = timeout, restarts
         self.workers: list[Worker] = []
+        self._look_at = 0.0
         self._finalizer = weakref.finalize(self, _close, self.workers, memories, os.getpid())
         with self.closing_on_error():
             self.workers.extend(Worker(i, own, timeout) for i, own in enumerate(memories))
@@ -234,7 +235,6 @@ class Pool:
         """Return when all the calls have ended, or any one has failed. Or, with `first`, ended."""
         if self.closed:
             raise UsageError("the worker processes have been shut down")
-        look_at = time.monotonic() + _LOOK_EVERY
         while True:
             waiting = False
             for ticket in tickets:
@@ -245,14 +245,9 @@ class Pool:
             if not waiting:
                 return
             self._receive(wait_readable(self._poller, _LOOK_EVERY))
-            if time.monotonic() > look_at:
-                look_at = time.monotonic() + _LOOK_EVERY
-                for worker in self.workers:
-                    if worker.open:
-                        worker.check()
 
     def drain(self) -> None:
-        """Take in the answers that are already there."""
+        """Take in the answers that are already there, and look for failures."""
         self._receive(self._poller.poll(0))
 
     def _receive(self, ready: list[tuple[int, int]]) -> None:
@@ -260,6 +255,11 @@ class Pool:
             if (worker := self._by_descriptor[descriptor]).failure is not None:
                 return self._listen()
             worker.receive()
+        if (now := time.monotonic()) > self._look_at:
+            self._look_at = now + _LOOK_EVERY
+            for worker in self.workers:
+                if worker.open:
+                    worker.check()
         return None
 
     def results(self, tickets: Sequence[Ticket]) -> list[Any]:

@@ -1,6 +1,5 @@
 """How experience is described and kept."""
 
-
 from canter.data.datasets import MinariExperienceReplay, write_minari
 from canter.data.replay_buffers import (
     CompressedListStorage,

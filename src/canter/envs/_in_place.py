@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from canter._errors import SpecError, UsageError
+from canter._errors import SpecError
 from canter._keys import Leaves, build, leaves, show
 from canter._storage.state import from_state, to_state
 from canter.envs._frame import (
@@ -49,6 +49,7 @@ class InPlaceEnv(EnvBase):
         return {name: value for name, value in super().__getstate__().items() if name != "_own"}
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._check_open()
         frame, stepper = self._own
         layout = self._layout
         for path, spec in layout.actions.items():
@@ -67,6 +68,7 @@ class InPlaceEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         if kwargs:
             raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
+        self._check_open()
         frame, stepper = self._own
         rows = self._rows(tensordict, "_reset")
         if rows is None or rows.any():
@@ -74,7 +76,6 @@ class InPlaceEnv(EnvBase):
         return self._tensordict(read({path: frame.now[path] for path in self._layout.carried}))
 
     def _rows(self, tensordict: TensorDictBase | None, name: str) -> Rows:
-        self._check_open()
         rows = chosen(tensordict, name)
         return None if rows is None else rows.numpy(force=True)
 
