@@ -25,7 +25,7 @@ def make_env():
     return GymEnv("CartPole-v1", categorical_action_encoding=True)
 
 
-env = TransformedEnv(SerialEnv(8, make_env), RewardSum())
+env = TransformedEnv(SerialEnv(16, make_env), RewardSum())
 env.set_seed(0)
 inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec.n
 
@@ -40,14 +40,14 @@ critic = ValueOperator(MLP(inputs, 1, num_cells=[64, 64]))
 collector = Collector(
     env, actor, frames_per_batch=1024, total_frames=args.frames, compile_policy=args.compile
 )
-advantage = GAE(gamma=0.98, lmbda=0.9, value_network=critic)
+advantage = GAE(gamma=0.99, lmbda=0.95, value_network=critic)
 loss = ClipPPOLoss(actor, critic, entropy_coeff=0.0, normalize_advantage=True)
 optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=len(collector))
 learner = Learner(loss, optimizer, max_grad_norm=0.5, compile=args.compile)
 
 for index, batch in enumerate(collector):
-    learner.fit(advantage(batch), epochs=8, minibatch_size=256)
+    learner.fit(advantage(batch), epochs=4, minibatch_size=256)
     schedule.step()
     returns = batch["next", "episode_reward"][batch["next", "done"]]
     if index % 10 == 0 and len(returns):

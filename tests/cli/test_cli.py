@@ -85,7 +85,8 @@ def test_a_mistake_gives_one_line_and_status_2(canter, tmp_path, words, message)
     (tmp_path / "mine.py").write_text(
         "from gymnasium import spaces\nfrom toys import Faulty\n"
         "def Broken(): return Faulty('nan')\ndef Misshapen(): return Faulty('shape')\n"
-        "def Wordy():\n    env = Broken()\n    env.observation_space = spaces.Text(5)\n    return env\n"
+        "def Wordy():\n    env = Broken()\n"
+        "    env.observation_space = spaces.Text(5)\n    return env\n"
     )
     status, out, err = canter(*words.split())
     assert (status, out, err.count("\n")) == (2, "", 1)
@@ -117,7 +118,8 @@ def test_a_runs_code_is_imported_only_when_trusted(canter, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, canter.cli\ntry: canter.cli.main(['--help'])\nfinally: print('torch' in sys.modules)"
+    script = "import sys, canter.cli\ntry: canter.cli.main(['--help'])\n"
+    script += "finally: print('torch' in sys.modules)"
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "train" in out
     assert out.endswith("False\n")

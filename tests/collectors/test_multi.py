@@ -60,7 +60,7 @@ def test_every_action_comes_from_the_version_that_it_is_stamped_with(kind):
     with kind(counting, **options) as collector:
         with pytest.raises(UsageError, match="pass the new weights"):
             collector.update_policy_weights_()
-        with pytest.raises(UsageError, match='only one of .* has "buffer"'):
+        with pytest.raises(UsageError, match=r'only one of .* has "buffer"'):
             collector.update_policy_weights_({"parameter": torch.zeros(1)})
         batches = []
         for version in range(1, 13):

@@ -255,7 +255,7 @@ def test_a_users_env_in_a_batch_gets_its_own_raw_state_back():
 def test_transforms_can_be_added_later_and_a_bad_one_changes_nothing():
     env = TransformedEnv(counting(), envs.RewardSum())
     env.insert_transform(0, envs.RewardScaling(0, 3)).transform.append(StepCounter(2))
-    with pytest.raises(UsageError, match='"obsrvation".*nearest is "observation"'):
+    with pytest.raises(UsageError, match=r'"obsrvation".*nearest is "observation"'):
         env.append_transform(envs.VecNorm(["obsrvation"]))
     with pytest.raises(UsageError, match="reads back"):
         env.append_transform(envs.ExcludeTransform("step_count"))

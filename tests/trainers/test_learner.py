@@ -270,7 +270,7 @@ def test_nan_spoils_no_weight_and_no_statistic(interpreted, compile, optimizer):
     learner, _ = train(lambda: Fit(nn.BatchNorm1d(8)), compile, 2, optimizer=optimizer)
     before, batch = copy.deepcopy(learner.loss.state_dict()), data()
     batch["x"][3] = torch.nan
-    with pytest.raises(NonFiniteError, match='"loss" is nan in update 3.*NaN in "x"'):
+    with pytest.raises(NonFiniteError, match=r'"loss" is nan in update 3.*NaN in "x"'):
         learner.update(batch)
     floats = {name: x for name, x in learner.loss.state_dict().items() if x.is_floating_point()}
     torch.testing.assert_close(floats, {name: before[name] for name in floats}, atol=0, rtol=0)

@@ -40,7 +40,7 @@ class PPOConfig(Config):
     """Frames in each gradient step."""
     epochs: Count = Field(4, ge=1, le=10_000)
     """Passes over each batch."""
-    lmbda: Number = Field(0.9, ge=0, le=1)
+    lmbda: Number = Field(0.95, ge=0, le=1)
     """GAE's lambda."""
     clip_epsilon: Number = Field(0.2, gt=0, le=1)
     """How far the ratio of new to old probabilities may move."""
@@ -60,14 +60,13 @@ class PPOConfig(Config):
     """Whether the agents of a group use one network, or one each."""
 
 
-_CONTINUOUS = {"total_frames": 200_000, "frames_per_batch": 2048, "epochs": 10, "lmbda": 0.95}
+_CONTINUOUS = {"total_frames": 200_000, "frames_per_batch": 2048, "epochs": 10}
 _AGENTS = {"total_frames": 300_000, "frames_per_batch": 2048, "entropy_coeff": 0.01}
 _PIXELS = {
     "total_frames": 1_000_000,
     "hidden": (),
     "lr": 2.5e-4,
     "epochs": 4,
-    "lmbda": 0.95,
     "clip_epsilon": 0.1,
     "entropy_coeff": 0.01,
 }

@@ -1,4 +1,4 @@
-"""The backward scans on the CPU. Arrays are [outer, time, inner], and sums are kept in float64."""
+"""The backward scan on the CPU. Sums are kept in float64."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from canter._jit import kernel
 @kernel
 def scan(
     gae: bool,
+    steps: int,
+    inner: int,
     gamma: np.ndarray,
     lmbda: np.ndarray,
     value: np.ndarray,
@@ -17,24 +19,27 @@ def scan(
     terminated: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """GAE, or else the lambda-return. `gamma` and `lmbda` have one element, or the full shape."""
-    outer, steps, inner = reward.shape
-    one_gamma, one_lmbda = gamma.size == 1, lmbda.size == 1
-    g, lam = np.float64(gamma[0, 0, 0]), np.float64(lmbda[0, 0, 0])
-    for i in range(outer):
-        for k in range(inner):
-            later = 0.0
-            for t in range(steps - 1, -1, -1):
-                if not one_gamma:
-                    g = np.float64(gamma[i, t, k])
-                if not one_lmbda:
-                    lam = np.float64(lmbda[i, t, k])
-                own = np.float64(reward[i, t, k]) - (value[i, t, k] if gae else 0.0)
-                if terminated[i, t, k]:
-                    later = own
-                elif done[i, t, k] or t == steps - 1:
-                    later = own + g * next_value[i, t, k]
-                else:
-                    own += (g if gae else g * (1 - lam)) * next_value[i, t, k]
-                    later = own + g * lam * later
-                out[i, t, k] = later
+    """GAE, or else the lambda-return, over flattened [outer, steps, inner] arrays.
+
+    `gamma` and `lmbda` have one element, or one for each reward.
+    """
+    # Unsigned indices spare numba its check for negative ones.
+    stride = np.uint64(inner)
+    varies = gamma.size > 1 or lmbda.size > 1
+    g, lam = np.float64(gamma[0]), np.float64(lmbda[0])
+    for row in range(reward.size // steps):
+        at = np.uint64((row // inner + 1) * steps * inner + row % inner)
+        later, last = 0.0, True
+        for _ in range(steps):
+            at -= stride
+            if varies:
+                g = gamma[at] if gamma.size > 1 else g
+                lam = lmbda[at] if lmbda.size > 1 else lam
+            own = np.float64(reward[at]) - (value[at] if gae else 0.0)
+            if terminated[at]:
+                later = own
+            elif last or done[at]:
+                later = own + g * next_value[at]
+            else:
+                later = (own + (g if gae else g - g * lam) * next_value[at]) + g * lam * later
+            out[at], last = later, False

@@ -96,15 +96,14 @@ def _with_numba(
     time: int,
 ) -> Tensor:
     size = tuple(reward.shape)
-    shape = (math.prod(size[:time]), size[time], -1)
 
     def array(x: Tensor) -> np.ndarray:
-        return (x.detach() if x.requires_grad else x).contiguous().numpy().reshape(shape)
+        return (x.detach() if x.requires_grad else x).numpy().ravel()
 
     def factor(x: Factor) -> np.ndarray:
         if isinstance(x, Tensor) and x.numel() > 1:
             return array(x.expand(size))
-        return np.array(x.item() if isinstance(x, Tensor) else x, np.float64, ndmin=3)
+        return np.array((x.item() if isinstance(x, Tensor) else x,), np.float64)
 
     rewards, later = array(reward), array(next_value)
     now = later if value is None else array(value)
@@ -112,7 +111,8 @@ def _with_numba(
         size, np.float64 if 8 in (rewards.itemsize, later.itemsize, now.itemsize) else np.float32
     )
     factors, flags = (factor(gamma), factor(lmbda)), (array(done), array(terminated))
-    _kernel()(value is not None, *factors, now, later, rewards, *flags, out.reshape(shape))
+    steps, inner = size[time], math.prod(size[time + 1 :])
+    _kernel()(value is not None, steps, inner, *factors, now, later, rewards, *flags, out.ravel())
     return torch.from_numpy(out)
 
 
