@@ -42,8 +42,12 @@ def bare(name, steps):
     return run
 
 
+def run_alone(env, steps):
+    env.rollout(steps, break_when_any_done=False)
+
+
 def rollouts():
-    frames = 1000
+    steps = 250
     header("Rollout, us a frame", "canter", "TorchRL", "Bare env", "Ratio", "Target")
     for name, kind, target in [
         *(
@@ -55,19 +59,35 @@ def rollouts():
             for x in [("simple", 0.7), ("SerialEnv", 0.85), ("ParallelEnv", 1.25)]
         ),
     ]:
-        calls, made = {"bare": bare(name, frames)}, []
+        calls, made = {"bare": bare(name, steps)}, []
         for library in LIBRARIES:
             envs, make = part(library, "envs"), partial(gym_env, library, name)
             env = getattr(envs, kind)(8, make) if kind.endswith("Env") else make()
             env = envs.TransformedEnv(env, envs.StepCounter(50)) if kind == "StepCounter" else env
-            steps = frames // env.batch_size.numel()
             calls[library] = partial(env.rollout, steps, break_when_any_done=False)
             made.append(env)
-        times = {key: value / frames for key, value in race(calls, rounds=7, seconds=0.1).items()}
+        if (
+            kind == "ParallelEnv" and target < 2
+        ):  # the most that these cores give: workers that never wait
+            calls["unsynchronised"] = partial(made[0]._each, run_alone, [steps] * 8)
+        times = race(calls, rounds=9, seconds=0.1)
+        times = {
+            k: t / steps / (1 if k == "bare" else env.batch_size.numel()) for k, t in times.items()
+        }
         against = "torchrl" if name == "CartPole-v1" else "bare"
         ratio, goal = verdict(times[against] / times["canter"], target)
         cells = (f"{times[key]:.1f}" for key in (*LIBRARIES, "bare"))
         row(f"{name}, {kind}", *cells, ratio + (" the bare env" if against == "bare" else ""), goal)
+        if "unsynchronised" in times:
+            free = times["unsynchronised"]
+            row(
+                "the same workers, never waiting",
+                f"{free:.1f}",
+                "",
+                "",
+                f"{times['bare'] / free:.2f}x the bare env",
+                "",
+            )
         for env in made:
             env.close()
 

@@ -7,6 +7,7 @@ import torch
 from toys import Counting, Drift, assert_same, counting, general, seeded
 
 from canter._errors import UsageError
+from canter._workers.pool import usable_cores
 from canter.envs import (
     GymEnv,
     GymWrapper,
@@ -17,7 +18,6 @@ from canter.envs import (
     VecNorm,
     check_env_specs,
 )
-from canter.envs.parallel import usable_cores
 
 pytestmark = pytest.mark.processes
 

@@ -14,7 +14,7 @@ import cloudpickle
 PING = b"p"  # a whole message: "take a step", or "I have"
 _MESSAGE = b"m"
 _LENGTH = struct.Struct("<Q")
-_SPIN_SECONDS = 200e-6  # waking a sleeping process takes longer than most simulators' steps
+_SPIN_SECONDS = 500e-6  # waking a sleeping process takes longer than most simulators' steps
 
 
 class Channel:
@@ -58,13 +58,13 @@ class Channel:
                 return
 
 
-def wait_readable(poller: select.poll, seconds: float | None) -> list[tuple[int, int]]:
+def wait_readable(
+    poller: select.poll, seconds: float | None, spin: bool = True
+) -> list[tuple[int, int]]:
     """Spin briefly, giving way to any process that has work, and then sleep."""
-    if ready := poller.poll(0):
-        return ready
     until = time.perf_counter() + _SPIN_SECONDS
-    while time.perf_counter() < until:
-        os.sched_yield()
+    while spin and time.perf_counter() < until:
         if ready := poller.poll(0):
             return ready
+        os.sched_yield()
     return poller.poll(None if seconds is None else seconds * 1000)

@@ -204,6 +204,7 @@ class Pool:
         self.timeout, self.restarts_left = timeout, restarts
         self.workers: list[Worker] = []
         self._look_at = 0.0
+        self._spin = len(memories) < usable_cores()  # else it would take a worker's core
         self._finalizer = weakref.finalize(self, _close, self.workers, memories, os.getpid())
         with self.closing_on_error():
             self.workers.extend(Worker(i, own, timeout) for i, own in enumerate(memories))
@@ -244,7 +245,7 @@ class Pool:
                     return
             if not waiting:
                 return
-            self._receive(wait_readable(self._poller, _LOOK_EVERY))
+            self._receive(wait_readable(self._poller, _LOOK_EVERY, self._spin))
 
     def drain(self) -> None:
         """Take in the answers that are already there, and look for failures."""
@@ -291,6 +292,10 @@ class Pool:
             self._listen()
             self.results([worker.submit(self._build, *arguments)])
         return worker
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _close(workers: list[Worker], memories: Sequence[Sequence[Shared]], parent: int) -> None:

@@ -1,6 +1,5 @@
 """Several envs as one, stepped in worker processes through shared memory."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from canter._errors import UsageError, WorkerError
 from canter._workers.memory import Shared
-from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Ticket, Worker
+from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Ticket, Worker, usable_cores
 from canter._workers.serve import Host
 from canter.data import Categorical
 from canter.data.specs.base import Device
@@ -249,7 +248,3 @@ class ParallelEnv(BatchedEnv):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a ParallelEnv cannot be copied or pickled: pass a function that makes it")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

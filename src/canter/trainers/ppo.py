@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from canter._errors import UsageError
 from canter._keys import MASK, align, leaves
+from canter._workers.pool import usable_cores
 from canter.collectors import Collector, MultiSyncCollector
 from canter.envs import EnvBase
-from canter.envs.parallel import usable_cores
 from canter.objectives import ClipPPOLoss
 from canter.objectives.value import GAE
 from canter.trainers._episodes import EpisodeLog, ReturnScaler, mean_reward

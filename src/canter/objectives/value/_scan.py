@@ -1,7 +1,6 @@
 """Return estimates as one backward scan over time, with numba or with torch."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -95,25 +94,25 @@ def _with_numba(
     terminated: Tensor,
     time: int,
 ) -> Tensor:
-    size = tuple(reward.shape)
-
-    def array(x: Tensor) -> np.ndarray:
-        return (x.detach() if x.requires_grad else x).numpy().ravel()
-
-    def factor(x: Factor) -> np.ndarray:
-        if isinstance(x, Tensor) and x.numel() > 1:
-            return array(x.expand(size))
-        return np.array((x.item() if isinstance(x, Tensor) else x,), np.float64)
-
-    rewards, later = array(reward), array(next_value)
-    now = later if value is None else array(value)
-    out = np.empty(
-        size, np.float64 if 8 in (rewards.itemsize, later.itemsize, now.itemsize) else np.float32
-    )
-    factors, flags = (factor(gamma), factor(lmbda)), (array(done), array(terminated))
-    steps, inner = size[time], math.prod(size[time + 1 :])
-    _kernel()(value is not None, steps, inner, *factors, now, later, rewards, *flags, out.ravel())
+    size = reward.shape
+    rewards, later = _flat(reward), _flat(next_value)
+    now = later if value is None else _flat(value)
+    wide = 8 in (rewards.itemsize, later.itemsize, now.itemsize)
+    out = np.empty(size, np.float64 if wide else np.float32)
+    steps, inner = size[time], size[time + 1 :].numel()
+    arrays = _factor(gamma, size), _factor(lmbda, size), now, later, rewards
+    _kernel()(value is not None, steps, inner, *arrays, _flat(done), _flat(terminated), out.ravel())
     return torch.from_numpy(out)
+
+
+def _flat(x: Tensor) -> np.ndarray:
+    return (x.detach() if x.requires_grad else x).numpy().ravel()
+
+
+def _factor(x: Factor, size: torch.Size) -> np.ndarray:
+    if isinstance(x, Tensor):
+        return _flat(x.expand(size)) if x.numel() > 1 else np.array((x.item(),))
+    return np.array((float(x),))
 
 
 def _with_torch(
