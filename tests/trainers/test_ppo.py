@@ -9,8 +9,10 @@ from tensordict import TensorDict
 from toys import ROOT, Drift, Faulty, Squad
 
 from canter._errors import NonFiniteError, UsageError
+from canter._keys import leaves
 from canter._storage.tree import load_tree, save_tree
 from canter.envs import GymWrapper
+from canter.objectives.value import GAE
 from canter.trainers import PPOConfig, PPOTrainer, load_policy
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -129,6 +131,17 @@ def test_the_same_seed_gives_the_same_weights(env):
     first = weights(env)
     assert_equal(first, weights(env))
     assert any(not torch.equal(x, first[name]) for name, x in weights(env, seed=1).items())
+
+
+def test_the_recipes_advantages_are_those_of_gae():
+    options = {"env_kwargs": {"max_episode_steps": 13}, "normalize_rewards": False}
+    with PPOTrainer("CartPole-v1", **SMALL, **options) as trainer:
+        batch, (team,) = trainer.collector.next(), trainer._teams
+    expected = GAE(gamma=0.99, lmbda=0.95, value_network=team.critic)(batch.clone())
+    team.prepare(batch, leaves(batch), batch["next", "done"][..., 0], None)
+    assert batch["next", "terminated"].any()
+    assert batch["next", "truncated"].any()
+    torch.testing.assert_close(batch["advantage"], expected["advantage"])
 
 
 def test_evaluations_do_not_change_the_training():

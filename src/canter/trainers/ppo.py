@@ -215,7 +215,7 @@ def _compiling_pays(config: PPOConfig) -> bool:
     """Whether capture saves more than a first compilation takes, by typical CPU timings."""
     updates = config.total_frames * config.epochs / config.minibatch_size
     policy_calls = config.total_frames / config.num_envs
-    return updates * 1e-3 + policy_calls * 1e-4 > 60
+    return updates * 1.4e-3 + policy_calls * 1.3e-4 > 45
 
 
 def _networks(config: PPOConfig, env: EnvBase) -> list[ActorCritic]:
@@ -234,7 +234,7 @@ class _TeamLoss(nn.Module):
     def __init__(self, networks: ActorCritic, config: PPOConfig) -> None:
         super().__init__()
         self.team = team = networks.team
-        self.features = networks.features
+        self.features, self.critic = networks.features, networks.critic
         keys = {name: team.key(name) for name in ("advantage", "value_target")}
         keys["value"] = team.key("state_value")
         self.loss = ClipPPOLoss(
@@ -247,7 +247,7 @@ class _TeamLoss(nn.Module):
             normalize_advantage=True,
         ).set_keys(**keys)
         flags = {name: (*team.flags, name) for name in ("done", "terminated")}
-        self.gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=networks.critic)
+        self.gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=None)
         self.gae.set_keys(reward=team.key("_reward"), **keys, **flags)
         self.shape = (config.num_envs, *([team.agents] if team.agents else []), 1)
         self.scaler = ReturnScaler(self.shape, config.gamma) if config.normalize_rewards else None
@@ -263,6 +263,7 @@ class _TeamLoss(nn.Module):
             (*path[:-1], path[-1] + end) for path in team.actions for end in ("", "_pre_tanh")
         ]
 
+    @torch.no_grad()
     def prepare(
         self, batch: TensorDictBase, entries: Any, ended: Tensor, real: Tensor | None
     ) -> None:
@@ -273,6 +274,15 @@ class _TeamLoss(nn.Module):
         )
         if self.scaler is not None:
             reward = self.scaler(reward, ended, self._acting(entries, real))
+        # A step's next value is the following step's own, except at the end of an episode or batch.
+        ends, key = ended.clone(), self.team.key("state_value")
+        ends[:, -1] = True
+        value = self.critic(batch.select(*self.critic.in_keys)).get(key)
+        next_value = value.roll(-1, 1)
+        next_value[ends] = self.critic(batch.get("next").select(*self.critic.in_keys)[ends]).get(
+            key
+        )
+        batch.set(key, value).set(("next", key), next_value)
         self.gae(batch.set(("next", self.team.key("_reward")), reward))
 
     def observe(self, entries: Any, real: Tensor | None) -> None:
