@@ -195,6 +195,24 @@ def test_an_error_counts_steps_across_batches_and_collection_can_go_on():
     assert collector.next()["observation"][0] == 100
 
 
+def test_using_the_env_between_batches_starts_new_episodes():
+    env = TransformedEnv(counting(99), StepCounter())
+    collector = Collector(env, frames_per_batch=2)
+    collector.next()
+    env.base_env.rollout(7)
+    batch = collector.next()
+    assert (batch["observation"].flatten().tolist(), batch[IDS].tolist()) == ([200, 201], [1, 1])
+    env.append_transform(lambda td: td.set("observation", 0 * td["observation"]))
+    assert not collector.next()["observation"].any()
+
+
+def test_nan_logits_are_not_taken_for_action_0():
+    actor = discrete_actor()
+    actor[0].module[0].bias.data.fill_(torch.nan)
+    with pytest.raises(NonFiniteError, match="the policy returned NaN"):
+        Collector(poles, actor, frames_per_batch=6).next()
+
+
 def test_it_writes_into_a_replay_buffer():
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(99), sampler=SliceSampler(slice_len=3)

@@ -28,7 +28,11 @@ def test_each_worker_gives_what_a_collector_with_its_seed_would_and_resumes():
         state = collector.state_dict()
         third = collector.next()
         collector.load_state_dict(state)
-        assert_same(collector.next(), third)
+        with torch.no_grad():
+            weight = next(actor.parameters()).neg_()
+            with pytest.warns(UserWarning, match="workers keep their own copies"):
+                assert_same(collector.next(), third)
+            weight.neg_()
     data = torch.cat([*batches, third], -1)
     assert (data.shape, data.names) == ((2, 2, 36), [None, None, "time"])
     assert not set(data[IDS][0].flatten().tolist()) & set(data[IDS][1].flatten().tolist())

@@ -116,6 +116,46 @@ def test_a_batched_env_that_ignores_masks_still_keeps_the_other_rows():
     assert (again["body", "x"] != root["body", "x"]).any(-1).tolist() == rows.tolist()
 
 
+def test_a_reset_gets_the_users_input_but_never_the_old_episode():
+    class Startable(Scripted):
+        def _reset(self, tensordict):
+            given = None if tensordict is None else tensordict.get("observation", None)
+            return TensorDict(observation=torch.zeros(2) if given is None else given)
+
+    def make():
+        return Startable(observation=torch.ones(2), done=YES)
+
+    assert not make().rollout(3, break_when_any_done=False)["observation"].any()
+    env, start = SerialEnv(2, make), torch.rand(2, 2)
+    data = env.rollout(2, tensordict=TensorDict(observation=start), break_when_any_done=False)
+    assert torch.equal(data["observation"], torch.stack([start, 0 * start], 1))
+
+
+def test_when_one_agent_ends_the_env_the_others_are_truncated():
+    class Uneven(Squad):
+        def _step(self, tensordict):
+            out = super()._step(tensordict)
+            out["agents", "done"][1:] = False
+            return out
+
+    env = Uneven()
+    last = env.rollout(9)["next", "agents"][-1]
+    assert last["terminated"].flatten().tolist() == [True, False, False]
+    assert last["truncated"].flatten().tolist() == [False, True, True]
+    with pytest.raises(SpecError, match="only some agents"):
+        env.reset(TensorDict({("agents", "_reset"): last["terminated"]}))
+
+
+def test_a_spec_in_use_cannot_change_unseen():
+    env = Scripted()
+    env.full_action_spec["action"] = Bounded(3, 4, (1,))
+    assert env.rand_action()["action"] >= 3
+    with pytest.raises(RuntimeError, match="would miss the change"):
+        env.full_action_spec["action"] = Unbounded()
+    env.action_spec = env.full_action_spec.clone().set("action", Bounded(-2, -1, (1,)))
+    assert env.rand_action()["action"] < 0
+
+
 def test_a_stateless_env_takes_any_batch_size():
     class Stateless(Scripted):
         batch_locked = False
@@ -139,7 +179,8 @@ def test_specs_can_be_read_in_every_form():
     env = SerialEnv(2, Squad)
     assert (env.action_key, env.reward_key) == (("agents", "action"), ("agents", "reward"))
     assert env.done_key == ("agents", "done")
-    assert (env.action_spec.shape, env.action_spec_unbatched.shape) == ((2, 3), (3,))
+    assert (env.action_spec.shape, env.action_spec_unbatched.shape) == ((2,), ())
+    assert env.action_spec[env.action_key].shape == (2, 3)
     assert env.input_spec["full_action_spec"] == env.full_action_spec
     with pytest.raises(SpecError, match="must start with the batch shape"):
         env.observation_spec = Composite(x=Unbounded((3,)))

@@ -141,6 +141,15 @@ def test_gradients_reach_the_policy(rollout):
     assert policy.weight.grad.item() == 0 + 1 + 2 + 3
 
 
+@PATHS
+def test_a_policy_may_change_its_own_entries_in_place(rollout):
+    def policy(td):
+        return td.set("action", td.setdefault("t", torch.zeros(1)).add_(1) * 1)
+
+    data = rollout(counting(), 4, policy)
+    assert data["action"].flatten().tolist() == data["t"].flatten().tolist() == [1, 2, 3, 4]
+
+
 def test_gradients_pass_through_a_users_env():
     push = torch.zeros(2, requires_grad=True)
     start = TensorDict({"body": {"x": torch.zeros(2)}, "t": torch.zeros(1, dtype=torch.int64)})
@@ -153,6 +162,8 @@ def test_a_rollout_can_go_on_from_another():
     env = counting(9)
     later = env.rollout(2, auto_reset=False, tensordict=step_mdp(env.rollout(3)[-1]))
     assert later["observation"].flatten().tolist() == [3, 4]
+    after_the_end = step_mdp(env.rollout(9)[-1])
+    assert env.rollout(1, auto_reset=False, tensordict=after_the_end)["observation"] == 200
     with pytest.raises(ValueError, match="needs a tensordict"):
         env.rollout(2, auto_reset=False)
 

@@ -84,7 +84,9 @@ TRANSFORMS = {
     ),
     "ExcludeTransform": lambda: envs.ExcludeTransform("pixels"),
     "ActionMask": envs.ActionMask,
-    "FrameSkipTransform": lambda: Compose(envs.RewardSum(), envs.FrameSkipTransform(3)),
+    "FrameSkipTransform": lambda: Compose(
+        envs.RewardSum(), envs.FrameSkipTransform(3), envs.CatFrames(2, -1)
+    ),
     "NoopResetEnv": lambda: Compose(StepCounter(), envs.NoopResetEnv(4)),
     "ToTensorImage": envs.ToTensorImage,
     "GrayScale": lambda: Compose(envs.ToTensorImage(), envs.GrayScale()),
@@ -261,4 +263,5 @@ def test_transforms_can_be_added_later_and_a_bad_one_changes_nothing():
         env.append_transform(envs.ExcludeTransform("step_count"))
     with pytest.raises(UsageError, match="one env, once"):
         TransformedEnv(counting(), env.transform[0])
-    assert env.rollout(9)["next", "episode_reward"].flatten().tolist() == [3, 6]
+    for own in (env, TransformedEnv(counting(), env.transform.clone())):
+        assert own.rollout(9)["next", "episode_reward"].flatten().tolist() == [3, 6]

@@ -59,6 +59,7 @@ def test_a_composite_distribution_gives_several_actions():
 def test_a_safe_actor_stays_in_its_spec():
     actor = Actor(lambda x: 10 * x, spec=Bounded(-1, 1, (2,)), safe=True)
     assert actor(TensorDict(observation=torch.tensor([1.0, -0.05])))["action"].tolist() == [1, -0.5]
+    assert actor(observation=torch.ones(2)).tolist() == [1, 1]
 
 
 def test_mlp_layers_and_shapes():

@@ -42,6 +42,15 @@ def test_they_agree_with_torch(name):
         torch.testing.assert_close(ours.deterministic_sample.float(), theirs.mode.float())
 
 
+def test_kl_divergence_and_nan_logits():
+    ours, theirs = PAIRS["normal"]
+    standard = D.Independent(D.Normal(0 * LOC, 2), 1)
+    expected = D.kl_divergence(theirs, standard)
+    torch.testing.assert_close(D.kl_divergence(ours, IndependentNormal(0 * LOC, 2.0)), expected)
+    with pytest.raises(FloatingPointError, match="logits are NaN"):
+        _ = Categorical(logits=LOGITS * torch.nan).mode
+
+
 def test_masks_give_no_illegal_action_and_no_nan():
     logits = torch.tensor([[1e4, 0.0, -1e4], [0.0, 1.0, 2.0]], requires_grad=True)
     dist = MaskedCategorical(logits, mask=torch.tensor([[False, False, True], [False] * 3]))

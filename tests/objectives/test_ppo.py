@@ -1,10 +1,11 @@
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from toys import continuous_actor, critic, discrete_actor
 
+from canter.envs import GymEnv
 from canter.modules import ActorValueOperator, ProbabilisticActor, TanhNormal, ValueOperator
 from canter.objectives import ClipPPOLoss, LossModule, ValueEstimators
 from canter.objectives.ppo import clipped_surrogate
@@ -191,6 +192,13 @@ def test_a_critic_head_on_a_shared_network_trains_that_network():
         torch.testing.assert_close(gradients(term, common), expected)
 
 
+def test_the_critic_does_not_see_what_the_actor_wrote():
+    double = TensorDictModule(lambda x: 2 * x, ["observation"], ["observation"])
+    loss = ClipPPOLoss(*(TensorDictSequential(double, net) for net in (discrete_actor(), critic())))
+    batch = batch_of()
+    torch.testing.assert_close(loss(batch)["loss_critic"], loss.loss_critic(batch))
+
+
 def test_agents_that_have_left_count_for_nothing():
     net = TensorDictModule(nn.Linear(4, 2), [("a", "observation")], [("a", "logits")])
     choice = {"distribution_class": torch.distributions.Categorical, "return_log_prob": True}
@@ -212,7 +220,12 @@ def test_settings_parameters_and_mistakes():
     loss = ClipPPOLoss(actor, critic(3))
     held = loss.clip_epsilon
     loss.clip_epsilon = 0.125
-    assert held.item() == 0.125
+    loss.clip_epsilon = loss.clip_epsilon / 2
+    assert held.item() == 0.0625
+    with pytest.raises(ValueError, match="clip_epsilon must be from 0"):
+        loss.clip_epsilon = -1
+    with pytest.warns(UserWarning, match="before shuffling"):
+        loss(GymEnv("Pendulum-v1").rollout(4, actor)[torch.randperm(4)].rename(None))
     assert {id(p) for p in loss.actor_network_params.values(True, True)} == set(
         map(id, actor.parameters())
     )

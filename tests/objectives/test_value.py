@@ -170,6 +170,8 @@ def test_keys_agents_and_n_step_discounts():
     estimator = TD0Estimator(gamma=0.5, value_network=None)
     estimator.set_keys(value=("agents", "v"), reward=("agents", "r"), advantage=("agents", "a"))
     assert estimator(batch)["agents", "a"].squeeze(-1).tolist() == [[5] * 3, [2] * 3]
+    with pytest.raises(ValueError, match="already summed"):
+        TD1Estimator(gamma=0.5, value_network=None).set_keys(value=("agents", "v"))(batch)
     with pytest.raises(TypeError, match='nearest is "reward"'):
         estimator.set_keys(rewards="r")
 

@@ -1,14 +1,18 @@
 import copy
+import dataclasses
+import itertools
 import os
 import random
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from toys import continuous_actor, critic, seeded
 
 from canter._errors import NonFiniteError, UsageError
@@ -125,6 +129,13 @@ def test_noise_buffers_and_modes_stay_live(interpreted):
 
 
 SCALE = 1.0
+SETTINGS = types.ModuleType("settings")
+SETTINGS.scale = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
 
 
 class Scaled(Fit):
@@ -132,18 +143,23 @@ class Scaled(Fit):
 
     def __init__(self):
         super().__init__()
-        self.number, self.plain = 1.0, torch.ones(1)
+        self.number, self.plain, self.slotted = 1.0, torch.ones(1), Slotted()
         self.options, self.array = {"list": [1.0]}, np.ones(1, np.float32)
 
     def predict(self, x):
         numbers = self.number * self.shared * SCALE * self.options["list"][0] * float(self.array[0])
-        return self.net(x) * numbers * self.plain
+        return self.net(x) * numbers * self.plain * SETTINGS.scale * self.slotted.scale
 
 
 CHANGES = {
     "attribute": lambda loss, x: setattr(loss, "number", x),
     "class attribute": lambda loss, x: setattr(Scaled, "shared", x),
     "global": lambda loss, x: globals().update(SCALE=x),
+    "module": lambda loss, x: setattr(SETTINGS, "scale", x),
+    "slots": lambda loss, x: setattr(loss.slotted, "scale", x),
+    "gradient hook": lambda loss, x: (
+        x == 1 or loss.net[0].bias._backward_hooks or loss.net[0].bias.register_hook(torch.neg)
+    ),
     "container": lambda loss, x: loss.options["list"].__setitem__(0, x),
     "array": lambda loss, x: loss.array.fill(x),
     "tensor in place": lambda loss, x: loss.plain.fill_(x),
@@ -166,7 +182,7 @@ def test_a_change_between_updates_is_never_missed(interpreted, name):
     try:
         assert assert_agree(Scaled, steps=4, between=between).captured
     finally:
-        Scaled.shared = globals()["SCALE"] = 1.0
+        SETTINGS.scale = Scaled.shared = globals()["SCALE"] = 1.0
 
 
 def test_a_python_number_on_a_schedule_ends_capture(interpreted):
@@ -211,9 +227,52 @@ class Gambling(Fit):
         return self.net(x) * (random.random() > 0.01)
 
 
+def predicting(function, **attributes):
+    def make():
+        loss = type("Custom", (Fit,), {"predict": lambda self, x: self.net(function(self, x))})()
+        vars(loss).update({name: new() for name, new in attributes.items()})
+        return loss
+
+    return make
+
+
+def clamp_data(self, x):
+    self.net[0].bias.data = self.net[0].bias.data.clamp(-0.1, 0.1)
+    return x
+
+
+def forgiving(self, x):
+    try:
+        return x / float(x.std())
+    except Exception:
+        return x
+
+
+def checkpointed(self, x):
+    return checkpoint(lambda w: nn.functional.dropout(x * w), self.unused, use_reentrant=False)
+
+
+def seeded_noise(self, x):
+    return x + torch.rand(3, generator=torch.Generator().manual_seed(1))
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
+        (predicting(clamp_data), "use copy_"),
+        (predicting(forgiving), "branch on data"),
+        (predicting(checkpointed), "rewinds"),
+        (predicting(seeded_noise), "two traces"),
+        (predicting(lambda s, x: x * x.new_tensor([s.unused[0]])), "reads a tensor's values"),
+        (
+            predicting(lambda s, x: x * (s.r.random() < 0.9), r=lambda: np.random.default_rng(1)),
+            "outside",
+        ),
+        (predicting(lambda s, x: x * (next(s.n) > 3), n=itertools.count), "iterator"),
+        (
+            predicting(lambda s, x: x * torch.from_numpy(s.a).add_(1), a=lambda: np.ones(1, "f")),
+            "numpy",
+        ),
         (Branching, "branch on data"),
         (Reading, "reads a tensor's values"),
         (Counting, "changes Python state"),
@@ -234,13 +293,33 @@ def test_what_a_graph_would_get_wrong_runs_eagerly(interpreted, make, reason):
 
 def test_state_that_cannot_be_watched_shows_in_two_traces(interpreted):
     class Ticking(Fit):
-        ticks = iter(range(1, 99))
-
         def predict(self, x):
-            return self.net(x) / next(self.ticks)
+            return self.net(x) * int.from_bytes(os.urandom(6)) / 2**48
 
     with pytest.warns(UserWarning, match="two traces of it differ"):
         assert not train(Ticking, True)[0].captured
+
+
+def test_lazy_and_sparse_layers_work(interpreted):
+    assert assert_agree(lambda: Fit(nn.LazyLinear(8), nn.ELU(), nn.LazyBatchNorm1d())).captured
+    table = nn.Embedding.from_pretrained(torch.ones(4, 1), freeze=False, sparse=True)
+    table.forward = lambda batch: nn.Embedding.forward(table, batch["row"]).sum()
+    learner = Learner(table, torch.optim.SGD(table.parameters(), 1), max_grad_norm=1)
+    assert learner.update(TensorDict(row=torch.tensor([2, 2]), batch_size=[2]))["grad_norm"] == 2
+    assert table.weight.flatten().tolist() == pytest.approx([1, 1, 0, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("entry", "reason"),
+    [(torch.ones(16, requires_grad=True), "gradients"), ("text", "not a tensor")],
+)
+def test_a_batch_that_a_graph_cannot_take_runs_eagerly(interpreted, entry, reason):
+    loss = Fit()
+    with pytest.warns(UserWarning, match=reason):
+        Learner(loss, torch.optim.Adam(loss.parameters()), compile=True).update(
+            data().set("z", entry)
+        )
+    assert not interpreted
 
 
 def test_without_a_compiler_it_says_so_and_learns(tmp_path):
@@ -309,15 +388,16 @@ def test_fit_shows_each_row_once_an_epoch(interpreted, compile):
     class Tally(nn.Linear):
         def forward(self, batch):
             self.seen.index_add_(0, batch["row"], torch.ones(len(batch)))
-            return self.weight.sum()
+            return {"loss": self.weight.sum(), "row": batch["row"].float().mean()}
 
     loss = Tally(1, 1)
     loss.register_buffer("seen", torch.zeros(10))
     learner = Learner(loss, torch.optim.Adam(loss.parameters()), compile=compile)
-    learner.fit(
+    out = learner.fit(
         TensorDict(row=torch.arange(10).view(2, 5), batch_size=[2, 5]), epochs=3, minibatch_size=4
     )
     assert (loss.seen.tolist(), learner.updates) == ([3] * 10, 9)
+    assert out["row"].item() == pytest.approx(4.5)
 
 
 def test_fit_estimates_advantages_before_it_shuffles():

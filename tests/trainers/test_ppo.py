@@ -45,6 +45,16 @@ def test_a_users_env_with_a_dict_and_a_mask_learns():
         assert before < 0 < 0.5 < trainer.evaluate(50).mean_return
 
 
+def test_a_mask_in_info_is_obeyed_and_a_hooks_metric_is_logged(tmp_path):
+    with PPOTrainer(lambda: gymnasium.make("Taxi-v4"), out=tmp_path, **SMALL) as trainer:
+        trainer.add_hook("update", lambda t: t.metrics.update({"=mine": 7}))
+        trainer.train()
+    assert trainer.batch["action_mask"].gather(-1, trainer.batch["action"][..., None]).all()
+    assert (
+        next(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))["'=mine"] == "7"
+    )
+
+
 class Mimic(gymnasium.Env):
     """One step: it shows a cue, and pays for nearness to the action that belongs to it."""
 

@@ -90,6 +90,19 @@ def test_a_replaced_worker_truncates_its_episode_and_collection_goes_on(kind, fa
     assert (ids > ids[~real]).any()
 
 
+@pytest.mark.parametrize("kind", ["env", "sync"])
+def test_a_worker_that_died_while_idle_does_not_fail_a_save(kind):
+    collector, pool = start(kind, None, at=0, restart_workers=1)
+    with collector:
+        collector.next()
+        pool.workers[1].process.kill()
+        with pytest.warns(UserWarning, match="replacing"):
+            collector.state_dict()
+        batch = collector.next()
+    assert batch["collector", "mask"].tolist() == [[True] * 4, [False, True, True, True]]
+    assert batch["observation"][1, 0] == 4
+
+
 def test_restarts_run_out():
     collector, pool = start("env", "raise", at=2, restart_workers=1)
     with pytest.warns(UserWarning, match="replacing"), pytest.raises(WorkerError, match="broke"):

@@ -1,11 +1,9 @@
 """Decides when a compiled graph may stand in for a step, and falls back when none may."""
 
-import random
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict.nn import interaction_type
 from torch import Tensor
@@ -39,13 +37,21 @@ class Program:
                 inputs[place] = noise
         return dict(zip(self.keys, self._run(inputs), strict=True))
 
-    def _mark(self) -> list[tuple[int, bool]]:
-        return [(x.data_ptr(), x.requires_grad) for x in self._held]
+    def _mark(self) -> list[Any]:
+        return [(x.data_ptr(), x.requires_grad, _hooks(x)) for x in self._held]
 
     def _layout(self) -> list[Any]:
         # A CUDA graph holds addresses.
         return [
-            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_cuda and x.data_ptr())
+            (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.device,
+                x.requires_grad,
+                _hooks(x),
+                x.is_cuda and x.data_ptr(),
+            )
             for x in self._held
         ]
 
@@ -57,6 +63,10 @@ class Program:
             self._marks = marks
         torch.autograd.graph.increment_version(self._written)  # as an eager write would
         return True
+
+
+def _hooks(tensor: Tensor) -> Any:
+    return tensor._backward_hooks and tuple(tensor._backward_hooks)
 
 
 class Capture:
@@ -96,6 +106,8 @@ class Capture:
     ) -> Program:
         if not all(isinstance(x, Tensor) for x in arguments):
             raise CannotCapture("it carries an entry that is not a tensor")
+        if any(x.requires_grad for x in arguments):
+            raise CannotCapture("its batch carries gradients; detach it if they are not meant")
         if self._watch is None or not self._watch.untouched():
             self._watch = Watch(self._roots)
             self._state = self._states.setdefault(self._watch.fingerprint(), len(self._states))
@@ -130,18 +142,17 @@ class Capture:
     def _trace(self, function: Callable[..., Any], arguments: Sequence[Any], watch: Watch) -> Any:
         from canter._capture.trace import trace
 
-        python, numpy = random.getstate(), np.random.get_state()
+        before = watch.random_states()
         try:
             out = trace(function, arguments)
             if not watch.untouched() and Watch(self._roots).fingerprint() != watch.fingerprint():
                 raise CannotCapture("it changes Python state, such as a counter, when it is called")
-            if random.getstate() != python or repr(np.random.get_state()) != repr(numpy):
+            if repr(watch.random_states()) != repr(before):
                 raise CannotCapture("it draws random numbers outside torch")
         finally:
             if not watch.untouched():
                 watch.restore()
-            random.setstate(python)
-            np.random.set_state(numpy)
+            watch.set_random_states(before)
         return out
 
 

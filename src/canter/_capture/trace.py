@@ -5,10 +5,11 @@ becomes an input of the graph, and stays live: what is later written into it is 
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -25,6 +26,7 @@ aten = torch.ops.aten
 _READS_VALUES = "it reads a tensor's values in Python, as a branch on data does"
 _FILLS = {"uniform_", "normal_", "exponential_", "bernoulli_", "random_", "cauchy_", "geometric_"}
 _AS_FILLS = {"rand": Tensor.uniform_, "randn": Tensor.normal_}
+_MAY_KNOW_SHAPE = {"index", "one_hot", "repeat_interleave"}  # depending on their arguments
 _LIKES = {"rand_like", "randn_like", "randint_like"}
 
 
@@ -37,10 +39,12 @@ class Trace:
     draws: list[tuple[int | None, Callable[[], Tensor]]] = field(default_factory=list)  # in order
     constants: list[Tensor] = field(default_factory=list)  # made by `torch.tensor` in the trace
     written: list[Tensor] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)  # those that draws name
 
     def same_as(self, other: "Trace") -> bool:
         return (
             self.module.code == other.module.code
+            and [x._cdata for x in self.generators] == [x._cdata for x in other.generators]
             and len(self.constants) == len(other.constants)
             and all(map(torch.equal, self.constants, other.constants))
         )
@@ -48,31 +52,54 @@ class Trace:
 
 def trace(function: Callable[..., dict[Any, Tensor]], arguments: Sequence[Tensor]) -> Trace:
     examples = [x.detach().clone(memory_format=torch.contiguous_format) for x in arguments]
-    recorder = _Recorder()
-    token, validates = TRACING.set(True), Distribution._validate_args
-    Distribution.set_default_validate_args(False)  # those checks read values
-    try:
-        with FakeTensorMode(allow_non_fake_inputs=True), recorder, _NoReading():
-            out = function(*examples)
-            if not all(isinstance(value, Tensor) for value in out.values()):
-                raise CannotCapture("it writes an entry that is not a tensor")
-            fresh = [x.detach().clone(memory_format=torch.contiguous_format) for x in out.values()]
-    finally:
-        TRACING.reset(token)
-        Distribution.set_default_validate_args(validates)
+    with (
+        _tracing(),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        _Recorder() as recorder,
+        _NoReading(recorder),
+    ):
+        out = function(*examples)
+        if recorder.refusal is not None:  # the function caught it, and went another way
+            raise recorder.refusal
+        if not all(isinstance(value, Tensor) for value in out.values()):
+            raise CannotCapture("it writes an entry that is not a tensor")
+        fresh = [x.detach().clone(memory_format=torch.contiguous_format) for x in out.values()]
+        recorder.check_generator()
     return recorder.finish(list(out), fresh, examples)
 
 
+@contextmanager
+def _tracing() -> Iterator[None]:
+    token, validates = TRACING.set(True), Distribution._validate_args
+    mkldnn, random = torch.backends.mkldnn.enabled, torch.get_rng_state()
+    Distribution.set_default_validate_args(False)  # those checks read values
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # its LSTM does not compile
+    try:
+        yield
+    finally:
+        TRACING.reset(token)
+        Distribution.set_default_validate_args(validates)
+        torch.backends.mkldnn.enabled = mkldnn
+        torch.set_rng_state(random)
+
+
 class _NoReading(TorchFunctionMode):
-    """Refuses the ways of reading a real tensor that do not pass through the dispatcher."""
+    """Refuses the ways of reaching a real tensor that do not pass through the dispatcher."""
+
+    def __init__(self, recorder: "_Recorder") -> None:
+        super().__init__()
+        self.refuse = recorder.refuse
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        gathers = name in ("tensor", "as_tensor") and isinstance(args[0], list | tuple)
-        if name in ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__") or (
-            gathers and any(isinstance(x, Tensor) for x in tree_leaves(args[0]))
-        ):
-            raise CannotCapture(_READS_VALUES)
+        if name == "__set__" and func.__self__.__name__ in ("data", "grad"):
+            self.refuse(f"it assigns to a tensor's .{func.__self__.__name__}; use copy_ instead")
+        if name in ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"):
+            self.refuse(_READS_VALUES)
+        if name in ("tensor", "as_tensor", "new_tensor"):
+            lists = [x for x in args if isinstance(x, list | tuple)]
+            if any(isinstance(x, Tensor) for x in tree_leaves(lists)):
+                self.refuse(_READS_VALUES)
         return func(*args, **(kwargs or {}))
 
 
@@ -85,18 +112,41 @@ class _Recorder(TorchDispatchMode):
         self.sources: dict[fx.Node, Any] = {}  # a placeholder's real tensor, or its draw
         self.constants: list[Tensor] = []
         self.written: set[int] = set()  # storages
+        self.from_numpy: set[int] = set()  # storages of the copies that stand for numpy's arrays
+        self.generators: list[torch.Generator] = []
+        self.refusal: CannotCapture | None = None
+        with _disable_current_modes():
+            self.random = torch.get_rng_state()
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = CannotCapture(reason)
+        raise self.refusal
+
+    def check_generator(self) -> None:
+        """Move torch's generator on, as a real draw does, and see that nothing else moves it."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            if not torch.equal(self.random, torch.get_rng_state()):
+                self.refuse("it seeds or rewinds torch's generator, as activation checkpoints do")
+            torch.rand(1, device="cpu")
+            self.random = torch.get_rng_state()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return func(*args)
         if torch.Tag.data_dependent_output in func.tags:
-            raise CannotCapture(_READS_VALUES)
+            self.refuse(_READS_VALUES)
+        if torch.Tag.dynamic_output_shape in func.tags and func._opname not in _MAY_KNOW_SHAPE:
+            self.refuse("the shape of a tensor in it depends on data")
         if torch.Tag.inplace_view in func.tags and not isinstance(args[0], FakeTensor):
-            raise CannotCapture("it changes the shape of a stored tensor")
+            self.refuse("it changes the shape of a stored tensor")
         if func is aten.lift_fresh.default:
-            self.constants.append(args[0])
-            func = aten.clone.default
+            self.constants.append(constant := args[0])
+            with self:
+                copy = aten.clone.default(constant)
+            if not constant.untyped_storage().resizable():
+                self.from_numpy.add(_storage(copy))
+            return copy
         if func is aten.native_batch_norm.default and args[3] is not None:
             func = aten._native_batch_norm_legit.default  # it declares that it writes statistics
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
@@ -104,6 +154,8 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return rewrite(*args)
         if torch.Tag.nondeterministic_seeded in func.tags:
+            self.check_generator()
+            self.generators += filter(None, [kwargs.get("generator")])
             noise = self._hoist(func, args, kwargs)
             if noise is not None and not func._schema.is_mutable:
                 func, args, kwargs = aten.clone.default, (noise,), {}
@@ -168,7 +220,10 @@ class _Recorder(TorchDispatchMode):
         return None
 
     def finish(self, keys: list[Any], outputs: list[Tensor], examples: list[Tensor]) -> Trace:
-        graph, out = self.graph, Trace(keys=keys, constants=self.constants)
+        if self.written & self.from_numpy:
+            self.refuse("it writes into a numpy array")
+        graph = self.graph
+        out = Trace(keys=keys, constants=self.constants, generators=self.generators)
         graph.output([self._node(x) for x in outputs])
         module = fx.GraphModule(torch.nn.Module(), graph)
         graph.eliminate_dead_code()

@@ -1,7 +1,10 @@
 """The Python state behind a step. A graph freezes it, so any change must be noticed."""
 
+import copyreg
 import dis
 import functools
+import io
+import random
 import sys
 import types
 from collections import deque
@@ -19,6 +22,7 @@ _PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "tensordict", "numpy", "canter"} - {"__main__"}
 _OPAQUE = (*_PLAIN, Tensor, types.ModuleType, types.BuiltinFunctionType)
 _MAX_OBJECTS = 200_000
+_MAX_ARRAY_BYTES = 2**20  # they are compared at every call
 _UNSET = object()
 
 
@@ -39,6 +43,7 @@ class Watch:
         self._views: list[Iterable[Any]] = []
         self._undo: list[Callable[[], Any]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._generators: list[Any] = [random, np.random]
         seen: dict[int, Any] = {}
         queue = deque(roots)
         while queue:
@@ -71,6 +76,14 @@ class Watch:
         others = (x for x in self._values if type(x) is bool or not isinstance(x, _PLAIN))
         return self.numbers(), tuple(_identity(x, containers) for x in others)
 
+    def random_states(self) -> list[Any]:
+        """The states of Python's and numpy's generators, the global ones and those in reach."""
+        return [_state_of(generator)[0]() for generator in self._generators]
+
+    def set_random_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            _state_of(generator)[1](state)
+
     def restore(self) -> None:
         for undo in self._undo:
             undo()
@@ -95,8 +108,15 @@ class Watch:
             self._views.append(thing)
             return thing
         if isinstance(thing, np.ndarray):
+            if thing.nbytes + sum(array.nbytes for array, _ in self._arrays) > _MAX_ARRAY_BYTES:
+                raise CannotCapture("it refers to over 1 MiB of numpy arrays, too much to watch")
             self._arrays.append((thing, thing.copy()))
             return ()
+        if type(thing) in (random.Random, np.random.RandomState, np.random.Generator):
+            self._generators.append(thing)
+            return ()
+        if isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
+            raise CannotCapture("it refers to an iterator, whose position cannot be watched")
         if isinstance(thing, types.MethodType):
             return thing.__self__, thing.__func__
         if isinstance(thing, functools.partial):
@@ -115,6 +135,13 @@ class Watch:
 
     def _visit_object(self, thing: Any) -> Iterable[Any]:
         space = getattr(thing, "__dict__", None)
+        if not _is_library(type(thing)) and (slots := copyreg._slotnames(type(thing))):  # type: ignore[attr-defined]
+            named = _Slots(
+                slots,
+                lambda name: getattr(thing, name, _UNSET),
+                functools.partial(object.__setattr__, thing),
+            )
+            return (*self._add(named), space, type(thing))
         library = type(thing).__module__.partition(".")[0]
         if not isinstance(space, dict) or (
             library in sys.stdlib_module_names and library not in ("types", "argparse", "__main__")
@@ -129,9 +156,32 @@ class Watch:
         if _is_library(function):
             return (getattr(function, "__wrapped__", None),)
         space = function.__globals__
-        named = _Slots(_globals_of(function.__code__), space.get, space.__setitem__)
+        named = _Slots(
+            _names_of(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL"),
+            space.get,
+            space.__setitem__,
+        )
         cells = _Slots(function.__closure__ or (), _content, _set_content)
-        return (*self._add(named), *self._add(cells), function.__defaults__, vars(function))
+        found = [*self._add(named), *self._add(cells), function.__defaults__, vars(function)]
+        # Of a user's module, such as one of settings, it can read only the names that it mentions.
+        modules: list[Any] = []
+        for thing in found:
+            if (
+                isinstance(thing, types.ModuleType)
+                and thing not in modules
+                and not _is_library_module(thing)
+            ):
+                modules.append(thing)
+                own = vars(thing)
+                names = [
+                    name
+                    for name in _names_of(
+                        function.__code__, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"
+                    )
+                    if name in own
+                ]
+                found += self._add(_Slots(names, own.get, own.__setitem__))
+        return found
 
     def _add(self, slots: _Slots) -> list[Any]:
         saved = list(slots)
@@ -155,10 +205,24 @@ def _is_library(thing: Any) -> bool:
     return (getattr(thing, "__module__", None) or "builtins").partition(".")[0] in _LIBRARIES
 
 
+def _is_library_module(module: types.ModuleType) -> bool:
+    return module.__name__.partition(".")[0] in _LIBRARIES
+
+
+def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The functions that read and set a generator's state."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
 @functools.lru_cache(maxsize=1024)
-def _globals_of(code: types.CodeType) -> tuple[str, ...]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")}
-    inner = (_globals_of(x) for x in code.co_consts if isinstance(x, types.CodeType))
+def _names_of(code: types.CodeType, *operations: str) -> tuple[str, ...]:
+    names = {op.argval for op in dis.get_instructions(code) if op.opname in operations}
+    inner = (_names_of(x, *operations) for x in code.co_consts if isinstance(x, types.CodeType))
     return tuple(sorted(names.union(*inner)))
 
 

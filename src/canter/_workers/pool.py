@@ -109,11 +109,12 @@ class Worker:
             self.channel.read()
         except EOFError:
             return self._died()
+        self._since = time.monotonic()  # it may have been waiting for us to read
         for data in self.channel.messages():
             answer: Any = (None, True, None) if data is PING else pickle.loads(data)
             number, ok, value = answer
             ticket = self.open.pop(number)
-            ticket.done, self._since = True, time.monotonic()
+            ticket.done = True
             if ok:
                 ticket.value, self.started = value, True
             else:
@@ -277,6 +278,13 @@ class Pool:
         """Wait for calls that an error or Ctrl-C left behind."""
         while behind := [ticket for worker in self.workers for ticket in worker.open.values()]:
             self.wait(behind, first=True)
+
+    def replaceable(self, tickets: Sequence[Ticket]) -> Ticket | None:
+        """If restarts are left, wait for the calls, and return one whose worker was lost."""
+        if not self.restarts_left:
+            return None
+        self.settle()
+        return next((ticket for ticket in tickets if ticket.error and ticket.worker.failure), None)
 
     def replace(self, ticket: Ticket, arguments: tuple[Any, ...]) -> Worker:
         """Start a worker in the place of the one whose call failed, or close the pool and raise."""

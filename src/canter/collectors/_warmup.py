@@ -20,9 +20,12 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
 
     The log-probability is that of the random draw, and the pre-tanh value belongs to the action.
     """
-    layout, ndim = env._layout, len(env.batch_size)
+    layout, ndim = env._step_layout, len(env.batch_size)
     size = data["next", *layout.ends[0]].shape[: ndim + 1]
-    first = {path: data[path][(slice(None),) * ndim + (0,)].clone() for path in layout.carried}
+    first = {
+        path: data[path][(slice(None),) * ndim + (0,)].clone()
+        for path in (layout.carried | layout.states).keys() & data.keys()
+    }
     with torch.random.fork_rng(devices=[]):
         written = acting(first, env.batch_size)
     for path, value in (written | {p: written["next", *p] for p in memory_of(written)}).items():

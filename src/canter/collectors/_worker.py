@@ -12,7 +12,7 @@ from canter._workers.parcel import Label, pack, unpack
 from canter._workers.serve import Host
 from canter.collectors.base import load_weights, weights_of
 from canter.collectors.single import Collector
-from canter.envs import EnvBase, EnvCreator, _registry_copy
+from canter.envs import EnvBase, EnvCreator, _inherit
 
 
 class Server:
@@ -21,13 +21,13 @@ class Server:
     def __init__(
         self,
         host: Host,
-        registered: dict[str, bytes],
+        settings: _inherit.Settings,
         seed: int,
         ids: tuple[int, int],
         masked: bool,
         options: Mapping[str, Any],
     ) -> None:
-        _registry_copy.register(registered)
+        _inherit.adopt(settings)
         torch.manual_seed(seed)
         self.host, self.masked = host, masked
         options = dict(options)
@@ -39,8 +39,7 @@ class Server:
         )
         collector._next_id, collector._id_stride = ids
         collector._between = host.beat
-        if collector._capture is not None:
-            collector._capture.on_compiling = host.be_patient
+        collector._on_compiling = host.be_patient
         self.close = collector.shutdown
 
     def describe(self) -> torch.Size:
@@ -68,7 +67,7 @@ class Server:
 
     def _closing(self, last: Leaves, like: TensorDictBase) -> TensorDictBase:
         """A row of padding that follows `last`, and truncates the episodes that it left open."""
-        layout = self.collector.env._layout
+        layout = self.collector.env._step_layout
         row = last | {path: last["next", *path] for path in layout.carried}
         row[MASK] = torch.zeros_like(last[MASK])
         for path in layout.rewards:
@@ -80,10 +79,13 @@ class Server:
         out.names = like.names
         return out
 
-    def load_weights(self, label: Label, version: int) -> None:
+    def load_weights(self, label: Label, modes: Mapping[str, bool], version: int) -> None:
         """This runs between two steps, so no action comes from half-written weights."""
         if label[1]:
             load_weights(self.collector.policy, unpack(label, self.host.memories[1]))
+        if isinstance(policy := self.collector.policy, torch.nn.Module):
+            for name, module in policy.named_modules():
+                module.training = modes.get(name, module.training)
         self.collector.policy_version = version
 
     def set_seed(self, seed: int) -> None:

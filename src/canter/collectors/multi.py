@@ -1,11 +1,13 @@
 """Collection in worker processes, each with its own env and its own copy of the policy."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor, nn
 
 from canter._errors import UsageError
 from canter._keys import Leaves, build, groups, leaves
@@ -16,7 +18,7 @@ from canter.collectors._worker import Server
 from canter.collectors.base import BaseCollector, steps_for, weights_of
 from canter.collectors.single import for_buffer
 from canter.data.specs.base import Device
-from canter.envs import ExplorationType, _registry_copy
+from canter.envs import ExplorationType, _inherit
 from canter.envs.base import checked_seed, derive_seed
 
 _IDS_PER_LIFE = 2**40  # a worker that replaces another numbers its trajectories from the next block
@@ -95,6 +97,10 @@ class _MultiCollector(BaseCollector):
         self._lives = [0] * count
         self._last: list[Leaves | None] = [None] * count  # each worker's newest step
         self._pending: deque[tuple[Ticket, bool]] = deque()  # with whether its actions are random
+        self._replaced: set[int] = set()  # workers that have yet to close the lost episodes
+        self._begun = False
+        self._first_weights = {name: x.detach().clone() for name, x in _initialized(policy).items()}
+        self._modes: dict[str, bool] = {}  # the `training` flags that went with the weights
         self._ordered = 0  # frames asked of the workers so far
         self._weights: Label | None = None
         self._shared_weights = Shared()
@@ -111,6 +117,7 @@ class _MultiCollector(BaseCollector):
             if replay_buffer is not None:
                 self._share(replay_buffer)
             self._ask("begin", *self._job)
+        self._begun = True
 
     @property
     def _job(self) -> tuple[Any, ...]:
@@ -139,7 +146,7 @@ class _MultiCollector(BaseCollector):
     def _arguments(self, index: int) -> tuple[Any, ...]:
         ids = ((self._lives[index] * _IDS_PER_LIFE * self.num_workers) + index, self.num_workers)
         seed = self._seed_of(index)
-        return _registry_copy.registered(), seed, ids, self._masked, self._options[index]
+        return _inherit.settings(), seed, ids, self._masked, self._options[index]
 
     def _seed_of(self, index: int) -> int:
         return derive_seed(self._seed, index + self._lives[index] * self.num_workers)
@@ -150,11 +157,20 @@ class _MultiCollector(BaseCollector):
     def _ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call every worker, once it has finished any batch that it is collecting."""
         self._pool.settle()
-        pairs = zip(self._pool.workers, arguments, strict=True)
-        return self._pool.results([worker.submit(method, *own) for worker, own in pairs])
+        pool = self._pool
+        tickets = [w.submit(method, *own) for w, own in zip(pool.workers, arguments, strict=True)]
+        while self._begun and (lost := pool.replaceable(tickets)) is not None:
+            self._replace(lost)
+            index = lost.worker.index
+            tickets[index] = pool.workers[index].submit(method, *arguments[index])
+        return pool.results(tickets)
 
     def _order(self, index: int, random: bool) -> None:
-        self._pending.append((self._pool.workers[index].submit("collect", random, None), random))
+        unfinished = self._last[index] if index in self._replaced else None
+        self._replaced.discard(index)
+        self._pending.append(
+            (self._pool.workers[index].submit("collect", random, unfinished), random)
+        )
 
     def _idle(self) -> list[int]:
         busy = {ticket.worker.index for ticket, _ in self._pending}
@@ -169,13 +185,16 @@ class _MultiCollector(BaseCollector):
             if failed is None:
                 break
             self._pending.remove(failed)
-            self._replace(*failed)
+            ticket, random = failed
+            if ticket.worker in self._pool.workers:
+                self._replace(ticket)
+            self._order(ticket.worker.index, random)
         done = [order for order in self._pending if order[0].done][: 1 if first else None]
         for order in done:
             self._pending.remove(order)
         return [ticket for ticket, _ in done]
 
-    def _replace(self, ticket: Ticket, random: bool) -> None:
+    def _replace(self, ticket: Ticket) -> None:
         index = ticket.worker.index
         self._lives[index] += 1
         self.closed = not self._pool.restarts_left
@@ -185,9 +204,11 @@ class _MultiCollector(BaseCollector):
             if self._env_seeded:
                 calls.append(worker.submit("set_seed", self._seed_of(index)))
             if self._weights is not None:
-                calls.append(worker.submit("load_weights", self._weights, self.policy_version))
+                calls.append(
+                    worker.submit("load_weights", self._weights, self._modes, self.policy_version)
+                )
             self._pool.results(calls)
-        self._pending.append((worker.submit("collect", random, self._last[index]), random))
+        self._replaced.add(index)
 
     def _opened(self, ticket: Ticket) -> TensorDictBase:
         """A view of a worker's batch, good until it is told to collect again."""
@@ -201,6 +222,17 @@ class _MultiCollector(BaseCollector):
     def next(self) -> Any:
         if self.update_at_each_batch and not self.closed:
             self.update_policy_weights_()
+        elif self._first_weights and self.frames:
+            now = weights_of(self.policy)
+            if not all(
+                torch.equal(x.to(now[k].device), now[k]) for k, x in self._first_weights.items()
+            ):
+                self._first_weights = {}
+                warnings.warn(
+                    "the policy has changed, but the workers keep their own copies until you call "
+                    "update_policy_weights_()",
+                    stacklevel=2,
+                )
         return super().next()
 
     def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
@@ -217,8 +249,19 @@ class _MultiCollector(BaseCollector):
         # Ctrl-C may have left a worker reading the weights that are about to be overwritten.
         while behind := [t for w in pool.workers for t in w.open.values() if t not in collecting]:
             pool.wait(behind, first=True)
-        label, self._weights = pack(weights_of(source), self._shared_weights), None
-        tickets = [w.submit("load_weights", label, self.policy_version + 1) for w in pool.workers]
+        if not (weights := weights_of(source)) and source is not None:
+            warnings.warn(
+                "the policy has no parameters or buffers to send; a network that it only calls, "
+                "as from a lambda, stays as it was in the workers",
+                stacklevel=2,
+            )
+        if isinstance(source, nn.Module):
+            self._modes = {name: module.training for name, module in source.named_modules()}
+        label, self._weights, self._first_weights = pack(weights, self._shared_weights), None, {}
+        tickets = [
+            w.submit("load_weights", label, self._modes, self.policy_version + 1)
+            for w in pool.workers
+        ]
         while waiting := [ticket for ticket in tickets if not ticket.done]:
             pool.wait(waiting, first=True)
         # A worker that is lost here is replaced, or reported, when its next batch is due.
@@ -340,6 +383,14 @@ class MultiAsyncCollector(_MultiCollector):
             if self._wants(self._ordered):
                 self._order(index, self._ordered < self.init_random_frames)
                 self._ordered += self.frames_per_batch
+
+
+def _initialized(policy: Any) -> dict[str, Tensor]:
+    if any(map(nn.parameter.is_lazy, (weights := weights_of(policy)).values())):
+        raise UsageError(
+            "the policy has lazy layers: call it once, so that all workers start alike"
+        )
+    return weights
 
 
 def _named(batch: TensorDictBase) -> TensorDictBase:

@@ -90,8 +90,7 @@ class Collector(BaseCollector):
         env = create_env_fn
         if env_device is not None and env_device != (env.device or torch.device("cpu")):
             env = env.to(env_device)
-        limit = max(max_frames_per_traj or 0, 0)
-        self.env = limited(env, limit) if limit else env
+        self._given_env, self._limit = env, max(max_frames_per_traj or 0, 0)
         self._steps = steps_for(frames_per_batch, env.batch_size.numel())
         self.frames_per_batch = self._steps * env.batch_size.numel()
         self.reset_at_each_iter, self.set_truncated = reset_at_each_iter, set_truncated
@@ -108,18 +107,35 @@ class Collector(BaseCollector):
             self.policy = copy.deepcopy(self.policy).to(policy_device)
         at = policy_device or at
         moves = at is not None and not _same(at, env.device or torch.device("cpu"))
-        self._acting = (
-            None if self.policy is None else Acting(self.env, self.policy, at if moves else None)
-        )
-        self._capture = None
-        if compile_policy and self.policy is not None:
-            self._capture = Capture("the policy", self.policy, self.env if env._traceable else None)
-        self._stream = Stream(self.env, capture=self._capture)
-        self._running = False  # whether there are episodes to go on with
+        self._policy_device, self._compile = at if moves else None, compile_policy
+        self._on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
+        self._connect()
         self._ids = np.zeros(env.batch_size.numel(), np.int64)  # of each env's trajectory
         self._starting = np.ones(env.batch_size.numel(), bool)  # whether it needs a new one
         self._next_id, self._id_stride = 0, 1
         self._between: Callable[[], Any] | None = None  # called between steps
+
+    def _connect(self) -> None:
+        """Prepare to step the env with the specs and transforms that it has now."""
+        given, policy = self._given_env, self.policy
+        self.env = env = limited(given, self._limit) if self._limit else given
+        self._given_layout = given._step_layout
+        self._acting = None if policy is None else Acting(env, policy, self._policy_device)
+        capture = None
+        if self._compile and policy is not None:
+            capture = Capture("the policy", policy, env if env._traceable else None)
+            capture.on_compiling = lambda busy: self._on_compiling(busy)
+        self._stream = Stream(env, capture=capture)
+        self._running = False
+
+    @property
+    def _running(self) -> bool:
+        """Whether there are episodes to go on with. Not once others have used the env."""
+        return self._left_at == self.env._innermost._times_used
+
+    @_running.setter
+    def _running(self, running: bool) -> None:
+        self._left_at = self.env._innermost._times_used if running else None
 
     def _batch(self) -> TensorDictBase:
         batch = self._collect(self._steps, self.frames < self.init_random_frames)
@@ -131,6 +147,8 @@ class Collector(BaseCollector):
         self.replay_buffer.extend(for_buffer(self._finished(batch), self.replay_buffer))
 
     def _collect(self, steps: int, random: bool) -> TensorDictBase:
+        if self._given_env._step_layout is not self._given_layout:
+            self._connect()
         stream, versions = self._stream, [self.policy_version]
 
         def between() -> None:

@@ -22,7 +22,7 @@ _DRAWN_AT_ONCE = 256  # steps of random actions
 def draw_actions(env: "EnvBase", shape: torch.Size, root: Leaves) -> Leaves:
     """Random actions with `shape` in front. `root` holds the masks, if there are any."""
     actions: Leaves = {}
-    for path, spec in env._layout.actions.items():
+    for path, spec in env._step_layout.actions.items():
         if (mask := root.get(env._action_masks.get(path, ()))) is None:
             actions[path] = spec.rand(shape)
         else:
@@ -44,12 +44,16 @@ class Acting:
         self, env: "EnvBase", policy: Callable[..., Any], device: torch.device | None
     ) -> None:
         self.policy = _on_tensordicts(env, policy)
-        self.layout = env._layout
+        self.layout = env._step_layout
         self.device, self.env_device = device, env.device or torch.device("cpu")
         self.groups = dict(self.layout.step_groups)  # the policy's own groups are added
+        self.outputs: set[Path] = set()  # what it has written besides actions and observations
 
     def __call__(self, root: Leaves, batch_size: torch.Size) -> Leaves:
-        """The policy may change the tensors of `root`, so they must be copies."""
+        """The policy may change the tensors of `root`, so they must be copies.
+
+        Whatever the env does not observe counts as written, since it may have changed in place.
+        """
         if self.device is not None:
             root = {path: value.to(self.device) for path, value in root.items()}
         given = build(root, batch_size, self.groups)
@@ -62,7 +66,9 @@ class Acting:
                 "write the action into it, or be wrapped in a TensorDictModule"
             )
         written = {
-            path: value for path, value in leaves(out).items() if value is not root.get(path)
+            path: value
+            for path, value in leaves(out).items()
+            if path not in self.layout.carried or value is not root.get(path)
         }
         if len(written) > len(self.layout.actions) and any(len(path) > 1 for path in written):
             self.groups |= groups(out)
@@ -75,6 +81,7 @@ class Acting:
             if spec.dtype is not None:
                 shape = batch_size + spec.shape[len(self.layout.batch_size) :]
                 check_shape(written[path], shape, path)
+        self.outputs |= written.keys() - root.keys() - self.layout.actions.keys()
         # A policy may return its own buffer or parameter, which changes later.
         for path, value in written.items():
             if isinstance(value, Tensor):
@@ -111,7 +118,7 @@ def _on_tensordicts(env: "EnvBase", policy: Callable[..., Any]) -> Callable[...,
         inputs[0].name in ("td", "tensordict") or "TensorDict" in str(inputs[0].annotation)
     ):
         return policy
-    names = [as_key(path) for path in env._layout.observations]
+    names = [as_key(path) for path in env._step_layout.observations]
     keys: list[Any] = [p.name for p in inputs if p.default is p.empty]
     if not set(keys) <= set(names):
         keys = ["observation"] if len(keys) == 1 and "observation" in names else names

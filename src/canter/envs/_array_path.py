@@ -13,7 +13,7 @@ from canter._keys import Leaves, Path
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Frame, Rows, read, to_entry, write
 from canter.envs._layout import any_row
-from canter.envs._path import STEP, BasePath
+from canter.envs._path import STEP, BasePath, copies
 
 if TYPE_CHECKING:
     from canter.envs.base import EnvBase
@@ -92,7 +92,7 @@ class ArrayPath(BasePath):
         arrays = self.frame.views(self.tape[: self.time])
         for path in self.frame.objects:
             arrays[path] = np.stack([row[path] for row in self.object_tape])
-        self.rows = self.rows[: self.time]
+        del self.rows[self.time :]
         from_policy = self._stacked()
         out = {
             path: to_entry(np.moveaxis(array, 0, len(self.batch_size)).copy())
@@ -125,7 +125,7 @@ class ArrayPath(BasePath):
 
     def _act_eagerly(self) -> None:
         assert self.acting is not None
-        written = self.acting(read(self.seen) | self.carry, self.batch_size)
+        written = self.acting(read(self.seen) | copies(self.carry), self.batch_size)
         for path, array in self.actions:
             write(array, written[path], path)
         self.memory = memory_of(written)

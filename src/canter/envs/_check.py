@@ -50,7 +50,7 @@ def check_env_specs(
 def _compare(
     env: EnvBase, td: TensorDictBase, given: set[tuple[str, ...]], when: str, *, stepped: bool
 ) -> None:
-    layout = env._layout
+    layout = env._step_layout
     required = layout.carried | (layout.rewards if stepped else {})
     found = leaves(td)
     if extra := found.keys() - required.keys() - layout.states.keys() - given:

@@ -38,7 +38,7 @@ class InPlaceEnv(EnvBase):
 
     @cached_property
     def _own(self) -> tuple[Frame, Stepper]:
-        frame = Frame(self._layout)
+        frame = Frame(self._step_layout)
         return frame, self._bind(frame.now, frame.next)
 
     def _specs_changed(self) -> None:
@@ -51,7 +51,7 @@ class InPlaceEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._check_open()
         frame, stepper = self._own
-        layout = self._layout
+        layout = self._step_layout
         for path, spec in layout.actions.items():
             write(frame.now[path], tensordict.get(path), path)
             if spec.dtype is not None:
@@ -73,14 +73,14 @@ class InPlaceEnv(EnvBase):
         rows = self._rows(tensordict, "_reset")
         if rows is None or rows.any():
             stepper.reset(rows if self.batch_size else None)
-        return self._tensordict(read({path: frame.now[path] for path in self._layout.carried}))
+        return self._tensordict(read({path: frame.now[path] for path in self._step_layout.carried}))
 
     def _rows(self, tensordict: TensorDictBase | None, name: str) -> Rows:
         rows = chosen(tensordict, name)
         return None if rows is None else rows.numpy(force=True)
 
     def _tensordict(self, entries: Leaves) -> TensorDictBase:
-        out = build(entries, self.batch_size, self._layout.groups)
+        out = build(entries, self.batch_size, self._step_layout.groups)
         return out if self.device is None else out.to(self.device)
 
 
@@ -97,37 +97,42 @@ class Bridge(InPlaceEnv):
         super().__init__(batch_size=env.batch_size)
         self.env = env
         for role in ROLES:
-            self._set_spec(role, env._spec(role).to("cpu"))
+            self._set_role_spec(role, env._role_spec(role).to("cpu"))
         self.observation_spec = self.state_spec.clone().update(self.observation_spec)
         self._action_masks = env._action_masks
         self._root: Leaves = {}
+        self.offered: TensorDictBase | None = None  # the user's input to the next reset
         self._random: torch.Tensor | None = None
-        layout = self._layout
+        layout = self._step_layout
         for path, spec in (layout.carried | layout.actions | layout.rewards).items():
             if not has_numpy_dtype(spec):
                 raise SpecError(f"a batched env cannot hold {show(path)}, of dtype {spec.dtype}")
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        env, layout = self.env, self._layout
+        env, layout = self.env, self._step_layout
         inputs = {path: now[path] for path in layout.actions | layout.states}
 
-        def given(entries: Leaves, name: str, rows: Rows) -> TensorDictBase:
+        def given(entries: Leaves, rows: Rows) -> TensorDictBase:
             if rows is not None:
-                entries = entries | {(name,): torch.tensor(rows).unsqueeze(-1)}
+                entries = entries | {("_step",): torch.tensor(rows).unsqueeze(-1)}
             return build(entries, env.batch_size, layout.groups).to(env.device)
 
         def step(rows: Rows) -> None:
             root = self._root | read(inputs)
             with self._own_generator():
-                root |= leaves(env.step(given(root, "_step", rows)).get("next"))
+                root |= leaves(env.step(given(root, rows)).get("next"))
             for path, array in next.items():
                 write(array, root[path], path)
             self._root = {p: root[p] for p in root.keys() - layout.actions - layout.rewards.keys()}
 
         def reset(rows: Rows) -> None:
-            root = given(self._root, "_reset", rows) if rows is not None else None
+            offered, self.offered = self.offered, None
             with self._own_generator():
-                self._root = leaves(env.reset(root))
+                if rows is None or offered is not None:
+                    self._root = leaves(env.reset(offered))
+                else:
+                    mask = torch.tensor(rows, device=env.device)
+                    self._root = leaves(env._reset_rows(given(self._root, None), mask))
             for path in layout.carried:
                 if path not in self._root:
                     raise SpecError(f"reset returned no {show(path)}, which state_spec lists")

@@ -42,7 +42,7 @@ class Layout:
         self.carried = self.observations | self.flags  # from "next" to the following step's root
         self.groups: dict[Path, tuple[int, ...]] = {}
         for spec in specs.values():
-            self.groups |= spec._groups()
+            self.groups |= spec._lock()._groups()
         self.step_groups = self.groups | {("next", *p): dims for p, dims in self.groups.items()}
         self.flag_groups = [path[:-1] for path in self.flags if path[-1] == "done"]
         # An outer "done" speaks for the groups inside it.
@@ -51,6 +51,9 @@ class Layout:
             for group in self.flag_groups
             if not any(group[:n] in self.flag_groups for n in range(len(group)))
         ]
+        self.has_several_flags = (
+            sum(s.shape.numel() for s in self.flags.values()) > len(FLAGS) * batch_size.numel()
+        )
         self.not_carried = [as_key(path) for path in (*self.actions, *self.rewards)]
 
     def finished(self, entries: Mapping[Path, Tensor], ndim: int, prefix: Path = ()) -> Tensor:
@@ -87,7 +90,24 @@ class Layout:
             found[path] = value.to(device, copy=True) if isinstance(value, Tensor) else value
         for group in self.flag_groups:
             self._complete_flags(found, group, batch_size, device, who)
+        if step and self.has_several_flags:
+            self._end_together(found, len(batch_size))
         return build(found, batch_size, groups(out) | self.groups, device)
+
+    def _end_together(self, found: Leaves, ndim: int) -> None:
+        """An env resets as a whole, so when it ends, so does each agent's episode that is open.
+
+        That is a termination if the root's flag says so, and otherwise a truncation.
+        """
+        ended = self.finished(found, ndim)
+        root = found.get(("terminated",))
+        final = ended & False if root is None else any_row([root], ndim)
+        for group in self.flag_groups:
+            done, terminated, truncated = ((*group, name) for name in FLAGS)
+            cut, for_good = align(ended, found[done]) & ~found[done], align(final, found[done])
+            found[terminated] = found[terminated] | (cut & for_good)
+            found[truncated] = found[truncated] | (cut & ~for_good)
+            found[done] = found[done] | cut
 
     def _fit(self, path: Path, value: Any, shape: torch.Size, dtype: torch.dtype, who: str) -> Any:
         if not isinstance(value, Tensor):

@@ -23,7 +23,7 @@ class BasePath:
     """Holds the root of the coming step, and the steps taken since `begin`."""
 
     def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
-        self.env, self.layout, self.capture = env, env._layout, capture
+        self.env, self.layout, self.capture = env, env._step_layout, capture
         self.batch_size = env.batch_size
         self.groups = dict(self.layout.step_groups)
         self.acting: Acting | None = None
@@ -72,3 +72,10 @@ class BasePath:
                 values = [blank if value is None else value for value in values]
             out[path] = torch.stack(values, len(self.batch_size))  # type: ignore[arg-type]
         return out
+
+
+def copies(entries: Leaves) -> Leaves:
+    """Users' code may change its inputs in place, and we keep those inputs."""
+    return {
+        p: value.clone() if isinstance(value, Tensor) else value for p, value in entries.items()
+    }

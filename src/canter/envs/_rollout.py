@@ -36,7 +36,7 @@ def rollout(
         stream.restart(start)
     else:
         assert isinstance(path, TensorDictPath)
-        path.adopt(start)
+        path.adopt(env.maybe_reset(start))
 
     def between() -> None:
         assert isinstance(path, TensorDictPath)

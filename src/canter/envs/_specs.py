@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from canter._errors import SpecError
-from canter._keys import Key
+from canter._keys import Key, sibling
 from canter.data import Categorical, Composite, Unbounded
 from canter.data.specs.base import Device, Shape, as_device, as_size
 from canter.envs._layout import FLAGS, Layout
@@ -17,25 +17,24 @@ ROLES = ("observation", "action", "reward", "done", "state")
 
 def _spec_property(role: str, *, unwrap: bool = False, batched: bool = True) -> Any:
     def get(env: "HasSpecs") -> Any:
-        spec = env._spec(role)
+        spec = env._role_spec(role)
         if not batched:
             spec = spec[(0,) * len(env.batch_size)]
-        found = spec.values(True, True)
-        return found[0] if unwrap and len(found) == 1 else spec
+        return spec[role] if unwrap and spec.keys(True) == [role] else spec
 
     def set_(env: "HasSpecs", spec: Any) -> None:
-        env._set_spec(role, spec if batched else spec.expand(*env.batch_size, *spec.shape))
+        env._set_role_spec(role, spec if batched else spec.expand(*env.batch_size, *spec.shape))
 
     return property(get, set_)
 
 
 def _keys_property(role: str) -> Any:
-    return property(lambda env: env._spec(role).keys(True, True))
+    return property(lambda env: env._role_spec(role).keys(True, True))
 
 
 def _key_property(role: str) -> Any:
     def get(env: "HasSpecs") -> Key:
-        keys = env._spec(role).keys(True, True)
+        keys = env._role_spec(role).keys(True, True)
         keys = [key for key in keys if role != "done" or "done" in (key, key[-1])]
         if len(keys) != 1:
             raise KeyError(f"the env has {len(keys)} {role} keys: use {role}_keys")
@@ -45,7 +44,7 @@ def _key_property(role: str) -> Any:
 
 
 class HasSpecs(nn.Module):
-    """The specs of an env. `full_` ones are a `Composite`; the others unwrap a lone entry."""
+    """The specs of an env. Each is a `Composite`, but for a lone "action" or "reward"."""
 
     observation_spec = full_observation_spec = _spec_property("observation")
     state_spec = full_state_spec = _spec_property("state")
@@ -54,11 +53,14 @@ class HasSpecs(nn.Module):
     reward_spec = _spec_property("reward", unwrap=True)
     full_action_spec = _spec_property("action")
     full_reward_spec = _spec_property("reward")
-    observation_spec_unbatched = _spec_property("observation", batched=False)
-    done_spec_unbatched = _spec_property("done", batched=False)
+    observation_spec_unbatched = full_observation_spec_unbatched = _spec_property(
+        "observation", batched=False
+    )
+    done_spec_unbatched = full_done_spec_unbatched = _spec_property("done", batched=False)
     action_spec_unbatched = _spec_property("action", unwrap=True, batched=False)
     reward_spec_unbatched = _spec_property("reward", unwrap=True, batched=False)
     full_action_spec_unbatched = _spec_property("action", batched=False)
+    full_reward_spec_unbatched = _spec_property("reward", batched=False)
     observation_keys, action_keys, reward_keys, done_keys, state_keys = map(_keys_property, ROLES)
     action_key, reward_key, done_key = map(_key_property, ("action", "reward", "done"))
 
@@ -66,7 +68,7 @@ class HasSpecs(nn.Module):
         super().__init__()
         self.device = as_device(device)
         self._batch_size = as_size(batch_size)
-        self._specs: dict[str, Composite] = {}
+        self._role_specs: dict[str, Composite] = {}
 
     @property
     def batch_size(self) -> torch.Size:
@@ -75,8 +77,16 @@ class HasSpecs(nn.Module):
     @batch_size.setter
     def batch_size(self, size: Shape) -> None:
         self._batch_size = as_size(size)
-        for role, spec in self._specs.items():
-            self._set_spec(role, spec)
+        for role, spec in self._role_specs.items():
+            self._set_role_spec(role, spec)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._batch_size
+
+    @property
+    def reset_keys(self) -> list[Key]:
+        return [sibling(path, "_reset") for path in self._step_layout.ends]
 
     @property
     def input_spec(self) -> Composite:
@@ -95,21 +105,21 @@ class HasSpecs(nn.Module):
         """Return data on `device` from now on, and move parameters and buffers there."""
         super().to(device)
         self.device = as_device(device)
-        for role, spec in self._specs.items():
-            self._set_spec(role, spec.to(device))
+        for role, spec in self._role_specs.items():
+            self._set_role_spec(role, spec.to(device))
         return self
 
     def _bundle(self, *roles: str) -> Composite:
-        parts = {f"full_{role}_spec": self._spec(role) for role in roles}
-        return Composite(parts, shape=self.batch_size)
+        parts = {f"full_{role}_spec": self._role_spec(role) for role in roles}
+        return Composite(parts, shape=self.batch_size)._lock()
 
-    def _spec(self, role: str) -> Composite:
-        if role not in self._specs:
+    def _role_spec(self, role: str) -> Composite:
+        if role not in self._role_specs:
             shape = (*self.batch_size, 1)
-            self._set_spec(role, Unbounded(shape) if role == "reward" else Composite())
-        return self._specs[role]
+            self._set_role_spec(role, Unbounded(shape) if role == "reward" else Composite())
+        return self._role_specs[role]
 
-    def _set_spec(self, role: str, spec: Any) -> None:
+    def _set_role_spec(self, role: str, spec: Any) -> None:
         entries = spec if isinstance(spec, Composite) else {role: spec}
         try:
             full = Composite(entries, shape=self.batch_size, device=self.device)
@@ -120,12 +130,12 @@ class HasSpecs(nn.Module):
             for group, shape in (found or {(): (*self.batch_size, 1)}).items():
                 for name in FLAGS:
                     full[(*group, name)] = Categorical(2, shape, self.device, torch.bool)
-        self._specs[role] = full
+        self._role_specs[role] = full
         self._specs_changed()
 
     def _specs_changed(self) -> None:
-        self.__dict__.pop("_layout", None)
+        self.__dict__.pop("_step_layout", None)
 
     @cached_property
-    def _layout(self) -> Layout:
-        return Layout({role: self._spec(role) for role in ROLES}, self.batch_size)
+    def _step_layout(self) -> Layout:
+        return Layout({role: self._role_spec(role) for role in ROLES}, self.batch_size)

@@ -31,7 +31,7 @@ class Stream:
     def __init__(
         self, env: "EnvBase", *, general: bool = False, capture: Capture | None = None
     ) -> None:
-        self.env, self.layout = env, env._layout
+        self.env, self.layout = env, env._step_layout
         in_place = env._in_place and not general and not (capture and env._traceable)
         self.path: BasePath = (ArrayPath if in_place else TensorDictPath)(env, capture)
         self.finished: Rows = None  # to be reset before the next step
@@ -145,7 +145,9 @@ class Stream:
         """Raise for the earliest value that is not finite, and for actions that got rounded."""
         layout, ndim = self.layout, len(self.path.batch_size) + 1
         # In the order in which they come about within a step.
-        paths = [*layout.observations, *layout.actions]
+        outputs = list(self.path.acting.outputs & data.keys()) if self.path.acting else []
+        from_policy = dict.fromkeys([*layout.actions, *sorted(outputs)])
+        paths = [*layout.observations, *from_policy]
         paths += [("next", *path) for path in (*layout.observations, *layout.rewards)]
         faults: list[tuple[int, int, list[int], Path]] = []
         for order, path in enumerate(paths):
@@ -153,7 +155,9 @@ class Stream:
             if not isinstance(value, Tensor) or not value.is_floating_point():
                 continue
             if not value.sum().isfinite():
-                places = any_row([~value.isfinite()], ndim).nonzero().tolist()
+                # Masked logits are rightly -inf.
+                bad = value.isnan() if path in outputs else ~value.isfinite()
+                places = any_row([bad], ndim).nonzero().tolist()
                 faults += [(place[-1], order, place[:-1], path) for place in places]
         if faults:
             raise NonFiniteError(self._describe(data, *min(faults)))
@@ -165,7 +169,9 @@ class Stream:
         kind = "NaN" if data[path][(*row, time)].isnan().any() else "infinity"
         env = f"env {row[0] if len(row) == 1 else row}" if row else "the env"
         age = int(self._age_at(self._ended(data).numpy(force=True), time)[tuple(row)])
-        if path in self.layout.actions:
+        if (
+            path[1:] if path[0] == "next" else path
+        ) not in self.layout.carried | self.layout.rewards:
             return (
                 f"the policy returned {kind} in {show(path)} for {env} at step {age + 1} of its "
                 "episode; look for a learning rate that is too high, or inputs that are too large"

@@ -13,7 +13,7 @@ from canter._keys import Leaves, build, groups, leaves
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Rows
 from canter.envs._layout import any_row
-from canter.envs._path import STEP, BasePath
+from canter.envs._path import STEP, BasePath, copies
 
 if TYPE_CHECKING:
     from canter.envs.base import EnvBase
@@ -78,7 +78,7 @@ class TensorDictPath(BasePath):
         if rows is not None:
             active = torch.as_tensor(rows, device=self.env.device)
             given[STEP] = active & any_row([step[STEP]], active.ndim) if STEP in step else active
-        stepped = self.env.step(self.tensordict(_copies(given)))
+        stepped = self.env.step(self.tensordict(copies(given)))
         self.groups |= groups(stepped)
         following = leaves(stepped.get("next"))
         step.update((("next", *path), value) for path, value in following.items())
@@ -94,7 +94,7 @@ class TensorDictPath(BasePath):
             return next(self.drawn)
         if self.program is not None and not self._steps_in_graph:
             return self.program([root[path] for path in self.carried])
-        return self.acting(_copies(root), self.batch_size)
+        return self.acting(copies(root), self.batch_size)
 
     @property
     def _steps_in_graph(self) -> bool:
@@ -154,11 +154,4 @@ class TensorDictPath(BasePath):
         return dict(self.now)
 
     def load(self, root: Leaves) -> None:
-        self.now = _copies(root)
-
-
-def _copies(entries: Leaves) -> Leaves:
-    """Users' code may change its inputs in place, and we keep those inputs."""
-    return {
-        p: value.clone() if isinstance(value, Tensor) else value for p, value in entries.items()
-    }
+        self.now = copies(root)

@@ -53,12 +53,18 @@ class EnvBase(HasSpecs):
 
     batch_locked = True  # False lets a stateless env take TensorDicts of any batch size
     _traceable = False  # whether `step` and a masked `reset` can be captured with the policy
-    _unwatched = ("_latest", "_layout", "_specs")  # no captured step depends on changes to these
+    _unwatched = (
+        "_latest_entries",
+        "_times_used",
+        "_step_layout",
+        "_role_specs",
+    )  # no graph depends on these
 
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         super().__init__(device, batch_size)
         self.is_closed = False
-        self._latest: Leaves = {}  # what each row last showed, for partial steps and resets
+        self._latest_entries: Leaves = {}  # what each row last showed, for partial steps and resets
+        self._times_used = 0  # by which a collector sees that someone else has stepped its env
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _reset(self, tensordict)")
@@ -76,24 +82,40 @@ class EnvBase(HasSpecs):
         reset. The other rows keep their values.
         """
         if tensordict is None:
-            return self._remember(self._restart(None, **kwargs))
+            return self._remember_rows(self._checked_reset(None, **kwargs))
         tensordict = self._batched(tensordict)
-        old = leaves(tensordict)
-        masks = {path[:-1]: old.pop(path) for path in list(old) if path[-1] == "_reset"}
+        return self._reset_into(tensordict, tensordict, **kwargs)
+
+    def _reset_into(
+        self, root: TensorDictBase, given: TensorDictBase, **kwargs: Any
+    ) -> TensorDictBase:
+        """`root`, with the rows that `given` picks reset. The env itself sees only `given`."""
+        masks = {path[:-1]: mask for path, mask in leaves(given).items() if path[-1] == "_reset"}
         if any(mask.dtype != torch.bool for mask in masks.values()):
             raise SpecError('"_reset" must be a boolean tensor')
         if masks and () not in masks:
-            tensordict.set("_reset", any_row(list(masks.values()), tensordict.ndim).unsqueeze(-1))
-        rows = chosen(tensordict, "_reset")
-        out = self._restart(tensordict, **kwargs)
+            whole = any_row(list(masks.values()), given.ndim)
+            partly = any_row([~mask for mask in masks.values()], given.ndim)
+            if not is_tracing() and (whole & partly).any():
+                raise SpecError(
+                    '"_reset" picks only some agents of an env, which resets as a whole'
+                )
+            given.set("_reset", whole.unsqueeze(-1))
+        rows = chosen(given, "_reset")
+        old = {path: value for path, value in leaves(root).items() if path[-1] != "_reset"}
+        out = self._checked_reset(given, **kwargs)
         new = {path: value for path, value in leaves(out).items() if path[-1] != "_reset"}
         if rows is not None:
-            for path, value in new.items():
-                previous = old.get(path, self._latest.get(path))
-                if previous is not None:
-                    new[path] = select(rows, value, previous)
-        extra_dims = groups(tensordict) | groups(out)
-        return self._remember(build(old | new, out.batch_size, extra_dims, out.device))
+            new = {path: self._merge_rows(rows, value, old, path) for path, value in new.items()}
+        extra_dims = groups(root) | groups(out)
+        return self._remember_rows(build(old | new, out.batch_size, extra_dims, out.device))
+
+    def _merge_rows(self, rows: Tensor, new: Any, given: Leaves, path: Path) -> Any:
+        """`new` in the chosen rows. The others keep what was given, or what they last showed."""
+        for old in (given.get(path), self._latest_entries.get(path)):
+            if old is not None and old.shape == new.shape:
+                return select(rows, new, old)
+        return new
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take the action in `tensordict`, and write what came of it under `"next"`.
@@ -102,19 +124,20 @@ class EnvBase(HasSpecs):
         reward 0.
         """
         given = self._batched(tensordict)
-        if missing := [path for path in self._layout.actions if given.get(path, None) is None]:
+        if missing := [path for path in self._step_layout.actions if given.get(path, None) is None]:
             raise SpecError(f"the step has no {show(missing[0])}: the policy must write it")
-        for path in self._layout.states:
-            if given.get(path, None) is None and path in self._latest:
-                given.set(path, self._latest[path])
-        out = self._advance(given.exclude("next"))
+        for path in self._step_layout.states:
+            if given.get(path, None) is None and path in self._latest_entries:
+                given.set(path, self._latest_entries[path])
+        out = self._checked_step(given.exclude("next"))
         if (rows := chosen(given, "_step")) is not None:
+            old = leaves(given)
             for path, value in leaves(out).items():
-                if path in self._layout.rewards:
+                if path in self._step_layout.rewards:
                     out.set(path, value.where(align(rows, value), 0))
-                elif (previous := given.get(path, self._latest.get(path))) is not None:
-                    out.set(path, select(rows, value, previous))
-        self._remember(out)
+                else:
+                    out.set(path, self._merge_rows(rows, value, old, path))
+        self._remember_rows(out)
         if (from_policy := given.get("next", None)) is not None:
             out = from_policy.update(out)
         if tensordict.batch_size != given.batch_size:
@@ -130,19 +153,29 @@ class EnvBase(HasSpecs):
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         """`step_mdp` with this env's action and reward keys."""
-        return step_mdp(next_tensordict, action_keys=self._layout.not_carried, reward_keys=[])
+        return step_mdp(next_tensordict, action_keys=self._step_layout.not_carried, reward_keys=[])
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the envs that are done in `tensordict`."""
-        rows = self._layout.finished(leaves(tensordict), tensordict.ndim)
+        entries = leaves(tensordict)
+        if not entries.keys() >= set(self._step_layout.ends):
+            return tensordict
+        rows = self._step_layout.finished(entries, tensordict.ndim)
         return self._reset_rows(tensordict, rows) if rows.any() else tensordict
 
     def _reset_rows(self, tensordict: TensorDictBase, rows: Tensor) -> TensorDictBase:
-        tensordict = tensordict.copy()
-        for path in self._layout.ends:
+        masks: Leaves = {}
+        for path in self._step_layout.ends:
             done = tensordict.get(path)
-            tensordict.set((*path[:-1], "_reset"), align(rows, done).expand_as(done))
-        return self.reset(tensordict)
+            masks[(*path[:-1], "_reset")] = align(rows, done).expand_as(done)
+        given = build(masks, tensordict.batch_size, self._step_layout.groups, tensordict.device)
+        # A stateless env has its parameters in the data. Any other must not see the old episode.
+        if not self.batch_locked or overrides(self, "reset"):
+            return self.reset(tensordict.copy().update(given))
+        return self._reset_into(tensordict, given)
+
+    def any_done(self, tensordict: TensorDictBase) -> bool:
+        return bool(self._step_layout.finished(leaves(tensordict), tensordict.ndim).any())
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Write random actions, legal ones if the env has an `ActionMask`."""
@@ -152,7 +185,7 @@ class EnvBase(HasSpecs):
             tensordict.batch_size = self.batch_size
         extra = tensordict.batch_size[: tensordict.ndim - len(self.batch_size)]
         actions = draw_actions(self, extra, leaves(tensordict))
-        return tensordict.update(build(actions, tensordict.batch_size, self._layout.groups))
+        return tensordict.update(build(actions, tensordict.batch_size, self._step_layout.groups))
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         return self.step(self.rand_action(tensordict))
@@ -212,7 +245,7 @@ class EnvBase(HasSpecs):
 
     def fake_tensordict(self) -> TensorDict:
         """Zeros with the keys, shapes and dtypes of one step."""
-        layout = self._layout
+        layout = self._step_layout
         specs = layout.carried | layout.states | layout.actions
         specs |= {("next", *p): spec for p, spec in (layout.carried | layout.rewards).items()}
         zeros = {path: spec.zero() for path, spec in specs.items()}
@@ -223,6 +256,12 @@ class EnvBase(HasSpecs):
         from canter.envs.transforms import TransformedEnv
 
         return TransformedEnv(self, transform)
+
+    def check_env_specs(self, **options: Any) -> None:
+        """`check_env_specs(env)`, as a method."""
+        from canter.envs._check import check_env_specs
+
+        check_env_specs(self, **options)
 
     def close(self) -> None:
         """Release the simulator. Closing twice is harmless."""
@@ -239,34 +278,38 @@ class EnvBase(HasSpecs):
 
     def _check_open(self) -> None:
         if self.is_closed:
-            raise UsageError("the env is closed")
+            raise UsageError(
+                "the env is closed; a collector closes it, unless shutdown(close_env=False)"
+            )
 
-    def _advance(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _checked_step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """`_step`, a user's checked against the specs. Rows that were not chosen mean nothing."""
         out = self._step(tensordict)
         if not overrides(self, "_step"):
             return out
         who = f"{type(self).__name__}._step"
-        return self._layout.conform(out, tensordict.batch_size, self.device, who, step=True)
+        return self._step_layout.conform(out, tensordict.batch_size, self.device, who, step=True)
 
-    def _restart(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         """`_reset`, a user's checked against the specs. Rows that were not chosen mean nothing."""
         out = self._reset(tensordict, **kwargs)
         if not overrides(self, "_reset"):
             return out
         size = self.batch_size if self.batch_locked else out.batch_size
         who = f"{type(self).__name__}._reset"
-        return self._layout.conform(out, size, self.device, who, step=False)
+        return self._step_layout.conform(out, size, self.device, who, step=False)
 
     def _next_of(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A step, as a transform takes it."""
         if overrides(self, "step"):
             return self.step(tensordict).get("next")
-        return self._advance(tensordict)
+        return self._checked_step(tensordict)
 
     def _first_of(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         """A reset, as a transform takes it."""
-        return (self.reset if overrides(self, "reset") else self._restart)(tensordict, **kwargs)
+        return (self.reset if overrides(self, "reset") else self._checked_reset)(
+            tensordict, **kwargs
+        )
 
     def _batched(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A shallow copy that has the env's batch size."""
@@ -280,15 +323,20 @@ class EnvBase(HasSpecs):
             out.batch_size = self.batch_size
         return out
 
-    def _remember(self, out: TensorDictBase) -> TensorDictBase:
+    def _remember_rows(self, out: TensorDictBase) -> TensorDictBase:
         self._remember_entries(leaves(out))
         return out
 
     def _remember_entries(self, entries: Leaves) -> None:
         if self.batch_locked and not is_tracing():
-            self._latest.update(entries)
+            self._latest_entries.update(entries)
+            self._innermost.__dict__["_times_used"] += 1
             for action, mask in self._action_masks.items():
-                self._layout.actions[action].update_mask(entries[mask])
+                self._step_layout.actions[action].update_mask(entries[mask])
+
+    @property
+    def _innermost(self) -> "EnvBase":
+        return self
 
     @property
     def _in_place(self) -> bool:

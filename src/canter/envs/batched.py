@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from tensordict import TensorDictBase
 
 from canter._errors import SpecError
-from canter._keys import show
+from canter._keys import leaves, show
 from canter.data import Composite
 from canter.data.specs.base import Device
 from canter.envs._frame import Arrays, Rows, Stepper, row_of
 from canter.envs._in_place import Bridge, InPlaceEnv, in_place
+from canter.envs._layout import chosen
 from canter.envs._specs import ROLES
 from canter.envs.base import EnvBase, derive_seed
 
@@ -58,7 +60,11 @@ def creators(count: int, functions: Any, arguments: Any) -> list[EnvCreator]:
 
 def description(env: EnvBase) -> dict[str, Any]:
     """What a batch must know about one of its envs."""
-    return {"specs": {role: env._spec(role) for role in ROLES}, "masks": env._action_masks}
+    return {
+        "specs": {role: env._role_spec(role) for role in ROLES},
+        "masks": env._action_masks,
+        "bridged": isinstance(env, Bridge),
+    }
 
 
 class BatchedEnv(InPlaceEnv):
@@ -68,8 +74,26 @@ class BatchedEnv(InPlaceEnv):
         """Set the specs from the `description` of each env."""
         self.batch_size = (len(members), *members[0]["specs"]["action"].shape)
         for role in ROLES:
-            self._set_spec(role, _stacked([member["specs"][role] for member in members]))
+            self._set_role_spec(role, _stacked([member["specs"][role] for member in members]))
         self._action_masks = members[0]["masks"]
+        self._reads_reset_input = any(member["bridged"] for member in members)
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """A user's env gets its row of any input, such as the parameters of its next episode."""
+        if (
+            self._reads_reset_input
+            and tensordict is not None
+            and any(path[-1] != "_reset" for path in leaves(tensordict))
+        ):
+            rows = chosen(tensordict, "_reset")
+            self._each(
+                _offer,
+                [
+                    own.clone() if rows is None or rows[i].any() else None
+                    for i, own in enumerate(tensordict.unbind(0))
+                ],
+            )
+        return super()._reset(tensordict, **kwargs)
 
     def _each(
         self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
@@ -231,6 +255,11 @@ def _get(env: EnvBase, name: str) -> Any:
 def _call(env: EnvBase, call: tuple[str, tuple[Any, ...], dict[str, Any]]) -> Any:
     name, args, kwargs = call
     return getattr(_unbridged(env), name)(*args, **kwargs)
+
+
+def _offer(env: EnvBase, given: TensorDictBase | None) -> None:
+    if isinstance(env, Bridge):
+        env.offered = given
 
 
 def _set_seed(env: EnvBase, seed: int) -> None:

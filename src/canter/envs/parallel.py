@@ -12,7 +12,7 @@ from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Ticket, Worker, usable_c
 from canter._workers.serve import Host
 from canter.data import Categorical
 from canter.data.specs.base import Device
-from canter.envs import _registry_copy
+from canter.envs import _inherit
 from canter.envs._frame import Arrays, Frame, Rows, Stepper, row_of, widen
 from canter.envs._layout import LOST, Layout
 from canter.envs.base import derive_seed
@@ -45,9 +45,9 @@ class _Server:
     """The envs of one worker."""
 
     def __init__(
-        self, host: Host, make: Sequence[EnvCreator], first: int, registered: dict[str, bytes]
+        self, host: Host, make: Sequence[EnvCreator], first: int, settings: _inherit.Settings
     ) -> None:
-        _registry_copy.register(registered)
+        _inherit.adopt(settings)
         self.host, self.rows = host, slice(first, first + len(make))
         self.env = SerialEnv(len(make), make)
         self.env._first = first
@@ -123,23 +123,30 @@ class ParallelEnv(BatchedEnv):
                 lost = Categorical(2, (*self.batch_size, 1), dtype=torch.bool)
                 self.observation_spec = self.observation_spec.clone().set(LOST, lost)
             self._shared_layout = Layout(
-                {r: s.to("cpu") for r, s in self._specs.items()}, self.batch_size
+                {r: s.to("cpu") for r, s in self._role_specs.items()}, self.batch_size
             )
             self._board = _Board(self._shared_layout, memory)
             self._pool.results([w.submit("bind", self._shared_layout) for w in self._pool.workers])
 
     def _arguments(self, index: int) -> tuple[Any, ...]:
         part = self._parts[index]
-        return self._make[part], part.start, _registry_copy.registered()
+        return self._make[part], part.start, _inherit.settings()
 
     def _each(
         self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
     ) -> list[Any]:
-        self._pool.settle()
-        tickets = [
-            worker.submit("each", function, arguments and arguments[part])
-            for worker, part in zip(self._pool.workers, self._parts, strict=True)
-        ]
+        pool = self._pool
+        pool.settle()
+
+        def ask(index: int) -> Ticket:
+            return pool.workers[index].submit(
+                "each", function, arguments and arguments[self._parts[index]]
+            )
+
+        tickets = [ask(index) for index in range(len(self._parts))]
+        while "_board" in vars(self) and (lost := pool.replaceable(tickets)) is not None:
+            self._replace(lost)
+            tickets[lost.worker.index] = ask(lost.worker.index)
         try:
             return [value for values in self._pool.results(tickets) for value in values]
         except WorkerError as error:
@@ -152,7 +159,7 @@ class ParallelEnv(BatchedEnv):
         super()._set_seed(seed)
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        frame, layout = self._board.frame, self._layout
+        frame, layout = self._board.frame, self._step_layout
         inputs = [(frame.now[path], now[path]) for path in layout.actions | layout.states]
         outputs = [(next[path], frame.next[path]) for path in frame.next]
         firsts = [(now[path], frame.now[path]) for path in layout.carried]
@@ -233,7 +240,7 @@ class ParallelEnv(BatchedEnv):
 
     def _close_episodes(self, now: Arrays, next: Arrays, rows: np.ndarray) -> None:
         """Write a step in which nothing happens, except that the episodes are truncated."""
-        layout = self._layout
+        layout = self._step_layout
         for path in layout.carried | layout.rewards:
             next[path][rows] = 0 if path in layout.rewards else now[path][rows]
         for group in layout.flag_groups:

@@ -47,6 +47,12 @@ class Sampler(TensorDictModuleBase):
         squashed = isinstance(distribution_class, type) and issubclass(
             distribution_class, TanhNormal
         )
+        if squashed:  # the distribution cannot afford to check tensors each time
+            low, high = distribution_kwargs.get("low", -1), distribution_kwargs.get("high", 1)
+            width = torch.as_tensor(high) - torch.as_tensor(low)
+            if not (width.isfinite() & (width > 0)).all():
+                raise ValueError(f"TanhNormal needs finite bounds with low < high: {low}, {high}")
+        self.within: Any = None  # a spec to project actions into
         self.in_keys = list(self.arguments.values())
         self.out_keys = [
             *self.dist_sample_keys,
@@ -71,7 +77,11 @@ class Sampler(TensorDictModuleBase):
                 tensordict.set(key, action := _draw(dist, mode))
                 if self.return_log_prob:
                     tensordict.set(log_prob_key, dist.log_prob(action))
-        return tensordict
+        return (
+            tensordict
+            if self.within is None
+            else tensordict.update(self.within.project(tensordict))
+        )
 
 
 def heads(dist: Any, keys: Sequence[Key]) -> dict[Key, Any]:

@@ -9,7 +9,7 @@ from tensordict.nn.distributions import Delta
 
 from canter._keys import Key, as_key, as_keys
 from canter.data import Composite
-from canter.modules._sampling import Sampler
+from canter.modules._sampling import Sampler, heads, log_prob
 
 
 class Actor(TensorDictModule):
@@ -39,7 +39,13 @@ class Actor(TensorDictModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         out = super().forward(*args, **kwargs)
-        return out.update(self.spec.project(out)) if self.safe else out
+        if not self.safe:
+            return out
+        if isinstance(out, TensorDictBase):
+            return out.update(self.spec.project(out))
+        values = zip(self.out_keys, out if isinstance(out, tuple) else (out,), strict=True)
+        kept = tuple(self.spec[key].project(x) if key in self.spec else x for key, x in values)
+        return kept if isinstance(out, tuple) else kept[0]
 
 
 def _as_composite(spec: Any, key: Key, safe: bool) -> Any:
@@ -117,6 +123,7 @@ class ProbabilisticActor(TensorDictSequential):
         )
         super().__init__(module, sampler)
         self.spec, self.safe = _as_composite(spec, actions[0], safe), safe
+        sampler.within = self.spec if safe else None
         self.dist_sample_keys, self.log_prob_keys = actions, sampler.log_prob_keys
 
     def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -129,8 +136,16 @@ class ProbabilisticActor(TensorDictSequential):
             given = () if tensordict is None else (tensordict,)
             return super().forward(*given, *args, **kwargs)
         network, sampler = self.module
-        out = sampler(network(tensordict))
-        return out.update(self.spec.project(out)) if self.safe else out
+        return sampler(network(tensordict))
+
+    def log_prob(self, tensordict: TensorDictBase) -> Any:
+        """The log-probability of the stored actions under the present weights."""
+        found = heads(self.get_dist(tensordict.copy()), self.dist_sample_keys)
+        return sum(log_prob(dist, tensordict, key) for key, dist in found.items())
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.module[index]
+        return TensorDictSequential(*found) if isinstance(index, slice) else found
 
     def get_dist(self, tensordict: TensorDictBase) -> Any:
         """Run the network on `tensordict`, and return the distribution of actions."""
@@ -148,6 +163,18 @@ class _Behind(TensorDictSequential):
     def get_dist(self, tensordict: TensorDictBase) -> Any:
         common, policy = self.module
         return policy.get_dist(common(tensordict))
+
+
+def with_distribution(policy: Any) -> Any:
+    """Gives `get_dist` to a plain sequence that ends in a stochastic policy."""
+    if type(policy) is not TensorDictSequential or not hasattr(policy[-1], "log_prob_keys"):
+        return policy
+    *before, last = policy.module
+    return (
+        _Behind(before[0] if len(before) == 1 else TensorDictSequential(*before), last)
+        if before
+        else last
+    )
 
 
 class ActorValueOperator(TensorDictSequential):
@@ -169,7 +196,7 @@ class ActorValueOperator(TensorDictSequential):
 
     def get_policy_operator(self) -> TensorDictSequential:
         common, policy, _ = self.module
-        return (_Behind if hasattr(policy, "get_dist") else TensorDictSequential)(common, policy)
+        return with_distribution(TensorDictSequential(common, policy))
 
     def get_value_operator(self) -> TensorDictSequential:
         return TensorDictSequential(self.module[0], self.module[2])

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, distributions
 from torch.nn.functional import softplus
 
+from canter._capture import is_tracing
+from canter._errors import NonFiniteError
+
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -47,6 +50,9 @@ class Categorical(distributions.Categorical):
 
     @property
     def mode(self) -> Tensor:
+        traced = is_tracing() or torch.compiler.is_compiling()
+        if not traced and self.logits.isnan().any():  # or the choice would silently be 0
+            raise NonFiniteError("the policy's logits are NaN: check its inputs and its weights")
         return self.logits.argmax(-1)
 
     @property
@@ -215,10 +221,10 @@ class TanhNormal(distributions.Distribution):
         event_dims = 1 if event_dims is None else event_dims
         self.base_dist = IndependentNormal(loc, scale, upscale, tanh_loc, event_dims)
         self.loc, self.scale = self.base_dist.loc, self.base_dist.scale
-        self.low: Any = low.to(loc) if isinstance(low, Tensor) else low
-        self.high: Any = high.to(loc) if isinstance(high, Tensor) else high
-        if isinstance(low, Tensor) != isinstance(high, Tensor):
-            self.low, self.high = (loc.new_zeros(()) + x for x in (self.low, self.high))
+        self.low: Any = low
+        self.high: Any = high
+        if not (isinstance(low, int | float) and isinstance(high, int | float)):
+            self.low, self.high = torch.as_tensor(low).to(loc), torch.as_tensor(high).to(loc)
         self._half = (self.high - self.low) / 2
         if not isinstance(self._half, Tensor) and not 0 < self._half < math.inf:
             raise ValueError(
@@ -254,3 +260,9 @@ class TanhNormal(distributions.Distribution):
     @property
     def deterministic_sample(self) -> Tensor:
         return self.squash(self.loc)
+
+
+@distributions.register_kl(IndependentNormal, IndependentNormal)
+def _gaussian_kl(p: IndependentNormal, q: IndependentNormal) -> Tensor:
+    ratio, shift = p.scale / q.scale, (p.loc - q.loc) / q.scale
+    return _total(0.5 * (ratio.square() + shift.square() - 1) - ratio.log(), p._event_dims)

@@ -1,6 +1,7 @@
 """What losses and value estimators share: named keys, and settings held in tensors."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import torch
@@ -21,6 +22,7 @@ class Keyed(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tensor_keys: Any = self._AcceptedKeys()
+        self._ranges: dict[str, tuple[float, float]] = {}
 
     def set_keys(self, **keys: Key | None) -> Self:
         """Read and write other entries than the default ones. None restores a default."""
@@ -33,17 +35,23 @@ class Keyed(nn.Module):
 
     def _setting(self, name: str, value: float | Tensor, low: float, high: float) -> None:
         """Keep a number in a buffer, where a captured step sees later changes to it."""
-        tensor = torch.as_tensor(value).detach().clone()
-        if not ((tensor >= low) & (tensor <= high)).all():
-            raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+        self._ranges[name] = low, high
+        tensor = self._in_range(name, value).clone()
         self.register_buffer(name, tensor if tensor.is_floating_point() else tensor.float())
 
+    def _in_range(self, name: str, value: Any) -> Tensor:
+        low, high = self._ranges[name]
+        tensor = torch.as_tensor(math.nan if value is None else value).detach()
+        if not ((tensor >= low) & (tensor <= high)).all():
+            raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+        return tensor
+
     def __setattr__(self, name: str, value: Any) -> None:
-        buffer = self.__dict__.get("_buffers", {}).get(name)
-        if buffer is not None and isinstance(value, int | float):
-            buffer.fill_(value)
-        else:
-            super().__setattr__(name, value)
+        if name in self.__dict__.get("_ranges", ()):
+            value, buffer = self._in_range(name, value), getattr(self, name)
+            if value.shape in ((), buffer.shape):
+                value = buffer.copy_(value)
+        super().__setattr__(name, value)
 
 
 def real_rows(tensordict: TensorDictBase) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from canter._keys import Key, as_path, sibling, unchecked
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.modules._sampling import required
+from canter.modules.actors import with_distribution
 from canter.objectives._base import real_rows, standardize
 from canter.objectives.common import (
     DISTANCES,
@@ -21,6 +23,7 @@ from canter.objectives.common import (
     one_of,
     shaped,
 )
+from canter.objectives.value import TD0Estimator
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, epsilon: Tensor) -> Tensor:
@@ -99,6 +102,9 @@ class ClipPPOLoss(LossModule):
         device: Device = None,
     ) -> None:
         super().__init__(reduction=reduction)
+        actor_network = with_distribution(actor_network)
+        if critic_network is None:
+            raise TypeError("PPO needs a critic; to leave it untrained, give critic_coeff=0")
         if not hasattr(actor_network, "get_dist"):
             raise TypeError("PPO needs a stochastic policy, such as a ProbabilisticActor")
         self.actor_network, self.critic_network = actor_network, critic_network
@@ -122,6 +128,7 @@ class ClipPPOLoss(LossModule):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._prepared(tensordict)
+        for_critic = batch if self._critic_is_a_head else batch.copy()  # the actor writes in it
         heads, present = self._heads(batch), self._present(batch)
         log_ratio = self._log_ratio(heads, batch)
         out = {"loss_objective": self._objective(log_ratio, batch)}
@@ -129,7 +136,7 @@ class ClipPPOLoss(LossModule):
             entropy = self._entropy(heads)
             out["loss_entropy"] = -self.entropy_coeff * self.reduce(entropy, batch, present)
             out["entropy"] = self._average(entropy, batch, present)
-        out["loss_critic"], error, target = self._critic(batch)
+        out["loss_critic"], error, target = self._critic(for_critic)
 
         def mean(x: Tensor) -> Tensor:
             return self._average(x, batch, present if x.ndim > batch.ndim else None)
@@ -168,6 +175,13 @@ class ClipPPOLoss(LossModule):
                 "the batch has no advantage, and the critic is only a head on the actor's network: "
                 "first run GAE with the whole value operator"
             )
+        in_order = "time" in batch.names or isinstance(self.value_estimator, TD0Estimator)
+        if not in_order and not torch.compiler.is_compiling():
+            warnings.warn(
+                'the batch has no advantage and no dimension named "time", so its rows are taken '
+                "for consecutive steps; estimate advantages before shuffling",
+                stacklevel=4,
+            )
         return self.value_estimator(batch.copy())
 
     def _prepared(self, tensordict: TensorDictBase, needed: Key | None = None) -> TensorDictBase:
@@ -181,7 +195,10 @@ class ClipPPOLoss(LossModule):
 
     def _present(self, batch: TensorDictBase) -> Tensor | None:
         action = self._actions[0]
-        return batch.get(sibling(action, "mask"), None) if self._agents(batch) else None
+        agents = self._agents(batch)
+        mask = batch.get(sibling(action, "mask"), None) if agents else None
+        # With more dimensions it is a mask of actions.
+        return mask if mask is not None and mask.shape == batch.shape + agents else None
 
     def _agents(self, batch: TensorDictBase) -> torch.Size:
         """The dimensions that the actions' group has beyond the batch's."""
@@ -207,6 +224,14 @@ class ClipPPOLoss(LossModule):
         if agents and advantage.shape in (batch.shape, (*batch.shape, 1)):  # one for the team
             advantage = advantage.reshape(*batch.shape, *[1] * len(agents)).expand(
                 batch.shape + agents
+            )
+        if (
+            log_ratio.shape[: advantage.ndim - 1] == advantage.shape[:-1]
+            and log_ratio.numel() > advantage.numel()
+        ):
+            raise ValueError(
+                f"an action has {log_ratio.shape[-1]} log-probabilities, but one advantage; "
+                "use a distribution over whole actions, such as IndependentNormal"
             )
         advantage = shaped(advantage, log_ratio.shape, key)
         if self.normalize_advantage:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
+from canter._errors import SpecError
 from canter._keys import Leaves, Path
 from canter.data import Bounded, Categorical, MultiCategorical, Unbounded
 from canter.data._moments import RunningMoments
@@ -63,9 +64,13 @@ def _part(spec: Any, shape: torch.Size, normalize: bool) -> nn.Module:
 class _Flat(nn.Module):
     def __init__(self, shape: torch.Size) -> None:
         super().__init__()
-        self.dims, self.size = len(shape), shape.numel()
+        self.shape, self.dims, self.size = shape, len(shape), shape.numel()
 
     def _flat(self, x: Tensor) -> Tensor:
+        if x.shape[x.ndim - self.dims :] != self.shape:
+            raise SpecError(
+                f"an observation has shape {list(x.shape)}, but must end in {list(self.shape)}"
+            )
         return x if self.dims == 1 else x.flatten(-self.dims) if self.dims else x.unsqueeze(-1)
 
     def forward(self, x: Tensor) -> Tensor:

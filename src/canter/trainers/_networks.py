@@ -43,7 +43,7 @@ class Team:
 
 
 def teams_of(env: EnvBase) -> list[Team]:
-    layout, first = env._layout, (0,) * len(env.batch_size)
+    layout, first = env._step_layout, (0,) * len(env.batch_size)
     if not layout.actions:
         raise UsageError("the env has no action_spec")
 

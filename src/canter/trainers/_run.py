@@ -44,9 +44,9 @@ class RunFolder:
             ) from None
         refuse_if_taken(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.columns = folder, list(columns)
+        self.folder, self.columns, self._has_header = folder, list(columns), False
         try:  # of two runs that start at once, only one can create this file
-            self._write_row("x", self.columns)
+            (folder / "metrics.csv").touch(exist_ok=False)
         except FileExistsError:
             refuse_if_taken(folder)
             raise
@@ -54,11 +54,16 @@ class RunFolder:
             file.write(text.encode())
 
     def log(self, metrics: Mapping[str, float]) -> None:
+        if not self._has_header:  # the first row also names what the user's hooks add
+            self.columns += [name for name in metrics if name not in self.columns]
+            # A spreadsheet would run a name that starts like a formula.
+            self._write_row([re.sub(r"^(?=[=+\-@\t\r])", "'", name) for name in self.columns])
+            self._has_header = True
         values = (metrics.get(name, "") for name in self.columns)
-        self._write_row("a", [f"{x:.7g}" if isinstance(x, float) else x for x in values])
+        self._write_row([f"{x:.7g}" if isinstance(x, float) else x for x in values])
 
-    def _write_row(self, mode: str, row: Sequence[Any]) -> None:
-        with (self.folder / "metrics.csv").open(mode, newline="") as file:
+    def _write_row(self, row: Sequence[Any]) -> None:
+        with (self.folder / "metrics.csv").open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerow(row)
 
     def save(self, policy: nn.Module, name: str) -> None:

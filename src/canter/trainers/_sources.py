@@ -55,6 +55,8 @@ class EnvSource:
             raise
         if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             env = GymWrapper(cast(Any, env), categorical_action_encoding=True)
+            if isinstance(env.action_spec, Choice) and "action_mask" not in env.observation_spec:
+                env._observe_action_mask()
         if not isinstance(env, EnvBase):
             raise UsageError(
                 f"{self.name or 'the env function'} made a {type(env).__name__}, "
@@ -117,7 +119,7 @@ def _load(reference: str) -> Any:
 
 def _with_masks(env: EnvBase) -> EnvBase:
     """An observation called "action_mask" masks the action beside it."""
-    layout = env._layout
+    layout = env._step_layout
     for path, spec in layout.actions.items():
         names = [sibling(path, f"{path[-1]}_mask"), sibling(path, "action_mask")]
         mask = next(

@@ -93,7 +93,7 @@ def _play(
     while any(len(own) < share for own, share in zip(played, shares, strict=True)):
         data = stream.run(_STEPS_AT_ONCE, acting)
         reward = mean_reward(
-            [data["next", *path] for path in env._layout.rewards], stream.ended.shape
+            [data["next", *path] for path in env._step_layout.rewards], stream.ended.shape
         )
         real = data[MASK].reshape(envs, -1) if MASK in data else None
         for index, total, length in log.add(

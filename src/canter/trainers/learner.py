@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from canter._capture import Capture
@@ -32,6 +33,7 @@ class Phase:
         max_grad_norm: scale the gradients down to this norm.
         every: run only in every so many updates, starting with the first.
         after: called after the optimiser's step, and captured with it: a target update, say.
+            In a graph it runs even if the step was refused.
 
     >>> import torch
     >>> from torch import nn
@@ -66,8 +68,8 @@ class Learner:
 
     `loss` maps a batch to a TensorDict or dict, whose entries that start with "loss" are added
     up. `optimizer` is a torch optimiser, or a list of `Phase`s that run in order. Its learning
-    rate may change at any time. A loss or a gradient that is not finite raises, and leaves the
-    weights as they were.
+    rate may change at any time. A loss or a gradient that is not finite raises, and its
+    optimiser does not step.
 
     With `compile=True` an update that cannot be captured says why, once, and runs eagerly.
 
@@ -128,8 +130,8 @@ class Learner:
     def fit(self, batch: TensorDictBase, *, epochs: int, minibatch_size: int) -> TensorDict:
         """`epochs` passes over the batch, each in shuffled minibatches.
 
-        Returns the mean of each scalar that `update` gives. This is quicker than calling `update`
-        in a loop, because the minibatches are cut inside the graph.
+        Returns the mean, weighted by rows, of each scalar that `update` gives. This is quicker
+        than calling `update` in a loop, because the minibatches are cut inside the graph.
         """
         if epochs < 1 or minibatch_size < 1:
             raise ValueError("epochs and minibatch_size must be at least 1")
@@ -138,12 +140,14 @@ class Learner:
         with self._keeping_buffers():
             for _ in range(epochs):
                 order = torch.randperm(len(flat)).to(job.device)
-                seen += [job.run(rows) for rows in order.split(minibatch_size)]
-        keys = {key for results in seen for key, value in results.items() if not value.ndim}
-        means = {
-            key: torch.stack([results[key] for results in seen if key in results]).float().mean()
-            for key in sorted(keys)
-        }
+                seen += [(job.run(rows), len(rows)) for rows in order.split(minibatch_size)]
+        means = {}
+        for key in sorted({key for out, _ in seen for key, value in out.items() if not value.ndim}):
+            values, counts = zip(*((out[key], n) for out, n in seen if key in out), strict=True)
+            means[key] = (
+                torch.stack(values).float()
+                @ torch.tensor(counts, device=values[0].device).div(sum(counts)).float()
+            )
         return unchecked(_metrics(means), torch.Size())
 
     def state_dict(self) -> dict[str, Any]:
@@ -160,7 +164,7 @@ class Learner:
     @contextmanager
     def _keeping_buffers(self) -> Iterator[None]:
         """A forward pass on NaN spoils running statistics before any check can stop it."""
-        saved = [(buffer, buffer.clone()) for buffer in self.loss.buffers()]
+        saved = [(buffer, buffer.clone()) for buffer in self.loss.buffers() if not is_lazy(buffer)]
         try:
             yield
         except NonFiniteError:
@@ -185,10 +189,13 @@ class _Job:
         self.paths = sorted(p for p, value in self.entries.items() if isinstance(value, Tensor))
         self.tensors = [self.entries[path] for path in self.paths]
         self.device = self.tensors[0].device if self.tensors else None
+        self.batch_device = batch.device
         self.programs: dict[Any, Any] = {}
         self.adam_states = {}
-        if learner.captured:
-            self.tensors = [x.detach().contiguous() for x in self.tensors]
+        # Lazy layers get their sizes from a first eager update.
+        self.captured = learner.captured and not any(map(is_lazy, self.loss.parameters()))
+        if self.captured:
+            self.tensors = [x.contiguous() for x in self.tensors]
             self.adam_states = {key: adam.prepare() for key, adam in learner._adams.items()}
 
     def run(self, rows: Tensor | None) -> Results:
@@ -209,7 +216,7 @@ class _Job:
             with torch.enable_grad():
                 results = self._gradients(phase, self.entries, rows)
         if not results.pop(OK):
-            raise NonFiniteError(self._blame(results, rows))
+            raise NonFiniteError(self._blame(results, rows, index))
         if program is None or self.adam_states[id(phase.optimizer)] is None:
             parameters = phase._parameters()
             for i, parameter in enumerate(parameters):
@@ -224,8 +231,10 @@ class _Job:
 
     def _program(self, index: int, phase: Phase, arguments: list[Tensor], count: int | None) -> Any:
         capture = self.learner._capture
-        if capture is None or capture.reason is not None:
+        if capture is None or not self.captured:
             return None
+        if len(self.paths) < len(self.entries):
+            arguments = list(self.entries.values())  # for `capture` to refuse
         if (index, count) not in self.programs:
             state = self.adam_states[id(phase.optimizer)]
             layout = (tuple(self.paths), self.size, tuple(self.groups.items()), self.names)
@@ -253,7 +262,9 @@ class _Job:
         """Forward, backward and clipping. Eager and captured updates both run this."""
         if rows is not None:
             entries = {path: _take(value, rows) for path, value in entries.items()}
-        batch = build(entries, self.size if rows is None else rows.shape, self.groups)
+        batch = build(
+            entries, self.size if rows is None else rows.shape, self.groups, self.batch_device
+        )
         if rows is None and any(self.names):
             batch.names = list(self.names)
         out, terms = self._terms(phase, batch)
@@ -265,7 +276,9 @@ class _Job:
         gradients = {("gradient", i): g for i, g in enumerate(found) if g is not None}
         if not gradients:
             raise UsageError("the loss does not depend on any parameter that its optimiser holds")
-        norm = torch.linalg.vector_norm(torch.cat([g.reshape(-1) for g in gradients.values()]))
+        norm = torch.linalg.vector_norm(
+            torch.cat([_dense(g).reshape(-1) for g in gradients.values()])
+        )
         if phase.max_grad_norm is not None:
             scale = (phase.max_grad_norm / (norm + 1e-6)).clamp(max=1)
             gradients = {key: g * scale for key, g in gradients.items()}
@@ -292,7 +305,7 @@ class _Job:
             raise UsageError(f'"{unreduced[0]}" is no scalar: use reduction="mean" or "sum"')
         return out, [out[name] for name in names]
 
-    def _blame(self, results: Results, rows: Tensor | None) -> str:
+    def _blame(self, results: Results, rows: Tensor | None, phase: int) -> str:
         terms = [(name, x) for name, x in _metrics(results).items() if name.startswith("loss")]
         what = next(
             (f'"{name}" is {x.item()}' for name, x in terms if not x.isfinite().all()),
@@ -301,7 +314,12 @@ class _Job:
         inputs = (x if rows is None else x[rows] for x in self.tensors)
         bad = [path for path, x in zip(self.paths, inputs, strict=True) if x.isnan().any()]
         cause = f"the batch has NaN in {show(bad[0])}" if bad else "try a lower learning rate"
-        return f"{what} in update {self.learner.updates + 1}, which was not applied; {cause}"
+        where = f"phase {phase} of " if len(self.learner.phases) > 1 else ""
+        return f"{what} in {where}update {self.learner.updates + 1}, which was not applied; {cause}"
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def _take(value: Any, rows: Tensor) -> Any:

@@ -128,7 +128,7 @@ class PPOTrainer(Recipe):
         self.learner = Learner(
             loss, self._optimizer, max_grad_norm=config.max_grad_norm, compile=config.compile
         )
-        self._episodes, self._layout = EpisodeLog(config.num_envs), env._layout
+        self._episodes, self._step_layout = EpisodeLog(config.num_envs), env._step_layout
         options = {
             "frames_per_batch": config.frames_per_batch,
             "total_frames": config.total_frames,
@@ -150,14 +150,13 @@ class PPOTrainer(Recipe):
 
     def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
         config, entries = self.config, leaves(batch)
-        ended, real = self._layout.finished(entries, 2, ("next",)), entries.get(MASK)
-        rewards = [entries["next", *path] for path in self._layout.rewards]
+        ended, real = self._step_layout.finished(entries, 2, ("next",)), entries.get(MASK)
+        rewards = [entries["next", *path] for path in self._step_layout.rewards]
         self._episodes.add(mean_reward(rewards, batch.shape), ended, real)
 
-        lr = config.lr
+        group = self._optimizer.param_groups[0]
         if config.anneal_lr:
-            lr *= 1 - (self.frames - batch.numel()) / config.total_frames
-        self._optimizer.param_groups[0]["lr"] = lr
+            group["lr"] = config.lr * (1 - (self.frames - batch.numel()) / config.total_frames)
         prepared = batch.copy()
         for team in self._teams:
             team.prepare(prepared, entries, ended, real)
@@ -170,7 +169,7 @@ class PPOTrainer(Recipe):
             for team in self._teams:
                 team.observe(entries, real)
         self.collector.update_policy_weights_()
-        return {**self._episodes.metrics(), **metrics, "lr": lr}
+        return {**self._episodes.metrics(), **metrics, "lr": group["lr"]}
 
 
 def _fitted(config: PPOConfig, defaults: dict[str, Any], env: EnvBase) -> PPOConfig:
@@ -195,7 +194,7 @@ def _fitted(config: PPOConfig, defaults: dict[str, Any], env: EnvBase) -> PPOCon
             raise UsageError(f"{name}={size} must be a multiple of {of}={count}")
     if minibatch > frames:
         raise UsageError(f"minibatch_size={minibatch} cannot exceed frames_per_batch={frames}")
-    specs = [spec for spec in env._layout.observations.values() if spec.dtype is not None]
+    specs = [spec for spec in env._step_layout.observations.values() if spec.dtype is not None]
     size = (
         2
         * frames

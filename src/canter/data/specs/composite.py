@@ -34,9 +34,11 @@ class Composite(TensorSpec):
     ) -> None:
         super().__init__(shape, device, None)
         self._specs: dict[str, TensorSpec] = {}
+        self._locked = False
         self.update(specs or {}).update(named)
 
     def __setitem__(self, key: Key, spec: Any) -> None:
+        self._check_unlocked()
         name, *rest = as_path(key)
         if rest:
             group = self._specs.get(name, Composite(shape=self.shape, device=self.device))
@@ -77,6 +79,7 @@ class Composite(TensorSpec):
         return self._map(lambda x: x[parts])
 
     def __delitem__(self, key: Key) -> None:
+        self._check_unlocked()
         name, *rest = as_path(key)
         if rest:
             del self[name][tuple(rest)]
@@ -138,6 +141,29 @@ class Composite(TensorSpec):
     def leaves(self) -> dict[Path, Any]:
         """Every spec that is not a group, by its key as a tuple."""
         return {as_path(key): spec for key, spec in self.items(True, True)}
+
+    def is_empty(self) -> bool:
+        return not self.leaves()
+
+    def empty(self) -> "Composite":
+        """A composite of this shape and device, with no entries."""
+        return Composite(shape=self.shape, device=self.device)
+
+    def _lock(self) -> Self:
+        for spec in (self, *self.values(True)):
+            if isinstance(spec, Composite):
+                spec._locked = True
+        return self
+
+    def _check_unlocked(self) -> None:
+        if self._locked:
+            raise RuntimeError(
+                "an env is using this spec, and would miss the change: "
+                "change a clone, and assign that to the env"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_locked": False}  # no env uses a copy
 
     def _groups(self) -> dict[Path, tuple[int, ...]]:
         """The dimensions that each nested group has beyond this one's."""

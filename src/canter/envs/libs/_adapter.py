@@ -45,7 +45,7 @@ class Adapter(InPlaceEnv):
         return self._driver.env
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        return self._driver.bind(self._layout, now, next)
+        return self._driver.bind(self._step_layout, now, next)
 
     def _set_seed(self, seed: int) -> None:
         self._driver.seed(seed)
@@ -56,11 +56,11 @@ class Adapter(InPlaceEnv):
         super().close()
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._driver.save(self._layout)
+        return self._driver.save(self._step_layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
         """Go back to the saved episode, or warn that the env must be reset."""
-        self._driver.load(self._layout, state)
+        self._driver.load(self._step_layout, state)
 
     @property
     def _restored(self) -> bool:

@@ -130,7 +130,7 @@ class _Lone(InPlaceEnv):
         super().__init__(device=batch.device)
         self.batch = batch
         for role in ROLES:
-            self._set_spec(role, batch._spec(role)[0])
+            self._set_role_spec(role, batch._role_spec(role)[0])
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
         return self.batch._bind(*({p: a[None] for p, a in own.items()} for own in (now, next)))

@@ -88,7 +88,7 @@ class NativeEnv(InPlaceEnv):
         return (2 * noise - _WORD) * (spread / 2**32)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action, spec = tensordict.get("action"), self._layout.actions["action",]
+        action, spec = tensordict.get("action"), self._step_layout.actions["action",]
         check_shape(action, spec.shape, ("action",))
         action = action.detach().reshape(spec.shape).to(self.state.device)
         rows = self._chosen(tensordict, "_step")
@@ -124,7 +124,7 @@ class NativeEnv(InPlaceEnv):
         entries: dict[Any, Tensor] = {(name,): flag.unsqueeze(-1) for name, flag in flags}
         entries["observation",] = self._observe(torch, self.state).to(torch.float32, copy=True)
         if reward is not None:
-            entries["reward",] = reward.unsqueeze(-1).to(self._layout.rewards["reward",].dtype)
+            entries["reward",] = reward.unsqueeze(-1).to(self._step_layout.rewards["reward",].dtype)
         return build(entries, self.batch_size, None, self.device)
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:

@@ -13,7 +13,7 @@ from canter._keys import Key, Leaves, Path, as_path, leaves, show
 from canter.data import Bounded, Composite, NonTensor, Unbounded
 from canter.data.specs import Categorical, MultiCategorical, TensorSpec
 from canter.envs._frame import Arrays, Rows, Stepper, scratch, widen
-from canter.envs._layout import chosen
+from canter.envs._layout import LOST, chosen
 from canter.envs.transforms.base import Keys, Transform
 
 
@@ -67,7 +67,7 @@ class Rewrite(Transform):
 
     def _attach(self) -> None:
         self._pair_keys()
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         self._require(
             self.in_keys, layout.observations | layout.rewards, "an observation or reward"
         )
@@ -76,7 +76,7 @@ class Rewrite(Transform):
         )
         inverted = {inner for inner, _ in self._pairs_inv}
         for path in (*map(as_path, self.out_keys), *self._removed):
-            if path in layout.flags:
+            if path in layout.flags or path == LOST:
                 raise UsageError(f"{type(self).__name__} cannot change the flag {show(path)}")
             if path in layout.states and path not in inverted:
                 raise UsageError(
@@ -157,7 +157,7 @@ class Rewrite(Transform):
     # In place
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         own = {*map(as_path, self.out_keys), *(inner for inner, _ in self._pairs_inv)}
         # The env inside writes straight into the caller's arrays, except for what we change.
         inner_now, inner_next = (

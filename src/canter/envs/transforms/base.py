@@ -1,7 +1,9 @@
 """The class that every transform derives from, and chains of transforms."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -20,8 +22,7 @@ class Transform(nn.Module):
     A subclass defines one of these:
 
     - `_apply_transform(value)`, which maps each of `in_keys` to the matching `out_keys`;
-    - `_call(next_tensordict)`, which changes a step's result. It also changes a reset's, if that
-      holds all of `in_keys` and there is at least one;
+    - `_call(next_tensordict)`, which changes a step's result, but not a reset's;
     - `_step(tensordict, next_tensordict)` and `_reset(tensordict, tensordict_reset)`, which also
       see the input. On a batched env they must keep their own state still in the rows that the
       input's `"_step"` or `"_reset"` entry leaves out.
@@ -49,11 +50,25 @@ class Transform(nn.Module):
         self.in_keys, self.out_keys = paired(in_keys, out_keys)
         self.in_keys_inv, self.out_keys_inv = paired(in_keys_inv, out_keys_inv)
         self._parent: list[EnvBase] = []  # in a list, so that it is no submodule
+        self._attached_as = 0  # its id when it was put in an env; a copy has another
 
     @property
     def parent(self) -> Any:
         """The env with the transforms before this one, or None outside an env."""
         return self._parent[0] if self._parent else None
+
+    @property
+    def _in_use(self) -> bool:
+        return bool(self._parent) and self._attached_as == id(self)
+
+    def clone(self) -> Self:
+        """A copy, with the same state, that belongs to no env."""
+        outside: dict[int, Any] = {}
+        for part in self.modules():
+            outside[id(getattr(part, "_parent", outside))] = []
+            if (callback := getattr(part, "_on_change", None)) is not None:
+                outside[id(callback)] = None
+        return copy.deepcopy(self, outside)
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has in_keys, but no _apply_transform")
@@ -75,10 +90,15 @@ class Transform(nn.Module):
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
-        present = [tensordict_reset.get(key, None) is not None for key in self.in_keys]
-        by_value = type(self)._apply_transform is not Transform._apply_transform
-        if present and (all(present) or (by_value and type(self)._call is Transform._call)):
-            return self._call(tensordict_reset)
+        if type(self)._call is Transform._call:
+            by_value = type(self)._apply_transform is not Transform._apply_transform
+            return self._call(tensordict_reset) if by_value else tensordict_reset
+        if any(tensordict_reset.get(key, None) is not None for key in self.in_keys):
+            warnings.warn(
+                f"{type(self).__name__} changes {self.in_keys} after a step, but not after a "
+                "reset: define its _reset",
+                stacklevel=2,
+            )
         return tensordict_reset
 
     def _set_seed(self, seed: int) -> None:

@@ -1,5 +1,6 @@
 """An env with transforms on top."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -23,21 +24,21 @@ class _Layer(EnvBase):
         self.batch_locked = parent.batch_locked
         self._ours = type(transform).__module__.startswith("canter.")
         self._traceable = parent._traceable and transform._traceable
-        transform._parent = [parent]
+        transform._parent, transform._attached_as = [parent], id(transform)
         transform._attach()
         if parent.device is not None:
             transform.to(parent.device)
         specs = transform.transform_output_spec(parent.output_spec.clone())
         specs.update(transform.transform_input_spec(parent.input_spec.clone()))
         for role in ROLES:
-            self._set_spec(role, specs[f"full_{role}_spec"])
+            self._set_role_spec(role, specs[f"full_{role}_spec"])
         self._action_masks = transform._masks(dict(parent._action_masks))
 
-    def _advance(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _checked_step(self, tensordict: TensorDictBase) -> TensorDictBase:
         out = self.transform._around_step(tensordict)
         return self._checked(out, step=True)
 
-    def _restart(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         return self._checked(self.transform._around_reset(tensordict, **kwargs), step=False)
 
     def _checked(self, out: Any, *, step: bool) -> TensorDictBase:
@@ -45,7 +46,7 @@ class _Layer(EnvBase):
             return out
         size = self.batch_size if self.batch_locked else out.batch_size
         who = f"the transform {type(self.transform).__name__}"
-        return self._layout.conform(out, size, self.device, who, step=step)
+        return self._step_layout.conform(out, size, self.device, who, step=step)
 
     def _set_seed(self, seed: int) -> None:
         self.inner.set_seed(seed)
@@ -53,7 +54,7 @@ class _Layer(EnvBase):
 
     @property
     def _in_place(self) -> bool:
-        layout = self._layout
+        layout = self._step_layout
         specs = (layout.carried | layout.actions | layout.rewards).values()
         able = self._ours and self.transform._steps_in_place and all(map(has_numpy_dtype, specs))
         return able and self.inner._in_place
@@ -92,9 +93,9 @@ class TransformedEnv(EnvBase):
         own = {id(layer) for layer in self._layers}
         transforms = list(self._flat(self.transform))
         if len(set(map(id, transforms))) != len(transforms) or any(
-            t.parent is not None and id(t.parent) not in own for t in transforms
+            t._in_use and id(t.parent) not in own for t in transforms
         ):
-            raise UsageError("a transform can serve one env, once: make a new one for each use")
+            raise UsageError("a transform can serve one env, once: give this one its clone()")
         try:
             for transform in transforms:
                 layers.append(_Layer(layers[-1], transform))
@@ -104,12 +105,16 @@ class TransformedEnv(EnvBase):
             raise
         self._layers, top = layers, layers[-1]
         for role in ROLES:
-            self._set_spec(role, top._spec(role))
+            self._set_role_spec(role, top._role_spec(role))
         self.batch_locked, self._traceable = top.batch_locked, top._traceable
         self._action_masks = top._action_masks
 
     def _flat(self, transform: Transform) -> Iterator[Transform]:
         if isinstance(transform, Compose):
+            if overrides(transform, "_step", "_call", "_reset", "_inv_call"):
+                raise UsageError(
+                    "an env runs the parts of a Compose one by one: subclass Transform"
+                )
             transform._on_change = self._rebuild
             for part in transform:
                 yield from self._flat(part)
@@ -147,6 +152,10 @@ class TransformedEnv(EnvBase):
     def _in_place(self) -> bool:
         return not overrides(self, *STEPPING_METHODS) and self._layers[-1]._in_place
 
+    @property
+    def _innermost(self) -> EnvBase:
+        return self.base_env._innermost
+
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
         return self._layers[-1]._bind(now, next)
 
@@ -165,7 +174,14 @@ class TransformedEnv(EnvBase):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
         self.transform.load_state_dict(state["transform"])
-        self.base_env.load_state_dict(state["base_env"])
+        try:
+            self.base_env.load_state_dict(state["base_env"])
+        except KeyError:
+            warnings.warn(
+                "the state is of another kind of env, so only its transforms were loaded; "
+                "`env.transform.load_state_dict` does just that",
+                stacklevel=2,
+            )
 
     @property
     def _restored(self) -> bool:

@@ -26,7 +26,7 @@ class _Tracker(Transform):
 
     def _beside_done(self, key: Key) -> dict[Path, torch.Size]:
         """`key` in each group that has an outermost `"done"`, with that flag's shape."""
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         return {(*end[:-1], *as_path(key)): layout.flags[end].shape for end in layout.ends}
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -55,7 +55,7 @@ class _Tracker(Transform):
         raise UsageError(f"{type(self).__name__} works only inside a TransformedEnv")
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         inner_step, inner_reset = self.parent._bind(
             {path: now[path] for path in layout.carried | layout.actions},
             {path: next[path] for path in layout.carried | layout.rewards},
@@ -98,7 +98,7 @@ class StepCounter(_Tracker):
             path: Bounded(0, high, shape, device, torch.int64)
             for path, shape in self._beside_done(self.step_count_key).items()
         }
-        groups = self.parent._layout.flag_groups
+        groups = self.parent._step_layout.flag_groups
         self._cut = [(*group, name) for group in groups for name in ("done", "truncated")]
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
@@ -131,7 +131,7 @@ class StepCounter(_Tracker):
 def limited(env: EnvBase, max_steps: int) -> EnvBase:
     """A view of `env` whose episodes are truncated, leaving any counter of its own alone."""
     key = "step_count"
-    while any(path[-1] == key for path in env._layout.observations):
+    while any(path[-1] == key for path in env._step_layout.observations):
         key = f"outer_{key}"
     return TransformedEnv(env, StepCounter(max_steps, step_count_key=key))
 
@@ -152,7 +152,7 @@ class RewardSum(_Tracker):
         self.in_keys = self._given[0] or self.parent.reward_keys
         named = [sibling(key, f"episode_{as_path(key)[-1]}") for key in self.in_keys]
         self.out_keys = self._given[1] or named
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         known = layout.rewards | layout.observations
         if len(self.in_keys) != len(self.out_keys) or set(map(as_path, self.in_keys)) - set(known):
             raise UsageError(
@@ -212,7 +212,7 @@ class InitTracker(_Tracker):
         return state_spec
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        for path, end in zip(self._added, self.parent._layout.ends, strict=True):
+        for path, end in zip(self._added, self.parent._step_layout.ends, strict=True):
             next_tensordict.set(path, torch.zeros_like(next_tensordict.get(end)))
         return next_tensordict
 

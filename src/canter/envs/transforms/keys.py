@@ -36,7 +36,7 @@ class RenameTransform(Rewrite):
 
     def _attach(self) -> None:
         for source, target in self._pairs:
-            read_back = source in self.parent._layout.states and not self.create_copy
+            read_back = source in self.parent._step_layout.states and not self.create_copy
             if read_back and as_key(source) not in self.in_keys_inv:
                 self.in_keys_inv.append(as_key(source))
                 self.out_keys_inv.append(as_key(target))
@@ -70,7 +70,7 @@ class ExcludeTransform(Rewrite):
         self._removed = [as_path(key) for key in excluded_keys]
 
     def _attach(self) -> None:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         known = layout.carried | layout.rewards
         self._removed = []
         for key in self.excluded_keys:
@@ -96,7 +96,7 @@ class ActionMask(Rewrite):
         self.action_key, self.mask_key = as_key(action_key), as_key(mask_key)
 
     def _attach(self) -> None:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         self._require([self.action_key], layout.actions, "an action")
         self._require([self.mask_key], layout.observations, "an observation")
         spec = layout.actions[as_path(self.action_key)]

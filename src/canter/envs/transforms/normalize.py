@@ -168,7 +168,7 @@ class VecNorm(Rewrite):
 
     def _attach(self) -> None:
         super()._attach()
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         specs = layout.observations | layout.rewards
         if not self.moments:
             self._allocate(

@@ -40,7 +40,7 @@ class FrameSkipTransform(Transform):
         self.frame_skip = frame_skip
 
     def _around_step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         rows, root = _rows(tensordict, "_step", tensordict), tensordict.copy()
         totals: dict[Any, Any] = dict.fromkeys(layout.rewards, 0)
         for _ in range(self.frame_skip):
@@ -89,7 +89,7 @@ class NoopResetEnv(Transform):
             left = rows * torch.as_tensor(counts, device=rows.device)
             while left.any():
                 root = env.step_mdp(env.step(env.rand_action(_only(root, left > 0))))
-                ended = env._layout.finished(leaves(root), root.ndim) & (left > 0)
+                ended = env._step_layout.finished(leaves(root), root.ndim) & (left > 0)
                 left = (left - 1).clamp(min=0) * ~ended
                 if ended.any():
                     root = env._reset_rows(root.exclude("_step"), ended)

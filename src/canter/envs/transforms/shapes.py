@@ -11,6 +11,7 @@ from canter._errors import UsageError
 from canter._keys import Key, Leaves, align, as_keys, as_path, show
 from canter.data import Bounded, Composite, Unbounded
 from canter.data.specs import TensorSpec
+from canter.envs._layout import LOST
 from canter.envs.transforms._rewrite import Rewrite, bounds, mapped_spec
 from canter.envs.transforms.base import Keys
 
@@ -121,9 +122,9 @@ class CatTensors(Rewrite):
         self._pairs, self._pairs_inv = [], []
 
     def _attach(self) -> None:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         if self._automatic:
-            kept = {*layout.states, *self.parent._action_masks.values()}
+            kept = {LOST, *layout.states, *self.parent._action_masks.values()}
             self._choose(as_keys([path for path in layout.observations if path not in kept]))
         self._require(self.in_keys, layout.observations, "an observation")
         super()._attach()
@@ -140,7 +141,7 @@ class CatTensors(Rewrite):
 
     def _outputs(self, entries: Leaves, rows: Tensor | None, reset: bool) -> Leaves:
         parts = [entries[path] for path in self._sources]
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         own_dims = layout.observations[self._sources[0]].ndim - len(layout.batch_size)
         return {as_path(self.out_keys[0]): self._joined(parts, parts[0].ndim - own_dims)}
 
@@ -187,7 +188,7 @@ class CatFrames(Rewrite):
         self.N, self.dim, self.padding, self.padding_value = N, dim, padding, padding_value
 
     def _attach(self) -> None:
-        layout = self.parent._layout
+        layout = self.parent._step_layout
         self._require(self.in_keys, layout.observations, "an observation")
         super()._attach()
         for index, (source, _) in enumerate(self._pairs):
@@ -206,6 +207,10 @@ class CatFrames(Rewrite):
         for index, (source, target) in enumerate(self._pairs):
             frame, stack = entries[source], getattr(self, f"stack_{index}")
             size = frame.shape[self.dim]
+            if (
+                reset and stack.shape[: self.dim] != frame.shape[: self.dim]
+            ):  # a stateless env has been given a batch
+                setattr(self, f"stack_{index}", stack := self._repeated(frame.detach()))
             if reset:
                 pad = (
                     frame if self.padding == "same" else torch.full_like(frame, self.padding_value)

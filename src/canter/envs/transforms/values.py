@@ -177,7 +177,7 @@ class DoubleToFloat(Rewrite):
 
     def _attach(self) -> None:
         if self._automatic:
-            layout = self.parent._layout
+            layout = self.parent._step_layout
             outputs, inputs = (
                 [as_key(path) for path, spec in specs.items() if spec.dtype == torch.float64]
                 for specs in (layout.observations | layout.rewards, layout.actions | layout.states)

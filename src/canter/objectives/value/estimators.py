@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from canter._capture import is_tracing
 from canter._keys import TRAJ_IDS, Key, align, as_path
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
@@ -129,6 +130,11 @@ class ValueEstimator(Keyed):
         if not -batch.ndim <= time < batch.ndim:
             raise ValueError(f"a batch of shape {list(batch.shape)} has no time dimension {time}")
         time %= batch.ndim
+        steps = batch.get(self.tensor_keys.steps_to_next_obs, None)
+        if steps is not None and not is_tracing() and (steps > 1).any():
+            raise ValueError(
+                "these rewards are already summed over several steps: use TD0Estimator"
+            )
         gamma, reward, done, terminated = self._outcome(batch)
         lmbda = self.lmbda.to(reward.device) if self.lmbda is not None else 1.0
         return scan(
