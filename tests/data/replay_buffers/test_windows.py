@@ -5,7 +5,7 @@ import math
 import gymnasium as gym
 import pytest
 import torch
-from data.replay_buffers.steps import STORAGES, assert_same, episodes, make
+from data.replay_buffers.steps import STORAGES, assert_same, episodes, make, slices
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
@@ -107,6 +107,29 @@ def test_interleaved_envs_warn_that_returns_are_cut_short():
     envs = torch.stack([episodes(50, first=env) for env in range(4)], 1)
     with pytest.warns(UserWarning, match="ndim=2"):
         make(200, multi_step=cd.MultiStep(0.5, 3)).extend(envs.reshape(-1))
+
+
+def two_rollouts(buffer, resumed):
+    """Two envs, two steps at a time, with no ids and no end flags. Only env 1 may be `resumed`."""
+    a, b, c, d = (episodes(4, first=n, end=None, ids=False) for n in range(4))
+    buffer.extend(torch.stack([a[:2], b[:2]]))
+    buffer.extend(torch.stack([c[:2], b[2:] if resumed else d[:2]]))
+    return buffer
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_returns_stop_at_an_unmarked_reset_of_one_env(resumed):
+    sample = two_rollouts(make(8, ndim=2, multi_step=cd.MultiStep(1.0, 3)), resumed).sample(200)
+    steps = dict(zip(sample["code"].tolist(), sample["steps_to_next_obs"].tolist(), strict=True))
+    assert [steps[code] for code in (0, 1, 100, 101)] == ([2, 1, 3, 3] if resumed else [2, 1, 2, 1])
+    assert (
+        sample["next", "observation"][:, 0] == sample["code"] + sample["steps_to_next_obs"]
+    ).all()
+
+
+def test_slices_stop_at_an_unmarked_reset_of_one_env():
+    buffer = two_rollouts(make(8, sampler=cd.SliceSampler(slice_len=4), ndim=2), resumed=True)
+    assert set(slices(buffer.sample(200), 4)) == {(100, 101, 102, 103)}
 
 
 def test_compact_storage_keeps_final_observations():

@@ -104,7 +104,7 @@ class Table:
         self._rewards = reward_paths(fields) if self.multi_step else []
         self._rule = None
         if self.episode_keys:
-            self._rule = EpisodeRule(fields, *self.episode_keys, compare=storage.ndim == 1)
+            self._rule = EpisodeRule(fields, *self.episode_keys, compare=True)
         stacks = [] if self.frame_stacks is None else find_stacks(fields, self.frame_stacks)
         for each in stacks:
             del fields[each.path], fields[("next", *each.path)]
