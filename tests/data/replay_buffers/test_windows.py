@@ -132,6 +132,19 @@ def test_slices_stop_at_an_unmarked_reset_of_one_env():
     assert set(slices(buffer.sample(200), 4)) == {(100, 101, 102, 103)}
 
 
+@both_ways
+def test_flattened_envs_without_ids_are_folded_apart(fold):
+    out = fold(episodes(2, 2, end=None, ids=False), 1.0, 3)
+    assert out["next", "reward"][:, 0].tolist() == [3, 2, 3, 2]
+    assert out["next", "observation"][:, 0].tolist() == [2, 2, 102, 102]
+
+
+def test_a_batch_of_interleaved_envs_warns_that_returns_are_cut_short():
+    envs = torch.stack([episodes(50, first=env, ids=False) for env in range(4)], 1)
+    with pytest.warns(UserWarning, match="cut short"):
+        assert (by_batch(envs.reshape(-1), 0.5, 3)["steps_to_next_obs"] == 1).all()
+
+
 def test_compact_storage_keeps_final_observations():
     buffer = make(8, compact=True)
     buffer.extend(episodes(2, 2, end="truncated", ids=False))

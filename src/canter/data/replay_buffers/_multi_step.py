@@ -1,5 +1,6 @@
 """n-step returns."""
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter._errors import UsageError
-from canter._keys import Leaves, Path, align, leaves, show
+from canter._keys import TRAJ_IDS, Leaves, Path, align, leaves, show
 from canter.data.replay_buffers._layout import Layout, flatten
 from canter.data.replay_buffers._runs import EpisodeRule, Runs, terminated
 from canter.data.replay_buffers.storages import positive
@@ -59,7 +60,13 @@ class MultiStep(nn.Module):
         before, after, ended = rule.evidence(entries, count)
         ended[tensordict.shape[-1] - 1 :: tensordict.shape[-1]] = True
         runs = Runs(count, 1, rule.width)
-        runs.extend(0, before, after, ended)
+        if runs.extend(0, before, after, ended) > max(64, count // 2):
+            warnings.warn(
+                "most rows do not continue the row before, so n-step returns are cut short; time "
+                f"must be the last dimension, and without {show(TRAJ_IDS)} a row's observation "
+                'must equal the "next" one of the row before',
+                stacklevel=2,
+            )
         window, steps = runs.window(np.arange(count), count, ahead=self.n_steps - 1)
 
         index = torch.from_numpy(window)

@@ -93,8 +93,8 @@ def observation_paths(fields: Mapping[Path, Field]) -> list[Path]:
 class EpisodeRule:
     """Which entries say that a row continues the one before it.
 
-    An episode ends at any end flag, and where the trajectory id changes. If there are no ids and
-    `compare` is set, it also ends where a row's observations are not the "next" of the row before.
+    An episode ends at any end flag, and where the trajectory id changes. With no ids and no
+    `end_key`, it also ends where a row's observations are not the "next" of the row before.
     """
 
     def __init__(
@@ -102,8 +102,6 @@ class EpisodeRule:
         fields: Mapping[Path, Field],
         traj_key: Path | None = None,
         end_key: Path | None = None,
-        *,
-        compare: bool = False,
     ) -> None:
         tensors = {path for path, field in fields.items() if field.dtype is not None}
         for argument, path in (("traj_key", traj_key), ("end_key", end_key)):
@@ -118,7 +116,7 @@ class EpisodeRule:
             )
         self.has_ids = bool(ids)
         same = [path for path in (*ids, MASK) if path and path in tensors]
-        carried = observation_paths(fields) if compare and not ids and not end_key else []
+        carried = [] if ids or end_key else observation_paths(fields)
         self.before = same + carried
         self.after = same + [("next", *path) for path in carried]
         self.width = sum(fields[path].nbytes for path in self.before)

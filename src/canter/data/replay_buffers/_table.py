@@ -102,9 +102,7 @@ class Table:
         if self.multi_step and not layout.is_tensordict:
             raise UsageError("multi_step adds entries to samples, so rows must be TensorDicts")
         self._rewards = reward_paths(fields) if self.multi_step else []
-        self._rule = None
-        if self.episode_keys:
-            self._rule = EpisodeRule(fields, *self.episode_keys, compare=True)
+        self._rule = EpisodeRule(fields, *self.episode_keys) if self.episode_keys else None
         stacks = [] if self.frame_stacks is None else find_stacks(fields, self.frame_stacks)
         for each in stacks:
             del fields[each.path], fields[("next", *each.path)]
