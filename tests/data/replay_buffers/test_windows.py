@@ -145,6 +145,54 @@ def test_a_batch_of_interleaved_envs_warns_that_returns_are_cut_short():
         assert (by_batch(envs.reshape(-1), 0.5, 3)["steps_to_next_obs"] == 1).all()
 
 
+def with_agents(done, reward, end="terminated", carried=True):
+    """Five steps of two agents. The first has these flags and rewards, and the second goes on."""
+    data = episodes(5, end=None)
+    done = torch.tensor([[flag, 0] for flag in done]).bool()[..., None]
+    outcome = {
+        "observation": torch.arange(1.0, 6)[:, None].repeat(1, 2),
+        "reward": torch.tensor([[each, 1.0] for each in reward])[..., None],
+        "done": done,
+        end: done,
+    }
+    data["next", "agents"] = TensorDict(outcome, [5, 2])
+    if carried:
+        data["agents"] = TensorDict(
+            done=torch.cat([done[:1] & False, done[:-1]]), batch_size=[5, 2]
+        )
+    return data
+
+
+@both_ways
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+@pytest.mark.parametrize(
+    ("done", "reward", "carried", "steps"),
+    [
+        ([0, 1, 0, 0, 0], [1, 2, 4, 8, 16], True, [2, 1, 3, 2, 1]),
+        ([0, 1, 0, 0, 0], [1, 2, 4, 8, 16], False, [2, 1, 3, 2, 1]),
+        ([0, 1, 1, 1, 1], [1, 2, 0, 0, 0], True, [2, 1, 3, 2, 1]),
+        ([0, 1, 1, 1, 1], [1, 2, 0, 0, 0], False, [2, 1, 1, 1, 1]),
+        ([0, 1, 1, 1, 1], [1, 2, 4, 8, 16], True, [2, 1, 1, 1, 1]),
+        ([0, 1, 1, 0, 0], [1, 2, 0, 0, 16], True, [2, 1, 1, 2, 1]),
+    ],
+)
+def test_a_return_stops_where_an_agent_ends(fold, end, done, reward, carried, steps):
+    out = fold(with_agents(done, reward, end, carried), 1.0, 3)
+    assert out["steps_to_next_obs"].tolist() == steps
+    for t, n in enumerate(steps):
+        agents = out["next", "agents"][t]
+        assert agents["reward"][:, 0].tolist() == [sum(reward[t : t + n]), n]
+        assert agents[end][:, 0].tolist() == [done[t + n - 1], False]
+        assert agents["observation"].tolist() == [t + n] * 2
+
+
+@both_ways
+def test_one_step_returns_leave_agents_as_they_are(fold):
+    data = with_agents([0, 1, 1, 1, 1], [1, 2, 0, 0, 0])
+    out = fold(data, 0.5, 1)["next", "agents"]
+    assert_same(out.exclude("original_reward"), data["next", "agents"])
+
+
 def test_compact_storage_keeps_final_observations():
     buffer = make(8, compact=True)
     buffer.extend(episodes(2, 2, end="truncated", ids=False))

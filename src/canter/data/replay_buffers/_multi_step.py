@@ -1,7 +1,7 @@
 """n-step returns."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from canter._errors import UsageError
 from canter._keys import TRAJ_IDS, Leaves, Path, align, leaves, show
+from canter._storage.raw import to_numpy
 from canter.data.replay_buffers._layout import Layout, flatten
 from canter.data.replay_buffers._runs import EpisodeRule, Runs, terminated
 from canter.data.replay_buffers.storages import positive
@@ -21,7 +22,8 @@ class MultiStep(nn.Module):
     """Turn steps into transitions of up to `n_steps` steps.
 
     The reward becomes the discounted sum over those steps, and all else under "next" comes from
-    the last of them, flags included. A transition is shorter where its episode or the data ends.
+    the last of them, flags included. A transition is shorter where its episode or the data ends,
+    and stops for all agents at the step where one of them ends.
     The target is then `reward + gamma * nonterminal * V(next)`, with the added entries `gamma`
     (the discount to the power `steps_to_next_obs`) and `nonterminal`.
 
@@ -68,6 +70,8 @@ class MultiStep(nn.Module):
                 stacklevel=2,
             )
         window, steps = runs.window(np.arange(count), count, ahead=self.n_steps - 1)
+        if ends := AgentEnds(fields):
+            window, steps = ends.cut(window, steps, lambda p, at: entries[p][torch.from_numpy(at)])
 
         index = torch.from_numpy(window)
         out = flat.copy().set("next", flat.get("next")[index[:, -1]])
@@ -99,6 +103,59 @@ class MultiStep(nn.Module):
         ended = terminated(entries, real.shape, device)
         out[("nonterminal",)] = ~ended.reshape(*real.shape, -1).all(-1)
         return out
+
+
+class AgentEnds:
+    """The end flags of groups under "next". It is false if there are none.
+
+    A row has one `steps_to_next_obs`, so its window stops for all agents where one of them ends.
+    Masking that agent's rewards instead would bootstrap a truncated one with the wrong discount.
+    """
+
+    def __init__(self, paths: Collection[Path]) -> None:
+        self._paths = set(paths)
+        self._flags = [
+            path
+            for path in paths
+            if len(path) > 2
+            and path[0] == "next"
+            and path[-1] in ("done", "terminated", "truncated")
+            and (path[-1] == "done" or (*path[:-1], "done") not in paths)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._flags)
+
+    def cut(
+        self,
+        window: np.ndarray,
+        real: np.ndarray,
+        read: Callable[[Path, np.ndarray], torch.Tensor],
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Shorten the windows [rows, n_steps], of which `real` [rows] counts the steps."""
+
+        def nonzero(path: Path, slots: np.ndarray) -> np.ndarray:
+            return to_numpy(read(path, slots)).reshape(*slots.shape, -1).astype(bool, copy=False)
+
+        steps = np.arange(window.shape[1])
+        for path in self._flags:
+            done = nonzero(path, window)  # [rows, n_steps, agents]
+            row, step, agent = np.unravel_index(np.flatnonzero(done), done.shape)
+            early = step + 1 < real[row]
+            if not early.any():
+                continue
+            row, step, agent = row[early], step[early], agent[early]
+            # An agent that left earlier stops nothing, while it keeps its flag and earns nothing.
+            absent = done[row, step + 1, agent]
+            absent &= path[1:] in self._paths and nonzero(path[1:], window)[row, step, agent]
+            if (reward := (*path[:-1], "reward")) in self._paths:
+                paid = nonzero(reward, window)[row, step + 1]
+                own = paid.shape[1] == done.shape[2]
+                absent &= ~(paid[np.arange(len(row)), agent] if own else paid.any(1))
+            real = real.copy()
+            np.minimum.at(real, row[~absent], step[~absent] + 1)
+            window = np.take_along_axis(window, np.minimum(steps, real[:, None] - 1), 1)
+        return window, real
 
 
 def reward_paths(paths: Iterable[Path]) -> list[Path]:

@@ -26,7 +26,7 @@ from canter.data.replay_buffers._layout import (
     name,
     object_array,
 )
-from canter.data.replay_buffers._multi_step import MultiStep, reward_paths
+from canter.data.replay_buffers._multi_step import AgentEnds, MultiStep, reward_paths
 from canter.data.replay_buffers._objects import snapshot, stack
 from canter.data.replay_buffers._ring import Ring, write_around
 from canter.data.replay_buffers._runs import EpisodeRule, Runs
@@ -102,6 +102,7 @@ class Table:
         if self.multi_step and not layout.is_tensordict:
             raise UsageError("multi_step adds entries to samples, so rows must be TensorDicts")
         self._rewards = reward_paths(fields) if self.multi_step else []
+        self._agent_ends = AgentEnds(fields if self.multi_step else ()) or None
         self._rule = EpisodeRule(fields, *self.episode_keys) if self.episode_keys else None
         stacks = [] if self.frame_stacks is None else find_stacks(fields, self.frame_stacks)
         for each in stacks:
@@ -269,6 +270,10 @@ class Table:
             if self.multi_step and self.runs:
                 ahead, rows = self.multi_step.n_steps - 1, self.ring.rows(slots.ravel())
                 window, real = self.runs.window(rows, self.ring.written, ahead=ahead)
+                if self._agent_ends:
+                    window, real = self._agent_ends.cut(
+                        window, real, lambda path, at: self.columns[path].read(at)
+                    )
                 window, real = window.reshape(*slots.shape, -1), real.reshape(slots.shape)
                 entries = self._read(slots, np.ascontiguousarray(window[..., -1]))
                 rewards = {path: self.columns[path].read(window) for path in self._rewards}
