@@ -193,6 +193,20 @@ def test_one_step_returns_leave_agents_as_they_are(fold):
     assert_same(out.exclude("original_reward"), data["next", "agents"])
 
 
+@both_ways
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("real", [[1, 1, 0, 0], [1, 1, 0, 1]])
+def test_padding_is_not_folded_into_a_real_row(fold, ids, real):
+    data, real = episodes(4, end="truncated", ids=ids), torch.tensor(real).bool()
+    data["collector", "mask"] = real
+    data["next", "reward"][~real] = math.nan
+    out = fold(data, 1.0, 3)
+    assert out["next", "reward"][:2, 0].tolist() == [3, 2]
+    assert out["next", "observation"][:2, 0].tolist() == [2, 2]
+    assert not out["next", "done"][:2].any()
+    assert_same(out["collector", "mask"], real)
+
+
 def test_compact_storage_keeps_final_observations():
     buffer = make(8, compact=True)
     buffer.extend(episodes(2, 2, end="truncated", ids=False))
