@@ -2,6 +2,7 @@
 
 Nothing here has a name in a file system. Another process reaches a file through the owner's
 `/proc/PID/fd`, so the kernel frees it when its last user ends, however that happens.
+Every worker imports this module as it starts, so it must not import torch.
 """
 
 import errno
@@ -52,6 +53,22 @@ def check_sharing() -> None:
         raise UsageError("sharing memory between processes needs Linux, with /proc mounted")
 
 
+def nameless_file(folder: Path | None = None) -> int:
+    """The descriptor of a new, empty file: under `folder`, or else in RAM if the system can."""
+    if folder is None and hasattr(os, "memfd_create"):
+        return os.memfd_create("canter")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Grow a file and claim its space now: running out at a later write would be a bus error."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        os.ftruncate(descriptor, size)
+
+
 class _Nameless:
     """An open file without a name. Unpickling opens the same file again."""
 
@@ -93,12 +110,8 @@ class Block:
         if folder is None:
             self.array = np.zeros(shape, dtype)
         else:
-            with tempfile.TemporaryFile(dir=folder) as scratch:
-                file = _Nameless(os.dup(scratch.fileno()))
-            size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
-            os.ftruncate(file.descriptor, size)
-            if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS later
-                os.posix_fallocate(file.descriptor, 0, size)
+            file = _Nameless(nameless_file(folder))
+            reserve(file.descriptor, max(1, math.prod(shape) * np.dtype(dtype).itemsize))
             self._map(file, shape, dtype)
 
     def _map(self, file: _Nameless, shape: tuple[int, ...], dtype: DTypeLike) -> None:
@@ -109,7 +122,7 @@ class Block:
         """Move to shared memory. Only the first `used` rows are kept, so the rest cost no RAM."""
         if self._file is None:
             old = self.array
-            file = _Nameless(os.memfd_create("canter"))
+            file = _Nameless(nameless_file())
             os.ftruncate(file.descriptor, max(1, old.nbytes))
             self._map(file, old.shape, old.dtype)
             self.array[:used] = old[:used]

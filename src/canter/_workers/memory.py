@@ -2,15 +2,16 @@
 
 import mmap
 import os
-import tempfile
 import weakref
+
+from canter._storage.memory import nameless_file, reserve
 
 
 class Shared:
     """Bytes that grow on demand. A worker inherits the descriptor, and maps the same ones."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = _anonymous_file() if descriptor is None else descriptor
+        self.descriptor = nameless_file() if descriptor is None else descriptor
         self._map: mmap.mmap | None = None
         self.close = weakref.finalize(self, os.close, self.descriptor)
 
@@ -19,9 +20,7 @@ class Shared:
         if self._map is None or len(self._map) < size:
             size = max(size, 1)
             if os.fstat(self.descriptor).st_size < size:
-                # Reserved now: running out of memory at a later write would be a bus error.
-                grow = getattr(os, "posix_fallocate", lambda fd, _, n: os.ftruncate(fd, n))
-                grow(self.descriptor, 0, size)
+                reserve(self.descriptor, size)
             self._map = mmap.mmap(self.descriptor, size)
         return self._map
 
@@ -33,10 +32,3 @@ class Shared:
     def release(self) -> None:
         self._map = None
         self.close()
-
-
-def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("canter")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
