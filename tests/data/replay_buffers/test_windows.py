@@ -5,7 +5,7 @@ import math
 import gymnasium as gym
 import pytest
 import torch
-from data.replay_buffers.steps import STORAGES, assert_same, episodes, make
+from data.replay_buffers.steps import STORAGES, assert_same, episodes, make, slices
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
@@ -107,6 +107,104 @@ def test_interleaved_envs_warn_that_returns_are_cut_short():
     envs = torch.stack([episodes(50, first=env) for env in range(4)], 1)
     with pytest.warns(UserWarning, match="ndim=2"):
         make(200, multi_step=cd.MultiStep(0.5, 3)).extend(envs.reshape(-1))
+
+
+def two_rollouts(buffer, resumed):
+    """Two envs, two steps at a time, with no ids and no end flags. Only env 1 may be `resumed`."""
+    a, b, c, d = (episodes(4, first=n, end=None, ids=False) for n in range(4))
+    buffer.extend(torch.stack([a[:2], b[:2]]))
+    buffer.extend(torch.stack([c[:2], b[2:] if resumed else d[:2]]))
+    return buffer
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_returns_stop_at_an_unmarked_reset_of_one_env(resumed):
+    sample = two_rollouts(make(8, ndim=2, multi_step=cd.MultiStep(1.0, 3)), resumed).sample(200)
+    steps = dict(zip(sample["code"].tolist(), sample["steps_to_next_obs"].tolist(), strict=True))
+    assert [steps[code] for code in (0, 1, 100, 101)] == ([2, 1, 3, 3] if resumed else [2, 1, 2, 1])
+    assert (
+        sample["next", "observation"][:, 0] == sample["code"] + sample["steps_to_next_obs"]
+    ).all()
+
+
+def test_slices_stop_at_an_unmarked_reset_of_one_env():
+    buffer = two_rollouts(make(8, sampler=cd.SliceSampler(slice_len=4), ndim=2), resumed=True)
+    assert set(slices(buffer.sample(200), 4)) == {(100, 101, 102, 103)}
+
+
+@both_ways
+def test_flattened_envs_without_ids_are_folded_apart(fold):
+    out = fold(episodes(2, 2, end=None, ids=False), 1.0, 3)
+    assert out["next", "reward"][:, 0].tolist() == [3, 2, 3, 2]
+    assert out["next", "observation"][:, 0].tolist() == [2, 2, 102, 102]
+
+
+def test_a_batch_of_interleaved_envs_warns_that_returns_are_cut_short():
+    envs = torch.stack([episodes(50, first=env, ids=False) for env in range(4)], 1)
+    with pytest.warns(UserWarning, match="cut short"):
+        assert (by_batch(envs.reshape(-1), 0.5, 3)["steps_to_next_obs"] == 1).all()
+
+
+def with_agents(done, reward, end="terminated", carried=True):
+    """Five steps of two agents. The first has these flags and rewards, and the second goes on."""
+    data = episodes(5, end=None)
+    done = torch.tensor([[flag, 0] for flag in done]).bool()[..., None]
+    outcome = {
+        "observation": torch.arange(1.0, 6)[:, None].repeat(1, 2),
+        "reward": torch.tensor([[each, 1.0] for each in reward])[..., None],
+        "done": done,
+        end: done,
+    }
+    data["next", "agents"] = TensorDict(outcome, [5, 2])
+    if carried:
+        data["agents"] = TensorDict(
+            done=torch.cat([done[:1] & False, done[:-1]]), batch_size=[5, 2]
+        )
+    return data
+
+
+@both_ways
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+@pytest.mark.parametrize(
+    ("done", "reward", "carried", "steps"),
+    [
+        ([0, 1, 0, 0, 0], [1, 2, 4, 8, 16], True, [2, 1, 3, 2, 1]),
+        ([0, 1, 0, 0, 0], [1, 2, 4, 8, 16], False, [2, 1, 3, 2, 1]),
+        ([0, 1, 1, 1, 1], [1, 2, 0, 0, 0], True, [2, 1, 3, 2, 1]),
+        ([0, 1, 1, 1, 1], [1, 2, 0, 0, 0], False, [2, 1, 1, 1, 1]),
+        ([0, 1, 1, 1, 1], [1, 2, 4, 8, 16], True, [2, 1, 1, 1, 1]),
+        ([0, 1, 1, 0, 0], [1, 2, 0, 0, 16], True, [2, 1, 1, 2, 1]),
+    ],
+)
+def test_a_return_stops_where_an_agent_ends(fold, end, done, reward, carried, steps):
+    out = fold(with_agents(done, reward, end, carried), 1.0, 3)
+    assert out["steps_to_next_obs"].tolist() == steps
+    for t, n in enumerate(steps):
+        agents = out["next", "agents"][t]
+        assert agents["reward"][:, 0].tolist() == [sum(reward[t : t + n]), n]
+        assert agents[end][:, 0].tolist() == [done[t + n - 1], False]
+        assert agents["observation"].tolist() == [t + n] * 2
+
+
+@both_ways
+def test_one_step_returns_leave_agents_as_they_are(fold):
+    data = with_agents([0, 1, 1, 1, 1], [1, 2, 0, 0, 0])
+    out = fold(data, 0.5, 1)["next", "agents"]
+    assert_same(out.exclude("original_reward"), data["next", "agents"])
+
+
+@both_ways
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("real", [[1, 1, 0, 0], [1, 1, 0, 1]])
+def test_padding_is_not_folded_into_a_real_row(fold, ids, real):
+    data, real = episodes(4, end="truncated", ids=ids), torch.tensor(real).bool()
+    data["collector", "mask"] = real
+    data["next", "reward"][~real] = math.nan
+    out = fold(data, 1.0, 3)
+    assert out["next", "reward"][:2, 0].tolist() == [3, 2]
+    assert out["next", "observation"][:2, 0].tolist() == [2, 2]
+    assert not out["next", "done"][:2].any()
+    assert_same(out["collector", "mask"], real)
 
 
 def test_compact_storage_keeps_final_observations():
