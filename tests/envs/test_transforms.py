@@ -164,7 +164,7 @@ def test_inverse_transforms_reach_the_simulator():
 
     scale = envs.ObservationNorm(0, 0.001, in_keys_inv=["action"], out_keys_inv=["force"])
     env = TransformedEnv(GymWrapper(Echo(counting().unwrapped)), scale)
-    assert env.action_spec.high.item() == pytest.approx(1)
+    assert env.action_spec["force"].high.item() == pytest.approx(1)
     data = env.rollout(1, lambda td: td.set("force", torch.tensor([0.5])))
     assert data["next", "observation"].item() == pytest.approx(500)
     assert "action" not in data

@@ -263,7 +263,10 @@ def seeded_noise(self, x):
         (predicting(forgiving), "branch on data"),
         (predicting(checkpointed), "rewinds"),
         (predicting(seeded_noise), "two traces"),
-        (predicting(lambda s, x: x * x.new_tensor([s.unused[0]])), "reads a tensor's values"),
+        (
+            predicting(lambda s, x: x * x.new_tensor([s.unused[0].detach()])),
+            "reads a tensor's values",
+        ),
         (
             predicting(lambda s, x: x * (s.r.random() < 0.9), r=lambda: np.random.default_rng(1)),
             "outside",

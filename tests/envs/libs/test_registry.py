@@ -27,7 +27,8 @@ def test_every_family_of_names(name, keys, batches):
     env, batch = make_env(name), make_batched(name, 2)
     data = run(env, 3)
     assert (env.observation_keys, data.shape) == (keys, (3,))
-    assert isinstance(env.action_spec, Categorical) or env.action_spec.dtype.is_floating_point
+    action = env.full_action_spec[env.action_key]
+    assert isinstance(action, Categorical) or action.dtype.is_floating_point
     if keys == ["pixels"]:
         assert (data["pixels"].shape, data["pixels"].dtype) == ((3, 4, 84, 84), torch.uint8)
     assert (batch is not None) == batches

@@ -42,7 +42,9 @@ class MinariExperienceReplay(TensorDictReplayBuffer):
     default a `LazyTensorStorage` on `device`. `options` are `TensorDictReplayBuffer`'s.
 
     >>> import tempfile
-    >>> from canter.data import write_minari
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.data import MinariExperienceReplay, write_minari
     >>> steps = TensorDict({
     ...     "observation": torch.tensor([[0.0], [1.0]]), "action": torch.tensor([0, 1]),
     ...     "next": {"observation": torch.tensor([[1.0], [2.0]]), "reward": torch.ones(2, 1),

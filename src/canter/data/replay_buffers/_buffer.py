@@ -52,7 +52,8 @@ class ReplayBuffer:
         frame_stacks: for `compact`, the entries that are stacks of frames, as `{key: frames}` or
             `{key: (frames, dim)}`. `dim` is a dimension of one row's entry, by default its first.
 
-    >>> from canter.data import LazyTensorStorage
+    >>> import torch
+    >>> from canter.data import LazyTensorStorage, ReplayBuffer
     >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
     >>> buffer.extend({"x": torch.ones(3, 2), "y": torch.zeros(3)})
     tensor([0, 1, 2])

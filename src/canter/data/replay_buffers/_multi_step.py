@@ -30,7 +30,9 @@ class MultiStep(nn.Module):
     Call it on a batch whose last dimension is time, or give it to a buffer as `multi_step=`,
     where transitions also reach from one write into the next.
 
+    >>> import torch
     >>> from tensordict import TensorDict
+    >>> from canter.data import MultiStep
     >>> reward, done = torch.tensor([[1.0], [2.0], [4.0]]), torch.tensor([[False], [True], [False]])
     >>> out = MultiStep(gamma=0.5, n_steps=3)(TensorDict(
     ...     {"next": {"reward": reward, "done": done}}, batch_size=[3]))

@@ -24,8 +24,9 @@ class TensorDictReplayBuffer(ReplayBuffer):
     With a prioritized sampler they also carry `priority_weight` and `write_stamp`, and rows that
     are written with a `priority_key` start with that priority. `options` are `ReplayBuffer`'s.
 
+    >>> import torch
     >>> from tensordict import TensorDict
-    >>> from canter.data import LazyTensorStorage
+    >>> from canter.data import LazyTensorStorage, TensorDictReplayBuffer
     >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
     >>> _ = buffer.extend(TensorDict(observation=torch.ones(10, 3), batch_size=[10]))
     >>> sorted(buffer.sample().keys())
@@ -105,7 +106,8 @@ class TensorDictReplayBuffer(ReplayBuffer):
 class PrioritizedReplayBuffer(ReplayBuffer):
     """A `ReplayBuffer` with a `PrioritizedSampler`. `options` are `ReplayBuffer`'s.
 
-    >>> from canter.data import LazyTensorStorage
+    >>> import torch
+    >>> from canter.data import LazyTensorStorage, PrioritizedReplayBuffer
     >>> buffer = PrioritizedReplayBuffer(alpha=0.6, beta=0.4, storage=LazyTensorStorage(100))
     >>> _ = buffer.extend(torch.arange(10))
     >>> batch, info = buffer.sample(4, return_info=True)
@@ -132,8 +134,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
     """A `TensorDictReplayBuffer` with a `PrioritizedSampler`. `options` are the former's.
 
+    >>> import torch
     >>> from tensordict import TensorDict
-    >>> from canter.data import LazyTensorStorage
+    >>> from canter.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
     >>> buffer = TensorDictPrioritizedReplayBuffer(
     ...     alpha=0.6, beta=0.4, storage=LazyTensorStorage(100), batch_size=4)
     >>> _ = buffer.extend(TensorDict(observation=torch.ones(10, 3), batch_size=[10]))

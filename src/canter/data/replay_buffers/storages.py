@@ -92,7 +92,8 @@ class LazyTensorStorage(Storage):
     With `ndim=2` it takes batches [envs, time] and keeps each env's steps in order; `max_size`
     still counts steps. `device="auto"` is the device of the first write.
 
-    >>> from canter.data import ReplayBuffer
+    >>> import torch
+    >>> from canter.data import LazyTensorStorage, ReplayBuffer
     >>> buffer = ReplayBuffer(storage=LazyTensorStorage(4))
     >>> _ = buffer.extend(torch.arange(6))
     >>> buffer[:]
@@ -123,7 +124,8 @@ class LazyMemmapStorage(Storage):
     The files are in `scratch_dir`, or else the temporary folder. They have no names and vanish
     with the process: `dumps` is what keeps a buffer.
 
-    >>> from canter.data import ReplayBuffer
+    >>> import torch
+    >>> from canter.data import LazyMemmapStorage, ReplayBuffer
     >>> buffer = ReplayBuffer(storage=LazyMemmapStorage(1000))
     >>> _ = buffer.extend(torch.ones(10, 3))
     >>> buffer.sample(2).shape
@@ -158,7 +160,7 @@ class ListStorage(Storage):
 
     Under a plain `ReplayBuffer` a row may be any object, and rows need not be alike.
 
-    >>> from canter.data import ReplayBuffer
+    >>> from canter.data import ListStorage, ReplayBuffer
     >>> buffer = ReplayBuffer(storage=ListStorage(10))
     >>> _ = buffer.extend(["a", {"b": 2}, 3.0])
     >>> buffer[:]
@@ -180,7 +182,8 @@ class CompressedListStorage(Storage):
     `compression_fn(tensor)` returns bytes or a tensor. `decompression_fn(that, metadata)` gets a
     dict with the `shape`, `dtype` and `device` of the tensor to return.
 
-    >>> from canter.data import ReplayBuffer
+    >>> import torch
+    >>> from canter.data import CompressedListStorage, ReplayBuffer
     >>> buffer = ReplayBuffer(storage=CompressedListStorage(100))
     >>> _ = buffer.extend(torch.zeros(10, 84, 84, dtype=torch.uint8))
     >>> buffer.storage.bytes() < 1000

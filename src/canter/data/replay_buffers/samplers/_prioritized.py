@@ -63,7 +63,8 @@ class PrioritizedSampler(Sampler):
     `anneal_samples` to move it linearly to `final_beta` over that many samples. `reduction`
     makes one priority from several TD errors of a row.
 
-    >>> from canter.data import LazyTensorStorage, ReplayBuffer
+    >>> import torch
+    >>> from canter.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
     >>> sampler = PrioritizedSampler(10, alpha=1.0, beta=1.0, eps=0.0)
     >>> buffer = ReplayBuffer(storage=LazyTensorStorage(10), sampler=sampler)
     >>> buffer.update_priority(buffer.extend(torch.arange(3)), torch.tensor([0.0, 5.0, 0.0]))

@@ -141,8 +141,9 @@ class SliceSampler(_Slicer):
     With `output_layout="batch_time"` the batch is [slices, time], and ("collector", "slice_end")
     marks the last rows instead.
 
+    >>> import torch
     >>> from tensordict import TensorDict
-    >>> from canter.data import LazyTensorStorage, TensorDictReplayBuffer
+    >>> from canter.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
     >>> sampler = SliceSampler(slice_len=3, traj_key="episode")
     >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), sampler=sampler)
     >>> _ = buffer.extend(TensorDict(t=torch.arange(5), episode=[0, 0, 1, 1, 1], batch_size=[5]))
@@ -207,7 +208,7 @@ class PrioritizedSliceSampler(_Slicer, PrioritizedSampler):
     The arguments are those of `PrioritizedSampler` and `SliceSampler`.
 
     >>> from tensordict import TensorDict
-    >>> from canter.data import LazyTensorStorage, TensorDictReplayBuffer
+    >>> from canter.data import LazyTensorStorage, PrioritizedSliceSampler, TensorDictReplayBuffer
     >>> sampler = PrioritizedSliceSampler(10, alpha=1.0, beta=1.0, eps=0.0, slice_len=2)
     >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), sampler=sampler)
     >>> steps = TensorDict(episode=[0] * 4, td_error=[0.0, 1.0, 0.0, 9.0], batch_size=[4])

@@ -15,7 +15,8 @@ from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 class RandomSampler(Sampler):
     """Uniform, with replacement. The default.
 
-    >>> from canter.data import LazyTensorStorage, ReplayBuffer
+    >>> import torch
+    >>> from canter.data import LazyTensorStorage, RandomSampler, ReplayBuffer
     >>> buffer = ReplayBuffer(storage=LazyTensorStorage(10), sampler=RandomSampler())
     >>> _ = buffer.add(torch.tensor(7))
     >>> buffer.sample(3)
@@ -32,7 +33,8 @@ class SamplerWithoutReplacement(Sampler):
     The last batch is short, or left out with `drop_last`. A change in the buffer's length starts
     a new epoch.
 
-    >>> from canter.data import LazyTensorStorage, ReplayBuffer
+    >>> import torch
+    >>> from canter.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
     >>> sampler = SamplerWithoutReplacement(shuffle=False)
     >>> buffer = ReplayBuffer(storage=LazyTensorStorage(10), sampler=sampler, batch_size=2)
     >>> _ = buffer.extend(torch.arange(3))
