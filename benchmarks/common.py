@@ -48,3 +48,18 @@ def row(*cells):
 def verdict(ratio, target):
     """The cells for a measured ratio and its target."""
     return f"{ratio:.2f}x", f"{target:g}x" + ("" if ratio >= target else " (missed)")
+
+
+def bare(env, steps):
+    """A Gymnasium env alone, with actions that were drawn beforehand."""
+    actions = [env.action_space.sample() for _ in range(steps)]
+    actions = [action if action.ndim else int(action) for action in actions]
+
+    def run():
+        env.reset()
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return run

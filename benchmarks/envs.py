@@ -10,7 +10,7 @@ from functools import partial
 
 import gymnasium
 import torch
-from common import header, race, row, verdict
+from common import bare, header, race, row, verdict
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
@@ -24,22 +24,6 @@ def part(library, name):
 
 def gym_env(library, name, **kwargs):
     return part(library, "envs").GymEnv(name, **kwargs)
-
-
-def bare(name, steps):
-    """The simulator alone, with actions that were drawn beforehand."""
-    env = gymnasium.make(name, disable_env_checker=True)
-    actions = [env.action_space.sample() for _ in range(steps)]
-    actions = [action if action.ndim else int(action) for action in actions]
-
-    def run():
-        env.reset()
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
-
-    return run
 
 
 def run_alone(env, steps):
@@ -59,7 +43,7 @@ def rollouts():
             for x in [("simple", 0.7), ("SerialEnv", 0.85), ("ParallelEnv", 1.25)]
         ),
     ]:
-        calls, made = {"bare": bare(name, steps)}, []
+        calls, made = {"bare": bare(gymnasium.make(name, disable_env_checker=True), steps)}, []
         for library in LIBRARIES:
             envs, make = part(library, "envs"), partial(gym_env, library, name)
             env = getattr(envs, kind)(8, make) if kind.endswith("Env") else make()

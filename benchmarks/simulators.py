@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import torch
-from common import header, race, row
+from common import bare, header, race, row
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from canter._capture import Capture
@@ -18,18 +18,7 @@ from canter.modules import MLP
 
 
 def gym_loop(env, steps):
-    raw = env._env
-    actions = [raw.action_space.sample() for _ in range(steps)]
-    actions = [action if action.ndim else int(action) for action in actions]
-
-    def loop():
-        raw.reset()
-        for action in actions:
-            _, _, terminated, truncated, _ = raw.step(action)
-            if terminated or truncated:
-                raw.reset()
-
-    return loop
+    return bare(env._env, steps)
 
 
 def control_loop(env, steps):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from canter._capture import Capture, compiler
-from canter._capture.rewrites import tanh
+from canter._capture.rewrites import blocked_mm, tanh
 
 
 def test_tanh_is_within_rounding_error():
@@ -16,16 +16,24 @@ def test_tanh_is_within_rounding_error():
     torch.testing.assert_close(tanh(odd), odd.tanh(), equal_nan=True)
 
 
+def test_the_blocked_product_is_the_product():
+    for a in (torch.randn(64, 24), torch.randn(24, 64).T):
+        for b in (torch.randn(24, 32), torch.randn(32, 24).T):
+            torch.testing.assert_close(blocked_mm(a, b), a @ b)
+
+
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
     monkeypatch.setenv("CANTER_CACHE_DIR", str(tmp_path))
 
     def run(start):
         total, generator = torch.full((3,), start), torch.Generator().manual_seed(1)
+        left, right, product = torch.randn(64, 24), torch.randn(32, 24), torch.zeros(64, 32)
         norm = torch.nn.BatchNorm1d(1, momentum=0.5)
 
         def step(x):
             norm(x[:, None] + 4)
+            product.copy_(left @ right.T)
             return {
                 "out": total.add_(x.tanh()) * torch.tensor(start)
                 + torch.rand(3, generator=generator)
@@ -33,6 +41,7 @@ def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
 
         x = torch.linspace(-2, 2, 6)[::2]
         out = Capture("it").program(step, [x], None)([x])["out"]
+        torch.testing.assert_close(product, left @ right.T)
         assert norm.running_mean.item() == pytest.approx(0.5 * (x.mean().item() + 4))
         noise = torch.rand(3, generator=generator.manual_seed(1))
         torch.testing.assert_close(

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 from tensordict import TensorDict
-from toys import assert_same, counting, discrete_actor
+from toys import Drift, assert_same, counting, discrete_actor
 
 from canter._errors import UsageError
 from canter.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
@@ -43,6 +43,15 @@ def test_each_worker_gives_what_a_collector_with_its_seed_would_and_resumes():
         assert_same(
             data[index].exclude("collector"), torch.cat(list(alone), -1).exclude("collector")
         )
+
+
+@KINDS
+def test_text_and_nested_entries_come_through(kind):
+    with kind([Drift], frames_per_batch=9) as collector:
+        batches = [collector.next().reshape(-1) for _ in range(2)]
+    for batch in batches:
+        assert batch.get("say").tolist() == [f"step {int(t)}" for t in batch["t"]]
+        torch.testing.assert_close(batch["next", "body", "x"], batch["body", "x"] + batch["action"])
 
 
 class Sum(torch.nn.Module):

@@ -1,10 +1,8 @@
 """Compiles a traced graph to a shared library, which is cached on disk."""
 
 import contextlib
-import functools
 import hashlib
 import os
-import platform
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from canter._capture.trace import Trace
+from canter._capture.tracing import processor
 from canter._storage.atomic import atomic_write
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
@@ -22,6 +21,7 @@ _OPTIONS = {
     # Random operations that stay in the graph use torch's generators, not Inductor's own stream.
     "fallback_random": True,
     "pattern_matcher": False,  # it is slow to load, and would undo `rewrites`
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
     "compile_threads": 1,  # no pool of helper processes
 }
 
@@ -123,13 +123,6 @@ def _digest(trace: Trace, device: torch.device) -> str:
         torch.are_deterministic_algorithms_enabled(),
         torch.get_float32_matmul_precision(),
     )
-    parts = (trace.module.code, layouts, settings, _OPTIONS, torch.__version__, _processor(), gpu)
+    # The code is built for this very CPU, and a home folder may be shared among several.
+    parts = (trace.module.code, layouts, settings, _OPTIONS, torch.__version__, processor(), gpu)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
-
-
-@functools.cache
-def _processor() -> str:
-    """The code is built for this very CPU, and a home folder may be shared among several."""
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return platform.platform()

@@ -1,8 +1,9 @@
 """Sending tensors through shared memory. Only a short list of what lies where is pickled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,15 @@ def pack(entries: Mapping[Any, Any], memory: Shared) -> Label:
     for key, view in unpack((size, places, {}), memory).items():
         view.copy_(entries[key].detach())
     return size, places, others
+
+
+def joined(parts: Sequence[Any], dim: int) -> Any:
+    """`torch.cat` into memory from numpy, which takes large pages and so fills far sooner."""
+    if not isinstance(first := parts[0], Tensor) or not first.numel():
+        return torch.cat(list(parts), dim)
+    shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
+    raw = torch.from_numpy(np.empty(sum(part.nbytes for part in parts), np.uint8))
+    return torch.cat(list(parts), dim, out=raw.view(first.dtype).view(shape))
 
 
 def unpack(label: Label, memory: Shared) -> dict[Any, Any]:

@@ -38,6 +38,7 @@ class Server:
             env, frames_per_batch=env.batch_size.numel(), **options
         )
         collector._next_id, collector._id_stride = ids
+        collector._stream.path.lends = True  # each batch is copied out at once
         collector._between = host.beat
         collector._on_compiling = host.be_patient
         self.close = collector.shutdown

@@ -1,10 +1,10 @@
 """Collection in worker processes, each with its own env and its own copy of the policy."""
 
-import torch
 from tensordict import TensorDictBase
 
 from canter._errors import UsageError
 from canter._keys import build, groups, leaves
+from canter._workers.parcel import joined
 from canter.collectors._pooled import PooledCollector, with_time
 
 
@@ -38,18 +38,9 @@ class MultiSyncCollector(PooledCollector):
             self._order(index, self.frames < self.init_random_frames)
         tickets = sorted(self._await(first=False), key=lambda ticket: ticket.worker.index)
         parts = [self._opened(ticket) for ticket in tickets]
-        first, entries = parts[0], [leaves(part) for part in parts]
-        if any(own.keys() != entries[0].keys() for own in entries):
-            raise UsageError("the workers' batches have different keys")
-        size = list(first.shape)
-        if self.cat_results in (None, "stack"):
-            join, dim = torch.stack, 0
-            size.insert(0, self.num_workers)
-        else:
-            join, dim = torch.cat, self.cat_results % first.ndim
-            size[dim] *= self.num_workers
-        joined = {path: join([own[path] for own in entries], dim) for path in entries[0]}
-        return with_time(build(joined, size, groups(first)))
+        if self.cat_results in (0, -1):
+            return _joined(parts, self.cat_results % parts[0].ndim)
+        return _joined([part.unsqueeze(0) for part in parts], 0)
 
 
 class MultiAsyncCollector(PooledCollector):
@@ -70,7 +61,7 @@ class MultiAsyncCollector(PooledCollector):
 
     def _batch(self) -> TensorDictBase:
         self._keep_busy()
-        batch = with_time(self._opened(*self._await(first=True)).clone())
+        batch = _joined([self._opened(*self._await(first=True))], 0)
         self._keep_busy()
         return batch
 
@@ -79,3 +70,13 @@ class MultiAsyncCollector(PooledCollector):
             if self._wants(self._ordered):
                 self._order(index, self._ordered < self.init_random_frames)
                 self._ordered += self.frames_per_batch
+
+
+def _joined(parts: list[TensorDictBase], dim: int) -> TensorDictBase:
+    """A copy of the workers' batches as one."""
+    entries, size = [leaves(part) for part in parts], list(parts[0].shape)
+    if any(own.keys() != entries[0].keys() for own in entries):
+        raise UsageError("the workers' batches have different keys")
+    size[dim] *= len(parts)
+    out = {path: joined([own[path] for own in entries], dim) for path in entries[0]}
+    return with_time(build(out, size, groups(parts[0])))

@@ -94,8 +94,13 @@ class ArrayPath(BasePath):
             arrays[path] = np.stack([row[path] for row in self.object_tape])
         del self.rows[self.time :]
         from_policy = self._stacked()
+        order: Any = "K" if self.lends else "C"
         out = {
-            path: to_entry(np.moveaxis(array, 0, len(self.batch_size)).copy())
+            path: to_entry(
+                np.array(
+                    np.moveaxis(array, 0, len(self.batch_size)), order=order, copy=not self.lends
+                )
+            )
             for path, array in arrays.items()
             if path[0] == "next" or path not in from_policy
         }

@@ -30,6 +30,7 @@ class BasePath:
         self.memory: list[Path] = []  # see `memory_of`
         self.rows: list[Leaves] = []  # what each step recorded as tensors
         self.program: Program | None = None
+        self.lends = False  # whether `take` may give views that the next `begin` spoils
         self.may_reset = False  # whether `step` may reset finished envs, and not report them
 
     def begin(self, steps: int, acting: Acting | None) -> None:

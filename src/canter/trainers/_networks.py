@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
@@ -130,6 +131,7 @@ class ActorCritic:
 
         _initialized(self.features, math.sqrt(2))
         features, output = team.key("_features"), team.key("_output")
+        self.scratch = [features, output]
         encoder = TensorDictModule(
             self.features, [as_key(p) for p in team.observations], [features]
         )
@@ -146,6 +148,20 @@ class ActorCritic:
             network(1, 1.0, False), [features], [team.key("state_value")]
         )
         self.critic = TensorDictSequential(encoder, self.value_head)
+
+
+class Terse(nn.Module):
+    """A policy that keeps its inner results out of the collected data."""
+
+    def __init__(self, policy: nn.Module, networks: list[ActorCritic]) -> None:
+        super().__init__()
+        self.policy, self.scratch = policy, [key for own in networks for key in own.scratch]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        out = self.policy(tensordict)
+        for key in self.scratch:
+            out.del_(key)
+        return out
 
 
 def _initialized(net: nn.Module, last_gain: float) -> nn.Module:

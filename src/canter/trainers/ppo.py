@@ -18,7 +18,7 @@ from canter.envs import EnvBase
 from canter.objectives import ClipPPOLoss
 from canter.objectives.value import GAE
 from canter.trainers._episodes import EpisodeLog, ReturnScaler, mean_reward
-from canter.trainers._networks import ActorCritic, teams_of
+from canter.trainers._networks import ActorCritic, Terse, teams_of
 from canter.trainers.config import Config, Count, Number
 from canter.trainers.learner import Learner
 from canter.trainers.recipe import Recipe
@@ -135,15 +135,16 @@ class PPOTrainer(Recipe):
             "compile_policy": config.compile,
             "storing_device": config.device,
         }
+        acting = Terse(self.policy, networks)
         collector: Any
         if workers := config.num_workers:
             make = partial(self._source.batch, config.num_envs // workers, config.device)
             collector = MultiSyncCollector(
-                make, self.policy, num_workers=workers, cat_results=0, **options
+                make, acting, num_workers=workers, cat_results=0, **options
             )
         else:
             collector = Collector(
-                self._source.batch(config.num_envs, config.device), self.policy, **options
+                self._source.batch(config.num_envs, config.device), acting, **options
             )
         collector.set_seed(config.seed)
         return collector, self._learn, {"learner": self.learner, "episodes": self._episodes}
