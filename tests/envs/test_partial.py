@@ -9,6 +9,8 @@ from canter import envs
 from canter._errors import SpecError
 from canter.envs import Compose, ParallelEnv, SerialEnv, TransformedEnv
 
+KINDS = [SerialEnv, pytest.param(ParallelEnv, marks=pytest.mark.processes)]
+
 
 def tracked(env):
     frames = envs.CatFrames(2, -1, ["observation"], ["frames"])
@@ -16,7 +18,7 @@ def tracked(env):
     return TransformedEnv(env, Compose(envs.StepCounter(), envs.RewardSum(), frames, norm))
 
 
-@pytest.fixture(scope="module", params=[SerialEnv, ParallelEnv])
+@pytest.fixture(scope="module", params=KINDS)
 def batch(request):
     with request.param(3, lambda: tracked(counting(99))) as env:
         yield env
@@ -69,7 +71,7 @@ def test_transforms_over_a_batch_leave_the_other_rows_alone(rows):
     assert root["episode_reward"].flatten().tolist() == [1 - row for row in rows]
 
 
-@pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])
+@pytest.mark.parametrize("kind", KINDS)
 def test_with_nested_done_keys(kind):
     with kind(3, Squad, create_env_kwargs=[{"length": n} for n in (1, 4, 2)]) as env:
         data = env.rollout(9, break_when_all_done=True)
