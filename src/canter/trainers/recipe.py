@@ -43,13 +43,13 @@ class Recipe(Trainer):
         self.out = None if out is None else Path(out).expanduser()
         if self.out is not None:
             _run.refuse_if_taken(self.out)
-        checked_device(config.device)
+        device = checked_device(config.device)
         self._source, self._progress = EnvSource(env, config.env_kwargs), progress
         self._folder: _run.RunFolder | None = None
         self._eval_env: EnvBase | None = None
         self._best = _Best()
         with (
-            torch.random.fork_rng(devices=range(torch.cuda.device_count())),
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             self._source.sample() as sample,
         ):
             self.config: Any = self._settle(config, sample)
