@@ -59,7 +59,7 @@ class Channel:
 
 
 def wait_readable(
-    poller: select.poll, seconds: float | None, spin: bool = True
+    poller: "select.poll", seconds: float | None, spin: bool = True
 ) -> list[tuple[int, int]]:
     """Spin briefly, giving way to any process that has work, and then sleep."""
     until = time.perf_counter() + _SPIN_SECONDS
