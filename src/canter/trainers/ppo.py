@@ -61,7 +61,8 @@ class PPOConfig(Config):
 
 
 _CONTINUOUS = {"total_frames": 200_000, "frames_per_batch": 2048, "epochs": 10}
-_AGENTS = {"total_frames": 300_000, "frames_per_batch": 2048, "entropy_coeff": 0.01}
+# Such tasks tend to be cut off early, and a far horizon then rests on the critic's guesses.
+_AGENTS = {"gamma": 0.9, "epochs": 8, "entropy_coeff": 0.01}
 _PIXELS = {
     "total_frames": 1_000_000,
     "hidden": (),
