@@ -4,16 +4,21 @@ import csv
 import itertools
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from torch import nn
 
-from canter._errors import UsageError
+from canter._errors import UsageError, nearest
 from canter._storage.atomic import atomic_write
 from canter._storage.tree import load_tree, save_tree
+from canter.trainers._code import UNNAMED, Reference
+from canter.trainers.config import Config, Group
+
+if TYPE_CHECKING:
+    from canter.trainers.recipe import Recipe
 
 CONFIG_VERSION = 1
 _POLICY = "canter.policy"
@@ -88,6 +93,71 @@ def read_config(folder: Path) -> dict[str, Any]:
     if (version := config.pop("version")) != CONFIG_VERSION:
         raise UsageError(f"{file} has format version {version}: upgrade canter")
     return {str(key): value for key, value in config.items()}
+
+
+def open_config(
+    folder: Path,
+    *,
+    trust_code: bool,
+    env: str | Callable[..., Any] | None = None,
+    unused: Collection[str] = (),
+    **objects: Any,
+) -> tuple[type["Recipe"], str | Callable[..., Any], Any]:
+    """A run's recipe, env and config. Nothing is imported, and untrusted code is refused.
+
+    `env` and `objects` replace the code that the run names. The keys in `unused`, which the
+    caller will not follow, get their defaults.
+    """
+    from canter.trainers._registry import recipe_named  # the recipes import this module
+
+    folder = folder.expanduser()
+    saved = read_config(folder)
+    recipe, named = recipe_named(str(saved.pop("algorithm"))), saved.pop("env")
+    objects = {key: value for key, value in objects.items() if value is not None}
+    if unknown := objects.keys() - saved.keys():
+        raise TypeError(f'unknown keyword "{min(unknown)}"{nearest(min(unknown), saved)}')
+    saved = {key: value for key, value in saved.items() if key not in {*unused, *objects}}
+    lost = ["env"] if env is None and not isinstance(named, str) else []
+    lost += [path[0] for path, value in _values(saved) if value == UNNAMED]
+    if lost:
+        raise UsageError(
+            f"the {lost[0]} of {folder} was passed from Python: pass it again, as {lost[0]}=..."
+        )
+    config = recipe._config_class(**saved)
+    if not trust_code:
+        _refuse_code(folder, named if env is None else "", config)
+    return recipe, named if env is None else env, config._updated(objects)
+
+
+def _refuse_code(folder: Path, env: str, config: Config) -> None:
+    references = [env, *(value for _, value in _values(config) if isinstance(value, Reference))]
+    places = [name.rpartition(":")[0] for name in references if ":" in name]
+    steps = [f"import {place}" for place in dict.fromkeys(places)]
+    # A simulator may import a module, or run a program, that one of its arguments names.
+    steps += [
+        f"pass {'.'.join(path)}={value} to the env, which may import or run it"
+        for path, value in _values({"env_kwargs": config.env_kwargs})
+        if isinstance(value, str)
+        and (re.search(r":\D|[/\\]", value) or path[-1].endswith(("path", "file", "dir", "args")))
+    ]
+    if steps:
+        what = "".join(c if c.isprintable() else "?" for c in ", and ".join(steps))
+        raise UsageError(
+            f"opening {folder} would {what}; "
+            "if you trust that code, pass --trust-code (in Python, trust_code=True)"
+        )
+
+
+def _values(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each single value of some settings, with the keys above it."""
+    if isinstance(node, Group | Mapping):
+        for key, value in dict(node).items():
+            yield from _values(value, (*path, str(key)))
+    elif isinstance(node, list | tuple):
+        for value in node:
+            yield from _values(value, path)
+    else:
+        yield path, node
 
 
 def load_weights(policy: nn.Module, folder: Path, name: str) -> None:

@@ -1,6 +1,6 @@
 """Typed settings, and reading them from text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -8,6 +8,15 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from canter._errors import UsageError, nearest
+from canter.trainers._code import UNNAMED, Reference, reference_of
+
+
+class SettingError(UsageError):
+    """A mistake in one setting. `text` has a {} where the key goes."""
+
+    def __init__(self, path: tuple[str, ...], text: str) -> None:
+        super().__init__(text.replace("{}", ".".join(path), 1))
+        self.path, self.text = path, text
 
 
 def _whole(value: Any) -> Any:
@@ -39,15 +48,92 @@ def _switch(value: Any) -> Any:
     )
 
 
+def _code(value: Any) -> Any:
+    if isinstance(value, str):
+        if value == UNNAMED:
+            raise ValueError("pass that object again from Python, or name it as file.py:Name")
+        return Reference(value)
+    if value is not None and not callable(value):
+        raise ValueError("it must be file.py:Name, package.module:Name, a class or a function")
+    return value
+
+
 Count = Annotated[int, BeforeValidator(_whole)]
 Number = Annotated[float, BeforeValidator(_whole), Field(allow_inf_nan=False)]
 Sizes = Annotated[tuple[Annotated[Count, Field(ge=1, le=16_384)], ...], BeforeValidator(_sizes)]
+# The user's own code, or None. `_code.load` gives the class or function.
+Code = Annotated[Any, BeforeValidator(_code)]
 
 
-class Config(pydantic.BaseModel):
-    """The settings that every recipe has."""
+class Group(pydantic.BaseModel):
+    """Settings that belong together. One that is a field of another is reached with a dot.
+
+    `model_fields_set` names the fields that were given, at each level.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**{key: self._over_default(key, x) for key, x in settings.items()})
+        except pydantic.ValidationError as error:
+            raise _explained(error.errors()[0], type(self)) from None
+
+    @classmethod
+    def _over_default(cls, key: str, value: Any) -> Any:
+        """A group that is given in part takes the rest from its field's default."""
+        field = cls.model_fields.get(key)
+        default = field and field.get_default(call_default_factory=True)
+        if not isinstance(default, Group):
+            return value
+        if not isinstance(value, Mapping | Group):
+            example = f"{key}.{next(iter(type(default).model_fields))}"
+            raise SettingError((key,), f"{{}} is a group: set its keys, such as {example}")
+        given = {str(name): x for name, x in _given(value).items()}
+        try:
+            group = default._updated(given)
+        except SettingError as error:
+            raise SettingError((key, *error.path), error.text) from None
+        group.model_fields_set.intersection_update(given)
+        return group
+
+    def _updated(self, settings: Mapping[str, Any]) -> Self:
+        """A copy with `settings` in place. They reach into groups, and leave the rest of them."""
+        return type(self)(**merged(self, settings))
+
+    def _with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy in which `defaults` stand, and count as given, wherever nothing was given."""
+        return type(self)(**merged(defaults, self))
+
+
+def _given(settings: Group | Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(settings, Group):
+        return {key: value for key, value in settings if key in settings.model_fields_set}
+    return settings
+
+
+def merged(under: Group | Mapping[str, Any], over: Group | Mapping[str, Any]) -> dict[str, Any]:
+    """What is given in `over`, and in `under` where `over` is silent."""
+    result = dict(_given(under))
+    for key, value in _given(over).items():
+        nested = all(isinstance(x, Group | Mapping) for x in (result.get(key), value))
+        result[key] = merged(result[key], value) if nested else value
+    return result
+
+
+def plain(value: Any) -> Any:
+    """Settings as YAML holds them, with references in place of code."""
+    if isinstance(value, Group | Mapping):
+        return {key: plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Reference) or callable(value):
+        return reference_of(value) or UNNAMED
+    return value
+
+
+class Config(Group):
+    """The settings that every recipe has."""
 
     seed: Count = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the envs' randomness and every random draw."""
@@ -78,26 +164,27 @@ class Config(pydantic.BaseModel):
     checkpoint_every: Count = Field(100_000, ge=0)
     """Frames between saves of the policy. With 0, it is saved only at the end."""
 
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except pydantic.ValidationError as error:
-            raise UsageError(_explained(error.errors()[0], type(self))) from None
 
-    def _updated(self, settings: Mapping[str, Any]) -> Self:
-        return type(self)(**(self.model_dump(exclude_unset=True) | dict(settings)))
-
-    def _with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A copy in which `defaults` stand wherever the user chose nothing."""
-        return self._updated({k: v for k, v in defaults.items() if k not in self.model_fields_set})
-
-
-def _explained(problem: Any, kind: type[Config]) -> str:
-    key = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        return f'unknown key "{key}"{nearest(key, kind.model_fields)}'
+def _explained(problem: Any, kind: type[Group]) -> UsageError:
+    path = tuple(map(str, problem["loc"][:1]))
+    inner = problem.get("ctx", {}).get("error")
+    if isinstance(inner, SettingError):
+        return SettingError((*path, *inner.path), inner.text)
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    return f"{key} cannot be {problem['input']!r:.80}: {reason}"
+    if not path:  # from a check of several fields
+        return UsageError(reason)
+    if problem["type"] == "extra_forbidden":
+        return SettingError(path, f'unknown key "{{}}"{nearest(path[0], _keys(kind))}')
+    if problem["type"] == "missing":
+        return SettingError(path, "{} must be given")
+    return SettingError(path, f"{{}} cannot be {problem['input']!r:.80}: {reason}")
+
+
+def _keys(kind: type[Group]) -> Iterator[str]:
+    for key, field in kind.model_fields.items():
+        yield key
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Group):
+            yield from (f"{key}.{inner}" for inner in _keys(field.annotation))
 
 
 def parse_settings(words: list[str]) -> dict[str, Any]:

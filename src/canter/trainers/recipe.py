@@ -14,7 +14,7 @@ from canter.envs.base import derive_seed
 from canter.trainers import _run
 from canter.trainers._progress import progress as show_progress
 from canter.trainers._sources import EnvSource, checked_device
-from canter.trainers.config import Config
+from canter.trainers.config import Config, plain
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
 from canter.trainers.trainer import Trainer
 
@@ -93,7 +93,7 @@ class Recipe(Trainer):
             described = {
                 "algorithm": self._algorithm,
                 "env": self._source.name,
-                **config.model_dump(),
+                **plain(config),
             }
             columns = (
                 "frames",
