@@ -8,7 +8,7 @@ import torch
 from tensordict.nn import interaction_type
 from torch import Tensor
 
-from canter._capture.tracing import CannotCapture
+from canter._capture.tracing import MODES, CannotCapture
 from canter._capture.watch import Watch
 
 MAX_GRAPHS = 8  # for one step: each costs a compilation
@@ -114,7 +114,8 @@ class Capture:
             self._numbers.add(self._watch.numbers())
         modes = (interaction_type(), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
         modes += (torch.is_autocast_enabled("cuda"), torch.get_num_threads())  # type: ignore[assignment]
-        key = (key, self._state, modes, *[(x.shape, x.dtype, x.device) for x in arguments])
+        shapes = [(x.shape, x.dtype, x.device) for x in arguments]
+        key = (key, self._state, modes, MODES.recurrent, *shapes)
         program = self._programs.get(key)
         if program is None or not program._still_fits():
             self.on_compiling(True)

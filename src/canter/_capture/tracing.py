@@ -1,12 +1,22 @@
-"""Whether a trace is being taken, and on which CPU."""
+"""Whether a trace is being taken, in which modes, and on which CPU."""
 
 import contextlib
 import functools
 import platform
+import threading
 from contextvars import ContextVar
 
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
 is_tracing = TRACING.get
+
+
+class _Modes(threading.local):
+    """Switches of ours that change what a step computes, so that each needs its own graph."""
+
+    recurrent: bool | None = None
+
+
+MODES = _Modes()
 
 
 class CannotCapture(Exception):

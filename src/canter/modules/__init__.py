@@ -16,13 +16,16 @@ from canter.modules.distributions import (
     TanhNormal,
 )
 from canter.modules.networks import MLP, ConvNet, MultiAgentMLP
+from canter.modules.recurrent import GRUModule, LSTMModule, set_recurrent_mode
 
 __all__ = [
     "MLP",
     "Actor",
     "ActorValueOperator",
     "ConvNet",
+    "GRUModule",
     "IndependentNormal",
+    "LSTMModule",
     "MaskedCategorical",
     "MultiAgentMLP",
     "NormalParamExtractor",
@@ -31,4 +34,5 @@ __all__ = [
     "RandomPolicy",
     "TanhNormal",
     "ValueOperator",
+    "set_recurrent_mode",
 ]
