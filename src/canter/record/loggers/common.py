@@ -1,0 +1,103 @@
+"""What all loggers share."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from canter._keys import as_path, show
+
+__all__ = ["Logger"]
+
+
+class Logger:
+    """A subclass defines `log_scalar`, and those of the other `log_` methods that it can serve.
+
+    >>> from canter.record.loggers import Logger
+    >>> class Printer(Logger):
+    ...     def log_scalar(self, name, value, step=None):
+    ...         print(step, name, value)
+    >>> _ = Printer("trial").log_metrics({"loss": {"actor": 0.5}}, step=3)
+    3 loss/actor 0.5
+    """
+
+    def __init__(self, exp_name: str, log_dir: Any = None) -> None:
+        self.exp_name, self.log_dir = exp_name, log_dir
+        self._steps: dict[str, int] = {}
+
+    def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
+        """Log one number. Without `step`, it follows the last one of that name."""
+        raise NotImplementedError(f"{type(self).__name__} must define log_scalar")
+
+    def log_metrics(
+        self,
+        metrics: Mapping[Any, Any] | TensorDictBase,
+        step: int | None = None,
+        *,
+        keys_sep: str = "/",
+    ) -> dict[str, Any]:
+        """Log every number of a mapping, and return them. Nested keys are joined by `keys_sep`."""
+        numbers = {name: number(name, value) for name, value in flat(metrics, keys_sep).items()}
+        self._log_numbers(numbers, step)
+        return numbers
+
+    def _log_numbers(self, numbers: Mapping[str, float], step: int | None) -> None:
+        for name, value in numbers.items():
+            self.log_scalar(name, value, step)
+
+    def log_video(
+        self, name: str, video: Tensor, step: int | None = None, *, fps: float | None = None
+    ) -> None:
+        """Log frames shaped [time, channels, height, width], or a batch of such videos.
+
+        They are uint8, or floats from 0 to 1.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot log a video")
+
+    def log_hparams(self, cfg: Mapping[str, Any]) -> None:
+        """Log the settings of the run."""
+        raise NotImplementedError(f"{type(self).__name__} cannot log settings")
+
+    def log_histogram(
+        self, name: str, data: Any, *, step: int | None = None, bins: int = 10
+    ) -> None:
+        raise NotImplementedError(f"{type(self).__name__} cannot log a histogram")
+
+    def close(self) -> None:
+        """Write out whatever is still buffered. Closing twice is harmless."""
+
+    def _step_of(self, name: str, step: int | None) -> int:
+        self._steps[name] = self._steps.get(name, -1) + 1 if step is None else int(step)
+        return self._steps[name]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(exp_name={self.exp_name!r})"
+
+
+def flat(tree: Any, separator: str, prefix: tuple[str, ...] = ()) -> dict[str, Any]:
+    out: dict[str, Any] = {}
+    for key, value in tree.items():
+        path = (*prefix, *(as_path(key) if isinstance(key, tuple) else [str(key)]))
+        nested = isinstance(value, Mapping | TensorDictBase)
+        out |= flat(value, separator, path) if nested else {separator.join(path): value}
+    return out
+
+
+def number(name: str, value: Any) -> float:
+    """A Python number, from one that may be in a tensor or an array."""
+    try:
+        plain = value.item() if hasattr(value, "item") else value
+    except (RuntimeError, ValueError):
+        raise ValueError(
+            f"{show(name)} has shape {list(value.shape)}, but must be one number: log its mean"
+        ) from None
+    if not isinstance(plain, int | float):
+        raise TypeError(f"{show(name)} must be a number, not {plain!r:.60}")
+    return int(plain) if isinstance(plain, bool) else plain
