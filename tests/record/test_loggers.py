@@ -112,7 +112,7 @@ class Keeper(Logger):
 
 
 def test_the_recorder_films_a_batch_and_leaves_the_data_alone():
-    recorder = VideoRecorder(logger := Keeper("trial"), "swing", center_crop=100, fps=5)
+    recorder = VideoRecorder(logger := Keeper("trial"), "swing", skip=2, center_crop=100, fps=5)
     env = SerialEnv(2, lambda: GymEnv("Pendulum-v1", from_pixels=True))
     pixels = env.append_transform(recorder).rollout(4)["next", "pixels"]
     recorder.dump("late")

@@ -12,7 +12,7 @@ from canter.record.loggers import Logger
 
 
 class VideoRecorder(Transform):
-    """Keeps every `skip`th frame of `"pixels"`, or of `in_keys`, until `dump` gives them to `logger`.
+    """Keeps every `skip`th frame of `"pixels"`, or of `in_keys`, until `dump` logs them.
 
     Channels may come first or last. The envs of a batch are shown side by side. `center_crop`
     keeps a square of that size. The data is left as it is.
@@ -41,7 +41,7 @@ class VideoRecorder(Transform):
         fps: float | None = None,
     ) -> None:
         super().__init__(["pixels"] if in_keys is None else in_keys)
-        self.skip = 2 if skip is None else skip
+        self.skip = 1 if skip is None else skip
         if self.skip < 1 or len(self.in_keys) != 1:
             raise ValueError("a VideoRecorder takes one key, and a skip of at least 1")
         self.logger, self.tag, self.center_crop, self.fps = logger, tag, center_crop, fps
@@ -88,5 +88,7 @@ class VideoRecorder(Transform):
             name = "_".join(part for part in (self.tag, suffix) if part) or "video"
             options = {} if self.fps is None else {"fps": self.fps}
             step = self.iter if step is None else step
-            self.logger.log_video(name, torch.stack(self.obs).unsqueeze(0), step, **options)
+            self.logger.log_video(
+                name=name, video=torch.stack(self.obs)[None], step=step, **options
+            )
         self.obs, self.count, self.iter = [], 0, self.iter + 1

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class timeit:

@@ -1,54 +1,124 @@
 """Where a recipe's envs come from: a name, a file of the user's, or a function."""
 
-import hashlib
-import importlib.util
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import gymnasium
 import torch
+from torch import Tensor
 
-from canter._errors import UsageError, nearest
+from canter._errors import UsageError
 from canter._keys import sibling
 from canter.data.specs.discrete import Choice
-from canter.envs import ActionMask, EnvBase, GymWrapper, SerialEnv, TransformedEnv
+from canter.envs import ActionMask, EnvBase, GymWrapper, SerialEnv, TransformedEnv, VecNorm
 from canter.envs.libs import registry
+from canter.trainers._code import Reference, load, reference_of
+from canter.trainers._preprocessed import Preprocessed, statistics_in
+from canter.trainers._preprocessing import make_transform
 
 
 class EnvSource:
-    """Makes envs. It can be sent to a worker process."""
+    """Makes envs, with a config's transforms on top. It can be sent to a worker process."""
 
-    def __init__(self, env: str | Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        arguments: Mapping[str, Any],
+        transforms: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
         if isinstance(env, EnvBase | gymnasium.Env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(
                 "a recipe makes several envs, so it takes a name, a class or a function that "
                 f"makes one, not a {type(env).__name__}"
             )
-        if isinstance(env, str) and _is_file(env):
-            file, _, name = env.rpartition(":")
-            env = f"{Path(file).expanduser().resolve()}:{name}"
-        self.env, self.arguments = env, dict(arguments)
+        if isinstance(env, str) and env.endswith(".py"):
+            raise UsageError(f"name the env's class too, as in {env}:MyEnv")
+        self.env = Reference(env) if isinstance(env, str) and _is_code(env) else env
+        self.arguments, self.transforms = dict(arguments), tuple(transforms)
+        self._statistics: dict[str, Tensor] | None = None if transforms else {}
 
     @property
     def name(self) -> str | None:
         """How a run's folder refers to the env. None for a function that only Python can pass."""
-        if isinstance(self.env, str):
-            return self.env
-        name = getattr(self.env, "__qualname__", "<")
-        module = sys.modules.get(getattr(self.env, "__module__", ""))
-        file = getattr(module, "__file__", None)
-        # Importing the main script again would run it again.
-        if file is None or not name.isidentifier() or module.__name__ == "__main__":  # type: ignore[union-attr]
-            return None
-        return None if getattr(module, "__package__", "") else f"{Path(file).resolve()}:{name}"
+        return reference_of(self.env)
+
+    @property
+    def simulator(self) -> str | None:
+        """The env's name in the registry, or None if it is the user's own code."""
+        return self.env if isinstance(self.env, str) and not _is_code(self.env) else None
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        """What the transforms have learned. Envs start with it, and policies are saved with it."""
+        if self._statistics is None:
+            with torch.random.fork_rng(devices=[]), self._bare(1, "cpu", False) as bare:
+                env = Preprocessed(bare, [*map(make_transform, self.transforms)], False)
+                env.calibrate()
+                self._statistics = env.statistics()
+            if env.changes_rewards:
+                warnings.warn(
+                    'the transforms change the reward, and with it the metric "return"; '
+                    "evaluations report the env's own",
+                    stacklevel=2,
+                )
+        return self._statistics
+
+    @statistics.setter
+    def statistics(self, saved: Mapping[str, Tensor]) -> None:
+        self._statistics = dict(saved)
+
+    def follow(self, collector: Any, env: EnvBase | None = None) -> None:
+        """Take over the statistics of the training envs, and pass them on to `env`."""
+        if self.statistics:
+            self.statistics = statistics_in(collector.state_dict()) or self.statistics
+            if isinstance(env, Preprocessed):
+                env.load_statistics(self.statistics)
 
     def one(self) -> EnvBase:
+        return self._transformed(self._one(), False)
+
+    def sample(self) -> EnvBase:
+        """An env to read the specs from."""
+        return self.batch(1, exactly=False)
+
+    def batch(
+        self, count: int, device: str = "cpu", *, exactly: bool = True, raw_rewards: bool = False
+    ) -> EnvBase:
+        """`count` envs as one. Unless `exactly`, an env that batches itself keeps its own count."""
+        return self._transformed(self._bare(count, device, exactly), raw_rewards)
+
+    def _transformed(self, env: EnvBase, raw_rewards: bool) -> EnvBase:
+        if not self.transforms:
+            return env
         try:
-            if isinstance(self.env, str) and not _is_file(self.env):
-                return _with_masks(registry.make_env(self.env, **self.arguments))
-            env = (_load(self.env) if isinstance(self.env, str) else self.env)(**self.arguments)
+            out = Preprocessed(env, [*map(make_transform, self.transforms)], raw_rewards)
+            out.load_statistics(self.statistics)
+        except BaseException:
+            env.close()
+            raise
+        return out
+
+    def _bare(self, count: int, device: str, exactly: bool) -> EnvBase:
+        if (name := self.simulator) is not None:
+            env = registry.make_batched(name, count, device=device, **self.arguments)
+            if env is not None:
+                return _with_masks(env)
+        first = self._one()
+        if first.batch_size == (count,) or (first.batch_size and not exactly):
+            return first
+        if first.batch_size:
+            raise UsageError(
+                f"the env has batch size {list(first.batch_size)}, but {count} envs are needed: "
+                "set num_envs to match it, or make one unbatched env"
+            )
+        return SerialEnv(count, [lambda: first, *[self._one] * (count - 1)])
+
+    def _one(self) -> EnvBase:
+        try:
+            if (name := self.simulator) is not None:
+                return _with_masks(registry.make_env(name, **self.arguments))
+            env = load(self.env)(**self.arguments)
         except TypeError as error:
             if self.arguments and "keyword argument" in str(error):
                 raise UsageError(f"env_kwargs does not fit the env: {error}") from error
@@ -62,59 +132,19 @@ class EnvSource:
                 f"{self.name or 'the env function'} made a {type(env).__name__}, "
                 "which is neither a gymnasium.Env nor a canter.envs.EnvBase"
             )
+        if any(isinstance(part, VecNorm) for part in env.modules()):
+            warnings.warn(
+                "the statistics of a VecNorm inside the env reach neither evaluations nor the "
+                "saved policy: name it in the key transforms instead",
+                stacklevel=2,
+            )
         return _with_masks(env)
 
-    def sample(self) -> EnvBase:
-        """An env to read the specs from."""
-        return self.batch(1, exactly=False)
 
-    def batch(self, count: int, device: str = "cpu", *, exactly: bool = True) -> EnvBase:
-        """`count` envs as one. Unless `exactly`, an env that batches itself keeps its own count."""
-        if isinstance(self.env, str) and not _is_file(self.env):
-            env = registry.make_batched(self.env, count, device=device, **self.arguments)
-            if env is not None:
-                return _with_masks(env)
-        first = self.one()
-        if first.batch_size == (count,) or (first.batch_size and not exactly):
-            return first
-        if first.batch_size:
-            raise UsageError(
-                f"the env has batch size {list(first.batch_size)}, but {count} envs are needed: "
-                "set num_envs to match it, or make one unbatched env"
-            )
-        return SerialEnv(count, [lambda: first, *[self.one] * (count - 1)])
-
-
-def _is_file(name: str) -> bool:
-    return name.rpartition(":")[0].endswith(".py") or name.endswith(".py")
-
-
-def code_named_by(name: str) -> str | None:
-    """The file or module that making this env would import, if it is the user's own."""
-    return name.rpartition(":")[0] or None
-
-
-def _load(reference: str) -> Any:
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py"):
-        raise UsageError(f"name the env's class too, as in {name}:MyEnv")
-    if not Path(file).is_file():
-        raise UsageError(f"there is no file {file}")
-    key = f"_canter_env_{hashlib.sha256(file.encode() + Path(file).read_bytes()).hexdigest()[:16]}"
-    if key not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(key, file)
-        if (folder := str(Path(file).parent)) not in sys.path:
-            sys.path.append(folder)  # so that it can import its neighbours
-        sys.modules[key] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[key])
-        except BaseException:
-            del sys.modules[key]
-            raise
-    found = {k: value for k, value in vars(sys.modules[key]).items() if callable(value)}
-    if name not in found:
-        raise UsageError(f'{file} defines no "{name}"{nearest(name, found)}')
-    return found[name]
+def _is_code(name: str) -> bool:
+    """Gymnasium has the form `module:Env-v0`, of which the end is no name in Python."""
+    place, _, last = name.rpartition(":")
+    return place.endswith(".py") or (bool(place) and last.isidentifier())
 
 
 def _with_masks(env: EnvBase) -> EnvBase:

@@ -68,7 +68,9 @@ def evaluate(
         if seed is not None:
             torch.default_generator.manual_seed(seed)
             env.set_seed(seed)
-        played = _play(policy, limited(env, max_steps), episodes)
+        match = getattr(policy, "_match", None)  # a search meets an opponent in a two-player game
+        played = match and match(env, episodes, max_steps)
+        played = played or _play(policy, limited(env, max_steps), episodes)
     returns, lengths = (list(column) for column in zip(*played, strict=True))
     if cut := lengths.count(max_steps):
         warnings.warn(
@@ -78,7 +80,7 @@ def evaluate(
 
 
 def evaluation_env(source: EnvSource, episodes: int) -> EnvBase:
-    return source.batch(min(episodes, _ENVS_AT_ONCE), exactly=False)
+    return source.batch(min(episodes, _ENVS_AT_ONCE), exactly=False, raw_rewards=True)
 
 
 def _play(

@@ -8,21 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from canter._errors import UsageError, nearest
 from canter.data.specs.base import Device
 from canter.trainers import _run
-from canter.trainers._sources import EnvSource, code_named_by
+from canter.trainers._registry import recipe_named as recipe_named
+from canter.trainers._sources import EnvSource
 from canter.trainers.config import Config
-from canter.trainers.ppo import PPOTrainer
-from canter.trainers.recipe import Recipe
-
-RECIPES: dict[str, type[Recipe]] = {"ppo": PPOTrainer}
-
-
-def recipe_named(name: str) -> type[Recipe]:
-    if name not in RECIPES:
-        raise UsageError(f'unknown algorithm "{name}"{nearest(name, RECIPES)}')
-    return RECIPES[name]
 
 
 def load_policy(
@@ -56,21 +46,8 @@ def open_run(
     folder: Path, env: str | Callable[..., Any] | None, best: bool, trust_code: bool
 ) -> tuple[nn.Module, EnvSource, Config]:
     folder = folder.expanduser()
-    saved = _run.read_config(folder)
-    recipe, name = recipe_named(str(saved.pop("algorithm"))), saved.pop("env")
-    config = recipe._config_class(**saved)
-    if env is None:
-        if not isinstance(name, str):
-            raise UsageError(
-                f"the env of {folder} was passed from Python: "
-                "pass it again, as in load_policy(folder, env=MyEnv)"
-            )
-        if (code := code_named_by(name)) is not None and not trust_code:
-            raise UsageError(
-                f"opening {folder} would import {code}; "
-                "if you trust that code, pass --trust-code (in Python, trust_code=True)"
-            )
-    source = EnvSource(name if env is None else env, config.env_kwargs)
+    recipe, env, config = _run.open_config(folder, trust_code=trust_code, env=env)
+    source = EnvSource(env, config.env_kwargs)
     with torch.random.fork_rng(devices=[]), source.sample() as sample:
         policy = recipe._make_policy(config, sample)
     _run.load_weights(policy, folder, "best" if best else "policy")

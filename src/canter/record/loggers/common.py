@@ -1,5 +1,6 @@
 """What all loggers share."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -24,10 +25,10 @@ class Logger:
 
     def __init__(self, exp_name: str, log_dir: Any = None) -> None:
         self.exp_name, self.log_dir = exp_name, log_dir
-        self._steps: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
 
     def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
-        """Log one number. Without `step`, it follows the last one of that name."""
+        """Log one number. Without `step`, the numbers of each name are counted from 0."""
         raise NotImplementedError(f"{type(self).__name__} must define log_scalar")
 
     def log_metrics(
@@ -64,12 +65,16 @@ class Logger:
     ) -> None:
         raise NotImplementedError(f"{type(self).__name__} cannot log a histogram")
 
+    def flush(self) -> None:
+        """Write out whatever is still buffered."""
+
     def close(self) -> None:
-        """Write out whatever is still buffered. Closing twice is harmless."""
+        """Flush, and end the log. Closing twice is harmless."""
+        self.flush()
 
     def _step_of(self, name: str, step: int | None) -> int:
-        self._steps[name] = self._steps.get(name, -1) + 1 if step is None else int(step)
-        return self._steps[name]
+        self._counts[name] += 1
+        return self._counts[name] - 1 if step is None else int(step)
 
     def __enter__(self) -> Self:
         return self

@@ -60,5 +60,8 @@ class TensorboardLogger(Logger):
         if (values := torch.as_tensor(data).detach().flatten()).numel():
             self.experiment.add_histogram(name, values, self._step_of(name, step), bins=bins)
 
+    def flush(self) -> None:
+        self.experiment.flush()
+
     def close(self) -> None:
         self.experiment.close()

@@ -63,7 +63,7 @@ class WandbLogger(Logger):
         for name in numbers:
             group, slash, _ = name.rpartition("/")
             axis = f"{group}{slash}step"
-            if name not in self._steps:
+            if name not in self._counts:
                 self.experiment.define_metric(name, step_metric=axis)
             axes[axis] = max(self._step_of(name, step), axes.get(axis, 0))
         self.experiment.log({**axes, **numbers})
