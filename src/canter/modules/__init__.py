@@ -7,6 +7,7 @@ from canter.modules.actors import (
     ActorValueOperator,
     ProbabilisticActor,
     RandomPolicy,
+    TanhModule,
     ValueOperator,
 )
 from canter.modules.distributions import (
@@ -15,14 +16,22 @@ from canter.modules.distributions import (
     OneHotCategorical,
     TanhNormal,
 )
+from canter.modules.exploration import (
+    AdditiveGaussianModule,
+    EGreedyModule,
+    OrnsteinUhlenbeckProcessModule,
+)
 from canter.modules.networks import MLP, ConvNet, MultiAgentMLP
+from canter.modules.qvalue import QValueActor, QValueModule
 from canter.modules.recurrent import GRUModule, LSTMModule, set_recurrent_mode
 
 __all__ = [
     "MLP",
     "Actor",
     "ActorValueOperator",
+    "AdditiveGaussianModule",
     "ConvNet",
+    "EGreedyModule",
     "GRUModule",
     "IndependentNormal",
     "LSTMModule",
@@ -30,8 +39,12 @@ __all__ = [
     "MultiAgentMLP",
     "NormalParamExtractor",
     "OneHotCategorical",
+    "OrnsteinUhlenbeckProcessModule",
     "ProbabilisticActor",
+    "QValueActor",
+    "QValueModule",
     "RandomPolicy",
+    "TanhModule",
     "TanhNormal",
     "ValueOperator",
     "set_recurrent_mode",

@@ -1,5 +1,6 @@
 """Drawing actions from distributions, and scoring stored ones."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, interaction_typ
 from torch import Tensor
 
 from canter._keys import Key, as_key, as_keys, as_path, show, suffixed
-from canter.modules.distributions import Categorical, IndependentNormal, TanhNormal
+from canter.modules.distributions import Categorical, IndependentNormal, TanhNormal, gaussian_kl
 
 PRE_TANH, LOG_PROB = "_pre_tanh", "_log_prob"
 
@@ -60,8 +61,16 @@ class Sampler(TensorDictModuleBase):
             *(self.log_prob_keys if return_log_prob else ()),
         ]
 
-    def get_dist(self, tensordict: TensorDictBase) -> Any:
+    @property
+    def is_stateless(self) -> bool:
+        """Whether the entries that it reads settle the distribution, with no weight of its own."""
+        trained = any(getattr(x, "requires_grad", False) for x in self.distribution_kwargs.values())
+        return isinstance(self.distribution_class, type) and not trained
+
+    def get_dist(self, tensordict: TensorDictBase, detach: bool = False) -> Any:
         arguments = {name: required(tensordict, key) for name, key in self.arguments.items()}
+        if detach:
+            arguments = {name: value.detach() for name, value in arguments.items()}
         return self.distribution_class(**arguments, **self.distribution_kwargs)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -125,6 +134,22 @@ def entropy(dist: Any, samples: int) -> Tensor:
     except NotImplementedError:
         draw = dist.rsample if dist.has_rsample else dist.sample
         return -dist.log_prob(draw((samples,))).mean(0)
+
+
+def kl(old: Any, new: Any, samples: int) -> Tensor:
+    """KL(old, new), estimated from `samples` draws if it has no closed form."""
+    if isinstance(old, TanhNormal):  # the same squashing of both changes nothing
+        old, new = old.base_dist, new.base_dist
+    if isinstance(old, IndependentNormal):
+        return gaussian_kl(old, new)
+    if isinstance(old, torch.distributions.Categorical):
+        possible = old.logits > -math.inf
+        return (old.logits.exp() * (old.logits - new.logits).where(possible, 0)).sum(-1)
+    try:
+        return torch.distributions.kl_divergence(old, new)
+    except NotImplementedError:
+        action = old.sample((samples,))
+        return (old.log_prob(action) - new.log_prob(action)).mean(0)
 
 
 def required(tensordict: TensorDictBase, key: Key) -> Any:

@@ -3,13 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequential
+from tensordict.nn import (
+    InteractionType,
+    TensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+)
 from tensordict.nn.distributions import Delta
 
 from canter._keys import Key, as_key, as_keys
-from canter.data import Composite
-from canter.modules._sampling import Sampler, heads, log_prob
+from canter.data import Bounded, Composite
+from canter.modules._sampling import Sampler, heads, log_prob, required
 
 
 class Actor(TensorDictModule):
@@ -52,6 +58,76 @@ def _as_composite(spec: Any, key: Key, safe: bool) -> Any:
     if safe and spec is None:
         raise ValueError("safe=True needs a spec to project actions into")
     return spec if spec is None or isinstance(spec, Composite) else Composite({key: spec})
+
+
+def action_spec_of(spec: Any, key: Key = "action") -> Any:
+    """The spec of one action, which may be given inside a Composite."""
+    if not isinstance(spec, Composite):
+        return spec
+    if key in spec:
+        return spec[key]
+    if len(found := spec.values(True, True)) != 1:
+        raise KeyError(f"the spec has no {key!r}; it has {spec.keys(True, True)}")
+    return found[0]
+
+
+class TanhModule(TensorDictModuleBase):
+    """Squashes entries into `[low, high]`, which come from `spec`, or default to -1 and 1.
+
+    `clamp` keeps the result off the bounds themselves.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.modules import TanhModule
+    >>> TanhModule(["param"], ["action"], low=0, high=4)(TensorDict(param=torch.zeros(1)))["action"]
+    tensor([2.])
+    """
+
+    def __init__(
+        self,
+        in_keys: Key | Sequence[Key],
+        out_keys: Key | Sequence[Key] | None = None,
+        *,
+        spec: Any = None,
+        low: Any = None,
+        high: Any = None,
+        clamp: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = as_keys(in_keys), as_keys(out_keys or in_keys)
+        if len(self.in_keys) != len(self.out_keys):
+            raise ValueError("TanhModule needs as many out_keys as in_keys")
+        if spec is not None and (low is not None or high is not None):
+            raise TypeError("give either a spec, or low and high")
+        self.spec, self.clamp = _as_composite(spec, self.out_keys[0], False), clamp
+        for index, key in enumerate(self.out_keys):
+            given = (-1 if low is None else low, 1 if high is None else high)
+            bounds = finite_bounds(given if spec is None else action_spec_of(spec, key))
+            self.register_buffer(f"_bounds_{index}", bounds, persistent=False)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for index, (source, key) in enumerate(zip(self.in_keys, self.out_keys, strict=True)):
+            unit = required(tensordict, source).tanh()
+            low, high = self._buffers[f"_bounds_{index}"].to(unit)
+            if self.clamp:
+                limit = 1 - torch.finfo(unit.dtype).resolution
+                unit = unit.clamp(-limit, limit)
+            action = torch.lerp(low, high, (unit + 1) / 2)
+            if action.shape != unit.shape:
+                raise ValueError(f"the bounds do not fit actions of shape {list(unit.shape)}")
+            tensordict.set(key, action)
+        return tensordict
+
+
+def finite_bounds(given: Any) -> torch.Tensor:
+    """Low and high in one tensor, from a `Bounded` or a pair."""
+    pair = (given.low, given.high) if isinstance(given, Bounded) else given
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"expected a Bounded spec, or a pair of bounds, got {given}")
+    low, high = torch.broadcast_tensors(*(torch.as_tensor(x) * 1.0 for x in pair))
+    if not ((high - low).isfinite() & (low <= high)).all():
+        raise ValueError(f"the bounds must be finite, with low <= high: got {low} and {high}")
+    return torch.stack([low, high])
 
 
 class ValueOperator(TensorDictModule):

@@ -263,6 +263,6 @@ class TanhNormal(distributions.Distribution):
 
 
 @distributions.register_kl(IndependentNormal, IndependentNormal)
-def _gaussian_kl(p: IndependentNormal, q: IndependentNormal) -> Tensor:
+def gaussian_kl(p: IndependentNormal, q: IndependentNormal) -> Tensor:
     ratio, shift = p.scale / q.scale, (p.loc - q.loc) / q.scale
     return _total(0.5 * (ratio.square() + shift.square() - 1) - ratio.log(), p._event_dims)

@@ -9,7 +9,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import nearest
-from canter._keys import MASK, Key, align, as_key, build, groups, leaves
+from canter._keys import MASK, Key, align, as_key, build, groups, leaves, show
+from canter.modules.actors import with_distribution
 
 
 class Keyed(nn.Module):
@@ -52,6 +53,22 @@ class Keyed(nn.Module):
             if value.shape in ((), buffer.shape):
                 value = buffer.copy_(value)
         super().__setattr__(name, value)
+
+
+def shaped(value: Tensor, shape: torch.Size, key: Key) -> Tensor:
+    """`value` in `shape`, which it may differ from only by a last dimension of 1."""
+    if value.shape == shape:
+        return value
+    if value.shape == (*shape, 1) or (*value.shape, 1) == shape:
+        return value.reshape(shape)
+    raise ValueError(f"{show(key)} has shape {list(value.shape)}, where {list(shape)} is needed")
+
+
+def stochastic(policy: Any, user: str) -> Any:
+    """`policy`, with a `get_dist`."""
+    if not hasattr(policy := with_distribution(policy), "get_dist"):
+        raise TypeError(f"{user} needs a stochastic policy, such as a ProbabilisticActor")
+    return policy
 
 
 def real_rows(tensordict: TensorDictBase) -> Tensor | None:

@@ -1,6 +1,8 @@
 """The class that every loss derives from, with the one reducer."""
 
 import enum
+import math
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from canter._errors import nearest
-from canter._keys import Key, align, show
-from canter.objectives._base import Keyed, fill_padding, real_rows
-from canter.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+from canter._keys import Key, align, as_path, show, sibling
+from canter.data.specs.base import Device
+from canter.objectives._base import Keyed, fill_padding, real_rows, shaped
+from canter.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 
 class ValueEstimators(enum.Enum):
@@ -21,6 +24,7 @@ class ValueEstimators(enum.Enum):
     TD1 = "TD1"
     TDLambda = "TDLambda"
     GAE = "GAE"
+    VTrace = "VTrace"
 
 
 _ESTIMATORS: dict[ValueEstimators, tuple[Any, dict[str, float]]] = {
@@ -28,6 +32,7 @@ _ESTIMATORS: dict[ValueEstimators, tuple[Any, dict[str, float]]] = {
     ValueEstimators.TD1: (TD1Estimator, {"gamma": 0.99}),
     ValueEstimators.TDLambda: (TDLambdaEstimator, {"gamma": 0.99, "lmbda": 0.95}),
     ValueEstimators.GAE: (GAE, {"gamma": 0.99, "lmbda": 0.95}),
+    ValueEstimators.VTrace: (VTrace, {"gamma": 0.99}),
 }
 DISTANCES = ("l1", "l2", "smooth_l1")
 
@@ -45,15 +50,6 @@ def distance(error: Tensor, kind: str) -> Tensor:
     if kind == "smooth_l1":
         return smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
     return error.square() if kind == "l2" else error.abs()
-
-
-def shaped(value: Tensor, shape: torch.Size, key: Key) -> Tensor:
-    """`value` in `shape`, which it may differ from only by a last dimension of 1."""
-    if value.shape == shape:
-        return value
-    if value.shape == (*shape, 1) or (*value.shape, 1) == shape:
-        return value.reshape(shape)
-    raise ValueError(f"{show(key)} has shape {list(value.shape)}, where {list(shape)} is needed")
 
 
 class LossModule(Keyed):
@@ -83,6 +79,7 @@ class LossModule(Keyed):
     def __init__(self, *, reduction: str | None = None) -> None:
         super().__init__()
         self.reduction = one_of("reduction", reduction or "mean", ("mean", "sum", "none"))
+        self.use_prioritized_weights: bool | str = "auto"
         self._estimator: list[Any] = []  # in a list, so that its critic is no second submodule
 
     def reduce(self, loss: Tensor, batch: TensorDictBase, present: Tensor | None = None) -> Tensor:
@@ -91,11 +88,56 @@ class LossModule(Keyed):
         Dimensions after the batch's are averaged, over the elements where `present` is true.
         Each row is weighted by `"priority_weight"`, and padding counts for nothing.
         """
-        return _reduce(loss, batch, present, self.reduction, batch.get("priority_weight", None))
+        key = getattr(self.tensor_keys, "priority_weight", "priority_weight")
+        weight = batch.get(key, None) if self.use_prioritized_weights else None
+        if weight is None and self.use_prioritized_weights is True:
+            raise KeyError(f"use_prioritized_weights is True, but the batch has no {show(key)}")
+        return _reduce(loss, batch, present, self.reduction, weight)
 
-    def _average(self, value: Tensor, batch: TensorDictBase, present: Tensor | None) -> Tensor:
+    def _term(self, loss: Tensor, batch: TensorDictBase) -> Tensor:
+        """`reduce`, over the agents that took part."""
+        return self.reduce(loss, batch, self._present(batch, loss))
+
+    def _average(self, value: Tensor, batch: TensorDictBase) -> Tensor:
         """A diagnostic: the plain mean over the real rows."""
-        return _reduce(value.detach(), batch, present, "mean", None)
+        return _reduce(value.detach(), batch, self._present(batch, value), "mean", None)
+
+    def _averages(self, values: dict[str, Tensor], batch: TensorDictBase) -> dict[str, Tensor]:
+        return {name: self._average(value, batch) for name, value in values.items()}
+
+    def _largest(self, values: Tensor, batch: TensorDictBase) -> Tensor:
+        """A diagnostic: the maximum over the real rows."""
+        for real in (real_rows(batch), self._present(batch, values)):
+            values = values if real is None else values.where(align(real, values), -math.inf)
+        return values.detach().max()
+
+    def _per_row(self, values: Tensor, batch: TensorDictBase) -> Tensor:
+        """The mean of each row, and 0 on padding."""
+        return _reduce(values.detach(), batch, self._present(batch, values), "none", None)
+
+    @property
+    def _action(self) -> Key:
+        return getattr(self.tensor_keys, "action", None) or "action"
+
+    def _agents(self, batch: TensorDictBase) -> torch.Size:
+        """The dimensions that the action's group has beyond the batch's."""
+        path = as_path(self._action)[:-1]
+        group = batch.get(path, None) if path else None
+        return torch.Size() if group is None else group.batch_size[batch.ndim :]
+
+    def _present(self, batch: TensorDictBase, values: Tensor) -> Tensor | None:
+        """The agents that took part, if the batch marks them and `values` has one for each."""
+        if not (agents := self._agents(batch)):
+            return None
+        shape, mask = batch.shape + agents, batch.get(sibling(self._action, "mask"), None)
+        # With more dimensions it is a mask of actions.
+        fits = mask is not None and mask.shape == shape == values.shape[: len(shape)]
+        return mask if fits else None
+
+    def _finish(self, device: Device) -> None:
+        """The end of a constructor. A captured update could not make the estimator later."""
+        self.to(device or next((p.device for p in self.parameters()), None))
+        self.make_value_estimator()
 
     fill_padding = staticmethod(fill_padding)
 
@@ -114,9 +156,19 @@ class LossModule(Keyed):
     ) -> Self:
         """Choose how this loss estimates returns, and with which `gamma` and `lmbda`."""
         kind, defaults = _ESTIMATORS[ValueEstimators(value_type or self.default_value_estimator)]
-        critic = getattr(self, "critic_network", None)
-        self._estimator = [kind(**(defaults | {"value_network": critic} | hyperparams))]
+        networks = {"value_network": getattr(self, "critic_network", None)}
+        if kind is VTrace:
+            networks["actor_network"] = getattr(self, "actor_network", None)
+        device = next((p.device for p in self.parameters()), None)
+        self._estimator = [kind(**(defaults | networks | {"device": device} | hyperparams))]
         return self.set_keys()
+
+    def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """The parameters to train. Those of target networks are left out."""
+        start = f"{prefix}." if prefix else ""
+        targets = tuple(f"{start}target_{name}." for name in self._modules)
+        found = super().named_parameters(prefix, *args, **kwargs)
+        return ((name, weight) for name, weight in found if not name.startswith(targets))
 
     def set_keys(self, **keys: Key | None) -> Self:
         super().set_keys(**keys)
@@ -148,6 +200,8 @@ def _reduce(
         count = present.reshape(*size, -1).sum(-1)
         loss = loss.where(present, 0).reshape(*size, -1).sum(-1) / count.clamp(min=1)
         real = count > 0 if real is None else real & (count > 0)
+    elif loss.shape == (*size, 1):
+        loss = loss.squeeze(-1)
     elif loss.shape != size:
         loss = loss.reshape(*size, -1).mean(-1)
     if weight is not None:

@@ -121,20 +121,25 @@ class ValueEstimator(Keyed):
             gamma = gamma ** align(steps, reward)
         return gamma, reward, align(done.bool(), reward), align(terminated.bool(), reward)
 
-    def _scan(
-        self, batch: TensorDictBase, value: Tensor | None, next_value: Tensor, time_dim: int | None
-    ) -> Tensor:
+    def _time(self, batch: TensorDictBase, time_dim: int | None) -> int:
+        """The dimension to sum along."""
         time = self.time_dim if time_dim is None else time_dim
         if time is None:
             time = batch.names.index("time") if "time" in batch.names else -1
         if not -batch.ndim <= time < batch.ndim:
             raise ValueError(f"a batch of shape {list(batch.shape)} has no time dimension {time}")
-        time %= batch.ndim
         steps = batch.get(self.tensor_keys.steps_to_next_obs, None)
-        if steps is not None and not is_tracing() and (steps > 1).any():
+        traced = is_tracing() or torch.compiler.is_compiling()
+        if steps is not None and not traced and (steps > 1).any():
             raise ValueError(
                 "these rewards are already summed over several steps: use TD0Estimator"
             )
+        return time % batch.ndim
+
+    def _scan(
+        self, batch: TensorDictBase, value: Tensor | None, next_value: Tensor, time_dim: int | None
+    ) -> Tensor:
+        time = self._time(batch, time_dim)
         gamma, reward, done, terminated = self._outcome(batch)
         lmbda = self.lmbda.to(reward.device) if self.lmbda is not None else 1.0
         return scan(

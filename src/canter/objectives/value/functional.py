@@ -4,6 +4,7 @@
 state. `gamma` and `lmbda` are numbers, or tensors with an entry for each step.
 """
 
+import torch
 from torch import Tensor
 
 from canter.objectives.value._scan import Factor, bootstrap, checked, scan
@@ -16,6 +17,7 @@ __all__ = [
     "vec_generalized_advantage_estimate",
     "vec_td1_return_estimate",
     "vec_td_lambda_return_estimate",
+    "vtrace_advantage_estimate",
 ]
 
 
@@ -88,6 +90,40 @@ def td_lambda_return_estimate(
     G[t] = r[t] + gamma ((1 - lambda) V'[t] + lambda G[t + 1])
     """
     return scan(gamma, lmbda, None, next_state_value, reward, done, terminated, time_dim)
+
+
+def vtrace_advantage_estimate(
+    gamma: Factor,
+    log_pi: Tensor,
+    log_mu: Tensor,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    rho_thresh: Factor = 1.0,
+    c_thresh: Factor = 1.0,
+    time_dim: int = -2,
+) -> tuple[Tensor, Tensor]:
+    """The advantage and the value target v of V-trace (Espeholt et al. 2018, section 4).
+
+    The actions came from mu, and pi is the present policy. With their ratio cut off at each
+    threshold to give rho and c:
+
+    v[t] = V[t] + rho[t] (r[t] + gamma V'[t] - V[t]) + gamma c[t] (v[t + 1] - V[t + 1])
+    A[t] = rho[t] (r[t] + gamma v[t + 1] - V[t])
+    """
+    values = {"log_pi": log_pi, "log_mu": log_mu, "state_value": state_value}
+    flags = {"done": done, "terminated": done if terminated is None else terminated}
+    done, terminated = checked(reward, values, flags, {})
+    ratio = (log_pi - log_mu).exp()
+    rho, c = ratio.clamp(max=rho_thresh), ratio.clamp(max=c_thresh)  # type: ignore[arg-type]
+    step = rho * (td0_return_estimate(gamma, next_state_value, reward, terminated) - state_value)
+    zero = torch.zeros_like(step)
+    gain = scan(gamma, c, zero, zero, step, done, terminated, time_dim)  # v - V
+    steps = reward.shape[time_dim]
+    later = torch.cat([gain.narrow(time_dim, 1, steps - 1), zero.narrow(time_dim, 0, 1)], time_dim)
+    return step + rho * bootstrap(gamma, later, done | terminated), state_value + gain
 
 
 vec_generalized_advantage_estimate = generalized_advantage_estimate

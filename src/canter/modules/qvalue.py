@@ -1,0 +1,138 @@
+"""Policies that take the action of the highest value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+
+from canter._capture import is_tracing
+from canter._errors import NonFiniteError, UsageError
+from canter._keys import Key, as_key, as_keys
+from canter.data import Categorical, OneHot
+from canter.modules._sampling import required
+from canter.modules.actors import _as_composite, action_spec_of
+from canter.modules.distributions import masked
+
+
+def action_space_of(space: Any, key: Key = "action") -> str:
+    """Either "categorical" or "one_hot", from a name or a spec."""
+    space = action_spec_of(space, key)
+    if isinstance(space, OneHot | Categorical):
+        return "one_hot" if isinstance(space, OneHot) else "categorical"
+    if isinstance(space, str) and space in ("categorical", "one_hot", "one-hot"):
+        return space.replace("-", "_")
+    raise UsageError(
+        'action_space must be "categorical" or "one_hot", or a Categorical or OneHot spec, '
+        f"not {space!r}"
+    )
+
+
+class QValueModule(TensorDictModuleBase):
+    """Reads `"action_value"`, and writes the best `"action"` and its `"chosen_action_value"`.
+
+    `action_space` is `"categorical"` or `"one_hot"`, or follows from `spec`. With
+    `action_mask_key`, only actions where that entry is true are chosen, and the others get the
+    lowest finite value.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.modules import QValueModule
+    >>> greedy = QValueModule("categorical", action_mask_key="legal")
+    >>> values, legal = torch.tensor([1.0, 100, 3]), torch.tensor([True, False, True])
+    >>> greedy(TensorDict(action_value=values, legal=legal))["action"]
+    tensor(2)
+    """
+
+    def __init__(
+        self,
+        action_space: Any = None,
+        action_value_key: Key | None = None,
+        action_mask_key: Key | None = None,
+        out_keys: Sequence[Key] | None = None,
+        *,
+        spec: Any = None,
+        safe: bool = False,
+    ) -> None:
+        super().__init__()
+        self.action_value_key = as_key(action_value_key or "action_value")
+        self.action_mask_key = action_mask_key and as_key(action_mask_key)
+        self.in_keys = [self.action_value_key, *as_keys(action_mask_key)]
+        self.out_keys = as_keys(out_keys or ["action", self.in_keys[0], "chosen_action_value"])
+        if len(self.out_keys) != 3:
+            raise ValueError("out_keys must name the action, all values, and the chosen value")
+        self.action_key, _, self.chosen_key = self.out_keys
+        given = [x for x in (action_space, spec) if x is not None]
+        if len(spaces := {action_space_of(x, self.action_key) for x in given}) != 1:
+            raise UsageError("give an action_space or a spec; if both, they must agree")
+        self.action_space = spaces.pop()
+        self.spec, self.safe = _as_composite(spec, self.action_key, safe), safe
+        own = action_spec_of(given[-1], self.action_key)
+        self._options = getattr(own, "n", None)
+        self._shape = own.shape if isinstance(own, Categorical) else None
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = legal = required(tensordict, self.action_value_key)
+        if self._options not in (None, values.shape[-1]):
+            raise ValueError(f"there are {self._options} actions, but {values.shape[-1]} values")
+        if self.action_mask_key is not None:
+            legal = masked(values, required(tensordict, self.action_mask_key))
+        best, index = legal.max(-1, keepdim=True)
+        if not (is_tracing() or torch.compiler.is_compiling()) and best.isnan().any():
+            raise NonFiniteError("the action values are NaN: check the inputs and the weights")
+        if self.action_space == "one_hot":
+            action = (index == torch.arange(values.shape[-1], device=index.device)).long()
+        else:
+            action = index if _ends_in_one(self._shape, index.shape[:-1]) else index.squeeze(-1)
+        if self.action_mask_key is not None:
+            values = legal.clamp(min=torch.finfo(legal.dtype).min)
+        tensordict.set(self.out_keys[1], values)
+        return tensordict.set(self.action_key, action).set(self.chosen_key, best)
+
+
+def _ends_in_one(spec: torch.Size | None, batch: torch.Size) -> bool:
+    """Whether the spec has a last dimension of 1 that is not the batch's own."""
+    return spec is not None and spec[-1:] == (1,) and batch[-len(spec) :] != spec
+
+
+class QValueActor(TensorDictSequential):
+    """A network that gives each action a value, followed by a `QValueModule`.
+
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import QValueActor
+    >>> env = GymEnv("CartPole-v1")
+    >>> actor = QValueActor(nn.Linear(4, 2), spec=env.action_spec)
+    >>> env.rollout(5, actor)["action_value"].shape
+    torch.Size([5, 2])
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        *,
+        in_keys: Key | Sequence[Key] | None = None,
+        spec: Any = None,
+        safe: bool = False,
+        action_space: Any = None,
+        action_value_key: Key | None = None,
+        action_key: Key | None = None,
+        chosen_action_value_key: Key | None = None,
+        action_mask_key: Key | None = None,
+    ) -> None:
+        values = action_value_key or "action_value"
+        writes = [action_key or "action", values, chosen_action_value_key or "chosen_action_value"]
+        head = QValueModule(action_space, values, action_mask_key, writes, spec=spec, safe=safe)
+        if not isinstance(module, TensorDictModuleBase):
+            module = TensorDictModule(
+                module, as_keys(in_keys or "observation"), [head.action_value_key]
+            )
+        elif head.action_value_key not in module.out_keys:
+            raise KeyError(f"the module writes {module.out_keys}, not {head.action_value_key!r}")
+        super().__init__(module, head)
+        self.action_space, self.spec, self.safe = head.action_space, head.spec, safe
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.module[index]
+        return TensorDictSequential(*found) if isinstance(index, slice) else found

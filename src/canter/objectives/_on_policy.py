@@ -1,0 +1,221 @@
+"""What the policy-gradient losses share: advantages, a critic and an entropy bonus."""
+
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from canter._keys import Key, align, unchecked
+from canter.modules import _sampling
+from canter.modules._sampling import required
+from canter.objectives._base import real_rows, shaped, standardize, stochastic
+from canter.objectives._networks import checked, read, shared_names
+from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
+from canter.objectives.value import TD0Estimator
+
+Heads = dict[Key, Any]  # the distribution of each action
+Entries = dict[str, Tensor]
+
+
+def clipped_value_loss(
+    value: Tensor, old: Tensor, target: Tensor, limit: Tensor, kind: str
+) -> Tensor:
+    """The worse of the losses of the new value, and of one kept within `limit` of the old."""
+    kept = old + (value - old).clamp(-limit, limit)
+    return torch.maximum(distance(value - target, kind), distance(kept - target, kind))
+
+
+class OnPolicyLoss(LossModule):
+    """An actor, and a critic as its baseline."""
+
+    @dataclasses.dataclass
+    class _AcceptedKeys:
+        advantage: Key = "advantage"
+        value_target: Key = "value_target"
+        value: Key = "state_value"
+        sample_log_prob: Key | None = None  # by default, the key that the actor writes
+        action: Key | None = None  # likewise
+        reward: Key = "reward"
+        done: Key = "done"
+        terminated: Key = "terminated"
+        priority: Key = "td_error"
+        priority_weight: Key = "priority_weight"
+
+    default_value_estimator = ValueEstimators.GAE
+    normalize_advantage = False
+    normalize_advantage_exclude_dims: tuple[int, ...] = ()
+    clip_value: Any
+
+    def __init__(
+        self,
+        actor: Any,
+        critic: Any,
+        loss_critic_type: str,
+        separate_losses: bool,
+        reduction: str | None,
+        clip_value: bool | float | None,
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.actor_network = actor = stochastic(actor, type(self).__name__)
+        self.critic_network = None if critic is None else checked(critic, "critic_network")
+        self.loss_critic_type = one_of("loss_critic_type", loss_critic_type, DISTANCES)
+        if clip_value is True:
+            raise TypeError("clip_value must be a number; only ClipPPOLoss takes True")
+        if clip_value is None or clip_value is False:
+            self.clip_value = None
+        else:
+            self._setting("clip_value", clip_value, 0, math.inf)
+        self._actions, self._log_probs = list(actor.dist_sample_keys), list(actor.log_prob_keys)
+        made = set(actor.out_keys) - set(actor.in_keys)
+        self._from_actor = [] if critic is None else [k for k in critic.in_keys if k in made]
+        self.separate_losses = separate_losses
+        self._actors_only = shared_names(critic, actor) if critic and separate_losses else ()
+
+    @property
+    def _action(self) -> Key:
+        return (len(self._actions) == 1 and self.tensor_keys.action) or self._actions[0]
+
+    def _in_order(self, batch: TensorDictBase, needed: Key | None = None) -> TensorDictBase:
+        if batch.get(needed or self.tensor_keys.advantage, None) is not None:
+            return batch
+        if self._from_actor and self.value_estimator.value_network is self.critic_network:
+            raise KeyError(
+                "the batch has no advantage, and the critic is only a head on the actor's network: "
+                "first run GAE with the whole value operator"
+            )
+        in_order = "time" in batch.names or isinstance(self.value_estimator, TD0Estimator)
+        if not in_order and not torch.compiler.is_compiling():
+            warnings.warn(
+                'the batch has no advantage and no dimension named "time", so its rows are taken '
+                "for consecutive steps; estimate advantages before shuffling",
+                stacklevel=4,
+            )
+        return self._estimated(batch.copy())
+
+    def _estimated(self, batch: TensorDictBase) -> TensorDictBase:
+        old = batch.get(self.tensor_keys.value, None)
+        batch = self.value_estimator(batch)
+        return batch if old is None else batch.set(self.tensor_keys.value, old)  # for `clip_value`
+
+    def _prepared(self, tensordict: TensorDictBase, needed: Key | None = None) -> TensorDictBase:
+        return self.fill_padding(self._in_order(tensordict, needed))
+
+    def _heads(self, batch: TensorDictBase) -> tuple[Heads, dict[Key, Tensor]]:
+        """The distributions, and what the actor made for a critic that is only a head on it."""
+        view = batch.copy()
+        heads = _sampling.heads(
+            self.actor_network.get_dist(view), [self._action, *self._actions[1:]]
+        )
+        made = {key: required(view, key) for key in self._from_actor}
+        return heads, {k: x.detach() for k, x in made.items()} if self.separate_losses else made
+
+    def _log_prob(self, heads: Heads, batch: TensorDictBase) -> Tensor:
+        first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
+        return sum((shaped(x, first.shape, "an action's log-probability") for x in rest), first)
+
+    def _advantage(self, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
+        """The advantage of each action, in the shape of `log_prob`."""
+        key, agents = self.tensor_keys.advantage, self._agents(batch)
+        advantage = required(batch, key).detach()
+        if agents and advantage.shape in (batch.shape, (*batch.shape, 1)):  # one for the team
+            advantage = advantage.reshape(*batch.shape, *[1] * len(agents))
+            advantage = advantage.expand(batch.shape + agents)
+        if (
+            log_prob.shape[: advantage.ndim - 1] == advantage.shape[:-1]
+            and log_prob.numel() > advantage.numel()
+        ):
+            raise ValueError(
+                f"an action has {log_prob.shape[-1]} log-probabilities, but one advantage; "
+                "use a distribution over whole actions, such as IndependentNormal"
+            )
+        advantage = shaped(advantage, log_prob.shape, key)
+        if not self.normalize_advantage:
+            return advantage
+        real = real_rows(batch)
+        if (present := self._present(batch, advantage)) is not None:
+            real = present if real is None else present & align(real, present)
+        keep = self.normalize_advantage_exclude_dims
+        return standardize(advantage.unsqueeze(-1), real, keep).squeeze(-1)
+
+    def _critic_alone(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self._prepared(tensordict, self.tensor_keys.value_target)
+        return self._critic(batch, self._heads(batch)[1] if self._from_actor else {})[0]
+
+    def _critic(
+        self, batch: TensorDictBase, made: dict[Key, Tensor], out: TensorDictBase | None = None
+    ) -> tuple[Tensor, Entries]:
+        """The term. Given `out`, also its diagnostics, and the priority is written there."""
+        keys, kind = self.tensor_keys, self.loss_critic_type
+        value = read(self.critic_network, batch, keys.value, made, self._actors_only)
+        target = shaped(required(batch, keys.value_target).detach(), value.shape, keys.value_target)
+        error, seen = value - target, {}
+        if self.clip_value is None:
+            loss = distance(error, kind)
+        else:
+            limit = self.clip_epsilon if self.clip_value is True else self.clip_value
+            old = shaped(required(batch, keys.value).detach(), value.shape, keys.value)
+            loss = clipped_value_loss(value, old, target, limit, kind)
+            if out is not None:
+                clipped = ((value.detach() - old).abs() > limit).to(value.dtype)
+                seen["value_clip_fraction"] = self._average(clipped, batch)
+        if out is not None:
+            out.set(keys.priority, self._per_row(error.detach().abs(), batch))
+            seen |= self._fit(error.detach(), target, batch)
+        return self._term(loss, batch), seen
+
+    def _fit(self, error: Tensor, target: Tensor, batch: TensorDictBase) -> Entries:
+        """More diagnostics of the critic."""
+        return {}
+
+
+class ActorCriticLoss(OnPolicyLoss):
+    """`loss_objective`, which each algorithm defines, with `loss_entropy` and `loss_critic`."""
+
+    entropy_coeff: Tensor
+    critic_coeff: Tensor
+
+    def _set_weights(self, bonus: bool, samples: int, entropy: float, critic: float) -> None:
+        if self.critic_network is None:
+            raise TypeError(
+                f"{type(self).__name__} needs a critic; to leave it untrained, give critic_coeff=0"
+            )
+        self.entropy_bonus, self.samples_mc_entropy = bonus, samples
+        self._setting("entropy_coeff", entropy, -math.inf, math.inf)
+        self._setting("critic_coeff", critic, 0, math.inf)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        batch = self._prepared(tensordict)
+        heads, made = self._heads(batch)
+        out: Entries = {}
+        seen: Entries = {}
+        out["loss_objective"] = self._objective(heads, batch, seen)
+        if self.entropy_bonus:
+            entropy = self._entropy(heads)
+            out["loss_entropy"] = -self.entropy_coeff * self._term(entropy, batch)
+            out["entropy"] = self._average(entropy, batch)
+        term, fit = self._critic(batch, made, tensordict)
+        out["loss_critic"] = self.critic_coeff * term
+        return unchecked(out | seen | fit, torch.Size())
+
+    def loss_objective(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self._prepared(tensordict)
+        return self._objective(self._heads(batch)[0], batch, None)
+
+    def loss_entropy(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        return -self.entropy_coeff * self._term(self._entropy(self._heads(batch)[0]), batch)
+
+    def loss_critic(self, tensordict: TensorDictBase) -> Tensor:
+        return self.critic_coeff * self._critic_alone(tensordict)
+
+    def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
+        """The actor's term. Its diagnostics go into `seen`, if that is given."""
+        raise NotImplementedError
+
+    def _entropy(self, heads: Heads) -> Tensor:
+        first, *rest = (_sampling.entropy(head, self.samples_mc_entropy) for head in heads.values())
+        return sum(rest, first)

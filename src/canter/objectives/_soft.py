@@ -1,0 +1,139 @@
+"""What the losses share that reward entropy, at a temperature alpha that they learn."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from canter._errors import UsageError
+from canter.data import Composite
+from canter.modules import _sampling
+from canter.modules.actors import action_spec_of
+from canter.modules.distributions import TanhNormal
+from canter.objectives._base import shaped, stochastic
+from canter.objectives._off_policy import OffPolicyLoss, column
+
+
+def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: Tensor) -> Tensor:
+    """Raises alpha while the entropy is below its target (Haarnoja et al. 2019, eq. 18)."""
+    return -log_alpha * (log_prob.detach() + target_entropy)
+
+
+def draw(dist: Any, *shape: int) -> tuple[Tensor, Tensor]:
+    """An action that gradients pass through, and its log-probability."""
+    if isinstance(dist, TanhNormal):
+        pre_tanh = dist.base_dist.rsample(shape)
+        return dist.squash(pre_tanh), dist.log_prob_pre_tanh(pre_tanh)
+    if not dist.has_rsample:
+        raise TypeError(
+            f"no gradient passes through draws from a {type(dist).__name__}; "
+            "for discrete actions, use DiscreteSACLoss"
+        )
+    action = dist.rsample(shape)
+    return action, dist.log_prob(action)
+
+
+def skip_draw(dist: Any, *shape: int) -> None:
+    """Use up the noise of a draw. A term then gets the same noise alone as it does in `forward`."""
+    (dist.base_dist if isinstance(dist, TanhNormal) else dist).sample(shape)
+
+
+def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """Q(s, a) - alpha log pi(a | s), for an action drawn from pi (eq. 3)."""
+    return q - alpha * shaped(log_prob, q.shape, "the action's log-probability")
+
+
+class SoftLoss(OffPolicyLoss):
+    log_alpha: Tensor
+    target_entropy: Tensor
+
+    def _set_networks(self, actor: Any, critics: Any, count: int, separate_losses: bool) -> None:
+        actor = stochastic(actor, type(self).__name__)
+        if len(actor.dist_sample_keys) != 1:
+            raise UsageError(
+                f"{type(self).__name__} takes one action, not {actor.dist_sample_keys}"
+            )
+        super()._set_networks(actor, critics, count, separate_losses)
+        self.set_keys(action=actor.dist_sample_keys[0])
+
+    def _set_alpha(self, start: float, low: float | None, high: float | None, fixed: bool) -> None:
+        if not (0 <= start < math.inf if fixed else 0 < start < math.inf):
+            raise UsageError(f"alpha_init must be above 0, or 0 with fixed_alpha; got {start}")
+        if not 0 <= (low or 0) <= start <= (math.inf if high is None else high):
+            raise UsageError(f"need min_alpha <= alpha_init <= max_alpha: {low}, {start}, {high}")
+        self._limits = [math.log(x) if x else None for x in (low, high)]
+        self.fixed_alpha, log_alpha = fixed, torch.tensor(float(start)).log()
+        if fixed:
+            self.register_buffer("log_alpha", log_alpha)
+        else:
+            self.log_alpha = nn.Parameter(log_alpha)
+
+    def _set_target_entropy(self, target: float | str, spec: Any) -> None:
+        """By default, minus the number of dimensions of an action."""
+        self._action_size = None
+        if isinstance(target, str):
+            spec = getattr(self.actor_network, "spec", None) if spec is None else spec
+            if target != "auto" or (spec is None and not self.fixed_alpha):
+                raise UsageError('target_entropy must be a number, or "auto" with an action_spec')
+            target = 0
+            if spec is not None:
+                key = self.tensor_keys.action
+                group = (
+                    spec[key[:-1]]
+                    if isinstance(spec, Composite) and key in spec and not isinstance(key, str)
+                    else spec
+                )
+                lead = group.ndim if isinstance(group, Composite) else 0
+                self._action_size = action_spec_of(spec, key).shape[lead:].numel()
+                target = -self._action_size
+        self._setting("target_entropy", float(target), -math.inf, math.inf)
+
+    @property
+    def alpha(self) -> Tensor:
+        """The temperature, without a gradient."""
+        return self._bounded_log_alpha().detach().exp()
+
+    def _bounded_log_alpha(self) -> Tensor:
+        if self._limits != [None, None] and not self.fixed_alpha:
+            with torch.no_grad():  # in place, or it would wind up beyond the limit
+                self.log_alpha.clamp_(*self._limits)
+        return self.log_alpha
+
+    def _dist(self, actor: Any, batch: TensorDictBase) -> Any:
+        (dist,) = _sampling.heads(actor.get_dist(batch.copy()), actor.dist_sample_keys).values()
+        return dist
+
+    def _policy(self, dist: Any, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """A draw for each row, and its log-probability as a column."""
+        action, log_prob = draw(dist)
+        size = action.numel() // log_prob.numel()
+        if self._action_size not in (None, size) and not self.fixed_alpha:
+            raise ValueError(
+                f"action_spec has {self._action_size} dimensions, but each log-probability is of "
+                f"{size}: give the spec of one action, or a target_entropy"
+            )
+        return action, column(log_prob, batch.ndim)
+
+    def _temperature(self, log_prob: Tensor, batch: TensorDictBase, target: Any = None) -> Tensor:
+        log_alpha = self._bounded_log_alpha()
+        if self.fixed_alpha:  # there is nothing to learn, and its logarithm may be infinite
+            log_alpha = torch.zeros_like(log_alpha)
+        target = self.target_entropy if target is None else target
+        return self._term(temperature_loss(log_alpha, log_prob, target), batch)
+
+    def loss_alpha(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        with torch.no_grad():
+            _, log_prob = self._policy(self._dist(self.actor_network, batch), batch)
+        return self._temperature(log_prob, batch)
+
+    def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        return self._actor(*self._policy(self._dist(self.actor_network, batch), batch), batch)
+
+    def _actor(self, action: Tensor, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
+        """Minus the soft value, by the lowest critic (eq. 9)."""
+        q = self._q(self.qvalue_network, batch, action, held=True)
+        return self._term(-soft_value(q.amin(0), log_prob, self.alpha), batch)

@@ -1,0 +1,214 @@
+"""Conservative Q-learning, CQL(H), on top of SAC (Kumar et al. 2020)."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from canter._errors import UsageError
+from canter._keys import unchecked
+from canter.data import Bounded
+from canter.data.specs.base import Device
+from canter.modules import _sampling
+from canter.modules.actors import action_spec_of, finite_bounds
+from canter.objectives._base import shaped
+from canter.objectives._networks import following, repeated
+from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value
+
+_MAX_LOG_ALPHA_PRIME = math.log(1e6)
+
+
+def conservative_gap(
+    q: Tensor, proposed: Tensor, log_density: Tensor, temperature: Tensor
+) -> Tensor:
+    """A soft maximum of Q over the actions, less Q of the data's action (eq. 4, appendix F).
+
+    `proposed`, [members, samples, ...], holds Q of actions that were drawn with `log_density`.
+    """
+    return temperature * ((proposed - log_density) / temperature).logsumexp(1) - q
+
+
+class CQLLoss(SoftLoss):
+    """SAC's terms for two critics, and `loss_cql`, which lowers Q on actions outside the data.
+
+    Those are `num_random` each from the policy at this step and the next, and uniform within the
+    bounds of `action_spec`, or else of the distribution, or else -1 and 1. `with_lagrange` adds
+    `loss_alpha_prime`, which learns the penalty's weight so that it stays near `lagrange_thresh`.
+
+    `loss_actor_bc` imitates the data. It is meant in place of `loss_actor` in the first updates,
+    so name the terms that you want in a `Phase`. The largest squared error is added to the batch
+    as `"td_error"`.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import MLP, NormalParamExtractor, ProbabilisticActor
+    >>> from canter.modules import TanhNormal, ValueOperator
+    >>> from canter.objectives import CQLLoss
+    >>> net = nn.Sequential(MLP(3, 2), NormalParamExtractor())
+    >>> net = TensorDictModule(net, ["observation"], ["loc", "scale"])
+    >>> actor = ProbabilisticActor(net, ["loc", "scale"], distribution_class=TanhNormal)
+    >>> critic = ValueOperator(MLP(4, 1), ["observation", "action"])
+    >>> out = CQLLoss(actor, critic, target_entropy=-1)(GymEnv("Pendulum-v1").rollout(5))
+    >>> (out["loss_qvalue"] + out["loss_cql"]).backward()
+    """
+
+    temperature: Tensor
+    min_q_weight: Tensor
+    lagrange_thresh: Tensor
+    _bounds: Tensor | None
+
+    def __init__(
+        self,
+        actor_network: Any,
+        qvalue_network: Any,
+        *,
+        loss_function: str = "smooth_l1",
+        alpha_init: float = 1.0,
+        min_alpha: float | None = None,
+        max_alpha: float | None = None,
+        action_spec: Any = None,
+        fixed_alpha: bool = False,
+        target_entropy: float | str = "auto",
+        delay_actor: bool = False,
+        delay_qvalue: bool = True,
+        temperature: float = 1.0,
+        min_q_weight: float = 1.0,
+        max_q_backup: bool = False,
+        deterministic_backup: bool = True,
+        num_random: int = 10,
+        with_lagrange: bool = False,
+        lagrange_thresh: float = 0.0,
+        reduction: str | None = None,
+        use_prioritized_weights: bool | str = "auto",
+        device: Device = None,
+    ) -> None:
+        super().__init__(loss_function, reduction, use_prioritized_weights)
+        if num_random < 1 or not temperature > 0:
+            raise UsageError("num_random must be at least 1, and temperature above 0")
+        self._set_networks(actor_network, qvalue_network, 2, separate_losses=False)
+        self._set_alpha(alpha_init, min_alpha, max_alpha, fixed_alpha)
+        self._set_target_entropy(target_entropy, action_spec)
+        self._setting("temperature", temperature, 0, math.inf)
+        self._setting("min_q_weight", min_q_weight, 0, math.inf)
+        self._setting("lagrange_thresh", lagrange_thresh, -math.inf, math.inf)
+        spec = action_spec_of(action_spec, self.tensor_keys.action)
+        bounds = finite_bounds(spec) if isinstance(spec, Bounded) else None
+        self.register_buffer("_bounds", bounds, persistent=False)
+        self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
+        self.num_random, self.with_lagrange = num_random, with_lagrange
+        if with_lagrange:
+            self.log_alpha_prime = nn.Parameter(torch.zeros(()))
+        self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
+        self._make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
+        self._finish(device)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        batch = self.fill_padding(tensordict)
+        dist, next_dist = self._dist(self.actor_network, batch), self._next_dist(batch)
+        action, log_prob = self._policy(dist, batch)
+        q = self._stored_q(self.qvalue_network, batch)
+        out = {
+            "loss_actor": self._actor(action, log_prob, batch),
+            "loss_actor_bc": self._cloning(dist, log_prob, batch),
+            "loss_qvalue": self._critics(q, next_dist, batch, tensordict),
+        }
+        gap = self._gap(q, dist, next_dist, batch)
+        out |= {
+            "loss_cql": self._penalty(gap, batch),
+            "loss_alpha": self._temperature(log_prob, batch),
+        }
+        if self.with_lagrange:
+            out["loss_alpha_prime"] = self._multiplier(gap, batch)
+        out |= {"alpha": self.alpha, "entropy": -self._average(log_prob, batch)}
+        return unchecked(out, torch.Size())
+
+    def loss_actor_bc(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        dist = self._dist(self.actor_network, batch)
+        return self._cloning(dist, self._policy(dist, batch)[1], batch)
+
+    def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        skip_draw(next_dist := self._next_dist(batch))
+        return self._critics(
+            self._stored_q(self.qvalue_network, batch), next_dist, batch, tensordict
+        )
+
+    def loss_cql(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        return self._penalty(self._gap_alone(batch), batch)
+
+    def loss_alpha_prime(self, tensordict: TensorDictBase) -> Tensor:
+        if not self.with_lagrange:
+            raise UsageError("loss_alpha_prime needs with_lagrange=True")
+        batch = self.fill_padding(tensordict)
+        with torch.no_grad():
+            gap = self._gap_alone(batch)
+        return self._multiplier(gap, batch)
+
+    def _next_dist(self, batch: TensorDictBase) -> Any:
+        with torch.no_grad():
+            return self._dist(self._target("actor_network"), following(batch))
+
+    def _cloning(self, dist: Any, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
+        key = self.tensor_keys.action
+        taken = shaped(_sampling.log_prob(dist, batch, key), log_prob.shape, key)
+        return self._term(self.alpha * log_prob - taken, batch)
+
+    def _critics(self, q: Tensor, dist: Any, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
+        with torch.no_grad():
+            critics, after = self._target("qvalue_network"), following(batch)
+            if self.max_q_backup:
+                actions, _ = draw(dist, self.num_random)
+                later = self._q(critics, repeated(after, critics, len(actions)), actions)
+                later = later.amax(1).amin(0)
+            else:
+                action, log_prob = draw(dist)
+                later = self._q(critics, after, action).amin(0)
+                if not self.deterministic_backup:
+                    later = soft_value(later, log_prob, self.alpha)
+            target = self._returns(batch, later)
+        return self._bellman(q, target, batch, out, power=2)
+
+    def _gap_alone(self, batch: TensorDictBase) -> Tensor:
+        with torch.no_grad():
+            dist, next_dist = self._dist(self.actor_network, batch), self._next_dist(batch)
+        skip_draw(dist)
+        skip_draw(dist, *[self.num_random] * self.max_q_backup)
+        return self._gap(self._stored_q(self.qvalue_network, batch), dist, next_dist, batch)
+
+    def _gap(self, q: Tensor, dist: Any, next_dist: Any, batch: TensorDictBase) -> Tensor:
+        """The weighted gap of each critic, beyond the threshold if there is one."""
+        with torch.no_grad():
+            (now, log_now), (later, log_later) = (
+                draw(d, self.num_random) for d in (dist, next_dist)
+            )
+            own = (getattr(dist, "low", -1.0), getattr(dist, "high", 1.0))
+            low, high = own if self._bounds is None else self._bounds.to(now)
+            width = torch.zeros_like(now) + (high - low)
+            uniform = low + width * torch.rand_like(now)
+            log_uniform = -width.log().reshape(*log_now.shape, -1).sum(-1)
+            actions = torch.cat([uniform, now, later])
+            log_density = torch.cat([log_uniform, log_now, log_later])
+        critics = self.qvalue_network
+        proposed = self._q(critics, repeated(batch, critics, len(actions)), actions)
+        log_density = shaped(log_density, proposed.shape[1:], "the action's log-probability")
+        gap = self.min_q_weight * conservative_gap(q, proposed, log_density, self.temperature)
+        return gap - self.lagrange_thresh if self.with_lagrange else gap
+
+    def _alpha_prime(self) -> Tensor:
+        with torch.no_grad():
+            self.log_alpha_prime.clamp_(max=_MAX_LOG_ALPHA_PRIME)
+        return self.log_alpha_prime.exp()
+
+    def _penalty(self, gap: Tensor, batch: TensorDictBase) -> Tensor:
+        total = gap.sum(0)
+        return self._term(
+            self._alpha_prime().detach() * total if self.with_lagrange else total, batch
+        )
+
+    def _multiplier(self, gap: Tensor, batch: TensorDictBase) -> Tensor:
+        return self._term(-self._alpha_prime() * gap.detach().mean(0), batch)

@@ -1,0 +1,113 @@
+"""Deep Q-learning (Mnih et al. 2015), and its double form (van Hasselt et al. 2016)."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import Tensor
+
+from canter._errors import UsageError
+from canter._keys import Key, unchecked
+from canter.data.specs.base import Device
+from canter.modules._sampling import required
+from canter.modules.distributions import masked
+from canter.modules.qvalue import QValueActor, QValueModule, action_space_of
+from canter.objectives._networks import following, read
+from canter.objectives._off_policy import OffPolicyLoss, chosen
+
+
+def greedy_value(values: Tensor, chooser: Tensor, legal: Tensor | None) -> Tensor:
+    """The entry of `values` at the legal action that `chooser` rates highest."""
+    best = (chooser if legal is None else masked(chooser, legal)).argmax(-1, keepdim=True)
+    return values.gather(-1, best)
+
+
+class DQNLoss(OffPolicyLoss):
+    """The distance of Q(s, a) from r + gamma max Q'(s', .), where Q' is the target network.
+
+    With `double_dqn` the trained network picks the next action, and the target values it. Only
+    actions that the network's `action_mask_key` allows under `"next"` are considered. The one term
+    is `"loss"`. The squared error is added to the batch as `"td_error"`.
+
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import QValueActor
+    >>> from canter.objectives import DQNLoss
+    >>> env = GymEnv("CartPole-v1")
+    >>> loss = DQNLoss(QValueActor(nn.Linear(4, 2), spec=env.action_spec), double_dqn=True)
+    >>> loss(env.rollout(5))["loss"].backward()
+    """
+
+    @dataclasses.dataclass
+    class _AcceptedKeys(OffPolicyLoss._AcceptedKeys):
+        value: Key = "chosen_action_value"
+        action_value: Key = "action_value"
+        action_mask: Key | None = None  # by default, that of the network's QValueModule
+
+    def __init__(
+        self,
+        value_network: Any,
+        *,
+        loss_function: str = "l2",
+        delay_value: bool = True,
+        double_dqn: bool = False,
+        action_space: Any = None,
+        reduction: str | None = None,
+        use_prioritized_weights: bool | str = "auto",
+        device: Device = None,
+    ) -> None:
+        super().__init__(loss_function, reduction, use_prioritized_weights)
+        if double_dqn and not delay_value:
+            raise UsageError("double_dqn needs a target network: leave delay_value=True")
+        if not hasattr(value_network, "in_keys"):
+            value_network = QValueActor(value_network, action_space=action_space)
+        head = next((m for m in value_network.modules() if isinstance(m, QValueModule)), None)
+        if action_space is None and head is None:
+            raise UsageError("give an action_space, or a network that ends in a QValueModule")
+        self.action_space = action_space_of(
+            head.action_space if head and action_space is None else action_space
+        )
+        self.value_network, self.delay_value = value_network, delay_value
+        self.double_dqn, self._mask = double_dqn, head and head.action_mask_key
+        self._make_targets(value_network=delay_value)
+        self._finish(device)
+        if head is not None:
+            self.set_keys(action=head.action_key, action_value=head.action_value_key)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        return unchecked({"loss": self.loss(tensordict)}, torch.Size())
+
+    def loss(self, tensordict: TensorDictBase) -> Tensor:
+        batch, keys = self.fill_padding(tensordict), self.tensor_keys
+        with torch.no_grad():
+            after, mask = following(batch), keys.action_mask or self._mask
+            later = self._values(self._target("value_network"), after)
+            chooser = self._values(self.value_network, after) if self.double_dqn else later
+            legal = None if mask is None else required(after, mask)
+            target = self._returns(batch, greedy_value(later, chooser, legal))
+        values = self._values(self.value_network, batch).unsqueeze(0)
+        q = chosen(values, required(batch, keys.action), self.action_space, keys.action)
+        return self._bellman(q, target, batch, tensordict, power=2)
+
+    def _values(self, network: Any, batch: TensorDictBase) -> Tensor:
+        *layers, last = _before_head(network)
+        batch = batch.copy() if layers else batch
+        for layer in layers:
+            batch = layer(batch)
+        return read(last, batch, self.tensor_keys.action_value)
+
+
+def _before_head(network: Any) -> list[Any]:
+    """The steps of a network up to its QValueModule, whose choice the loss does not need."""
+    if type(network) not in (QValueActor, TensorDictSequential):
+        return [network]
+    steps = []
+    for step in network.module._modules.values():
+        if isinstance(step, QValueModule):
+            break
+        steps += _before_head(step)
+        if isinstance(step, QValueActor):
+            break
+    return steps

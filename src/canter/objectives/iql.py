@@ -1,0 +1,129 @@
+"""Implicit Q-learning (Kostrikov et al. 2022)."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from canter._keys import unchecked
+from canter.data.specs.base import Device
+from canter.modules import _sampling
+from canter.objectives._base import shaped, stochastic
+from canter.objectives._networks import checked, following, read, shared_names
+from canter.objectives._off_policy import OffPolicyLoss, column
+
+_MAX_WEIGHT = 100
+
+
+def expectile_loss(error: Tensor, expectile: Tensor) -> Tensor:
+    """The squared error, weighted by `expectile` above 0 and by the rest below (eq. 5)."""
+    return torch.where(error > 0, expectile, 1 - expectile) * error.square()
+
+
+def weighted_cloning(log_prob: Tensor, advantage: Tensor, temperature: Tensor) -> Tensor:
+    """Imitation, each step weighted by exp(temperature * advantage), up to a limit (eq. 7)."""
+    return -(temperature * advantage.detach()).exp().clamp(max=_MAX_WEIGHT) * log_prob
+
+
+class IQLLoss(OffPolicyLoss):
+    """`loss_value` fits V to an upper expectile of Q, and `loss_qvalue` fits Q to r + gamma V(s').
+
+    `loss_actor` imitates the data's better actions. No critic sees an action outside the data,
+    and the actions may be discrete. A higher `temperature` favours the best ones more. The largest
+    squared error is added to the batch as `"td_error"`.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import MLP, IndependentNormal, NormalParamExtractor
+    >>> from canter.modules import ProbabilisticActor, ValueOperator
+    >>> from canter.objectives import IQLLoss
+    >>> net = nn.Sequential(MLP(3, 2), NormalParamExtractor())
+    >>> net = TensorDictModule(net, ["observation"], ["loc", "scale"])
+    >>> actor = ProbabilisticActor(net, ["loc", "scale"], distribution_class=IndependentNormal)
+    >>> critic = ValueOperator(MLP(4, 1), ["observation", "action"])
+    >>> loss = IQLLoss(actor, critic, ValueOperator(MLP(3, 1)), expectile=0.7)
+    >>> list(loss(GymEnv("Pendulum-v1").rollout(5)).keys())
+    ['loss_actor', 'loss_qvalue', 'loss_value', 'entropy']
+    """
+
+    temperature: Tensor
+    expectile: Tensor
+
+    def __init__(
+        self,
+        actor_network: Any,
+        qvalue_network: Any,
+        value_network: Any,
+        *,
+        num_qvalue_nets: int = 2,
+        loss_function: str = "smooth_l1",
+        temperature: float = 1.0,
+        expectile: float = 0.5,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        use_prioritized_weights: bool | str = "auto",
+        device: Device = None,
+    ) -> None:
+        super().__init__(loss_function, reduction, use_prioritized_weights)
+        actor = stochastic(actor_network, "IQLLoss")
+        self._set_networks(actor, qvalue_network, num_qvalue_nets, separate_losses)
+        self.value_network = checked(value_network, "value_network")
+        self._not_values = shared_names(value_network, actor) if separate_losses else ()
+        self._setting("temperature", temperature, 0, math.inf)
+        self._setting("expectile", expectile, 0, 1)
+        self._make_targets(qvalue_network=True)
+        self._finish(device)
+        self.set_keys(action=actor.dist_sample_keys[0])
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        batch = self.fill_padding(tensordict)
+        advantage, log_prob = self._advantage(batch), self._log_prob(batch)
+        out = {
+            "loss_actor": self._actor(log_prob, advantage, batch),
+            "loss_qvalue": self._critics(batch, tensordict),
+            "loss_value": self._term(expectile_loss(advantage, self.expectile), batch),
+            "entropy": -self._average(log_prob, batch),
+        }
+        return unchecked(out, torch.Size())
+
+    def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        with torch.no_grad():
+            advantage = self._advantage(batch)
+        return self._actor(self._log_prob(batch), advantage, batch)
+
+    def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
+        return self._critics(self.fill_padding(tensordict), tensordict)
+
+    def loss_value(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self.fill_padding(tensordict)
+        return self._term(expectile_loss(self._advantage(batch), self.expectile), batch)
+
+    def _value(self, batch: TensorDictBase) -> Tensor:
+        value = read(self.value_network, batch, self.tensor_keys.value, held=self._not_values)
+        return column(value, batch.ndim)
+
+    def _advantage(self, batch: TensorDictBase) -> Tensor:
+        """The lowest target critic's Q(s, a), less V(s), to which alone gradients pass."""
+        with torch.no_grad():
+            q = self._stored_q(self._target("qvalue_network"), batch).amin(0)
+        return q - shaped(self._value(batch), q.shape, self.tensor_keys.value)
+
+    def _log_prob(self, batch: TensorDictBase) -> Tensor:
+        keys = [self.tensor_keys.action, *self.actor_network.dist_sample_keys[1:]]
+        heads = _sampling.heads(self.actor_network.get_dist(batch.copy()), keys)
+        first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
+        return sum(rest, first)
+
+    def _actor(self, log_prob: Tensor, advantage: Tensor, batch: TensorDictBase) -> Tensor:
+        log_prob = shaped(log_prob, advantage.shape, "the action's log-probability")
+        return self._term(weighted_cloning(log_prob, advantage, self.temperature), batch)
+
+    def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
+        with torch.no_grad():
+            target = self._returns(batch, self._value(following(batch)))
+        q = self._stored_q(self.qvalue_network, batch)
+        return self._bellman(q, target, batch, out, power=2)

@@ -1,0 +1,86 @@
+"""REINFORCE (Williams 1992)."""
+
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from canter._errors import UsageError
+from canter._keys import as_path, unchecked
+from canter.data.specs.base import Device
+from canter.modules._sampling import required
+from canter.objectives._on_policy import Heads, OnPolicyLoss
+from canter.objectives.common import ValueEstimators
+
+
+class ReinforceLoss(OnPolicyLoss):
+    """`loss_actor` is -A log pi(a | s). With a critic, `loss_value` trains it as the baseline.
+
+    If the batch has no `"advantage"`, the loss estimates one, so its steps must then be in order.
+    Without a critic that is the discounted sum of the rewards to come, so give it whole episodes.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import OneHotCategorical, ProbabilisticActor
+    >>> from canter.objectives import ReinforceLoss
+    >>> net = TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"])
+    >>> actor = ProbabilisticActor(net, ["logits"], distribution_class=OneHotCategorical)
+    >>> list(ReinforceLoss(actor)(GymEnv("CartPole-v1").rollout(500, actor)).keys())
+    ['loss_actor']
+    """
+
+    def __init__(
+        self,
+        actor_network: Any,
+        critic_network: Any = None,
+        *,
+        loss_critic_type: str = "smooth_l1",
+        normalize_advantage: bool = False,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        clip_value: float | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            actor_network, critic_network, loss_critic_type, separate_losses, reduction, clip_value
+        )
+        self.normalize_advantage = normalize_advantage
+        self._finish(device)
+
+    def make_value_estimator(
+        self, value_type: ValueEstimators | None = None, **hyperparams: Any
+    ) -> Self:
+        if value_type is None and self.critic_network is None:
+            value_type = ValueEstimators.TD1
+        return super().make_value_estimator(value_type, **hyperparams)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        batch = self._prepared(tensordict)
+        heads, made = self._heads(batch)
+        out = {"loss_actor": self._actor(heads, batch)}
+        if self.critic_network is not None:
+            out["loss_value"], seen = self._critic(batch, made, tensordict)
+            out |= seen
+        return unchecked(out, torch.Size())
+
+    def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
+        batch = self._prepared(tensordict)
+        return self._actor(self._heads(batch)[0], batch)
+
+    def loss_value(self, tensordict: TensorDictBase) -> Tensor:
+        if self.critic_network is None:
+            raise UsageError("loss_value needs a critic_network")
+        return self._critic_alone(tensordict)
+
+    def _actor(self, heads: Heads, batch: TensorDictBase) -> Tensor:
+        log_prob = self._log_prob(heads, batch)
+        return self._term(-log_prob * self._advantage(log_prob, batch), batch)
+
+    def _estimated(self, batch: TensorDictBase) -> TensorDictBase:
+        if self.value_estimator.value_network is None:
+            keys = self.tensor_keys
+            zero = torch.zeros_like(required(batch, ("next", *as_path(keys.reward))))
+            batch.set(keys.value, zero).set(("next", *as_path(keys.value)), zero)
+        return super()._estimated(batch)
