@@ -36,8 +36,8 @@ def test_train_then_eval(canter, tmp_path):
     assert status == 0
     assert run.name in out
     assert all(word in err for word in ("return", "frames/s", "left"))
-    names = {"config.yaml", "metrics.csv", "policy.safetensors", "best.safetensors"}
-    assert {file.name for file in run.iterdir()} == names
+    names = {"config.yaml", "metrics.csv", "policy.safetensors", "best.safetensors", "checkpoints"}
+    assert {file.name for file in run.glob("[!.]*")} == names
     config = yaml.safe_load((run / "config.yaml").read_text())
     assert (config["hidden"], config["lr"], config["total_frames"]) == ([8, 8], 3e-4, 256)
     status, out, _ = canter("eval", run, "--episodes", 13, "--json")
@@ -96,10 +96,10 @@ def test_a_mistake_gives_one_line_and_status_2(canter, tmp_path, words, message)
 
 def test_a_run_is_never_overwritten(canter, tmp_path):
     canter("train", "ppo", "CartPole-v1", *SMALL, "--out", "run")
-    before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
     status, _, err = canter("train", "ppo", "CartPole-v1", *SMALL, "seed=1", "--out", "run")
     assert (status, "never overwritten" in err) == (2, True)
-    assert before == {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+    assert before == {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
 
 
 def test_a_runs_code_is_imported_only_when_trusted(canter, tmp_path):

@@ -6,19 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from canter._errors import UsageError
+from canter._storage.archive import DamagedArchiveError
 from canter._storage.atomic import atomic_write
 
 VERSION = 1
 
 
+class UnsavableError(TypeError):
+    """Only pickle could save this object."""
+
+
 def save_tree(tree: Any, target: Path, kind: str) -> None:
-    """Write dicts, lists and tuples of tensors and JSON values. `kind` says what they are."""
+    """Write dicts, lists and tuples of tensors, arrays and JSON values, marked as a `kind`."""
     tensors: dict[str, Tensor] = {}
     outline = json.dumps(_outline(tree, "", tensors))
     header = {"format": kind, "version": str(VERSION), "tree": outline}
@@ -33,13 +39,13 @@ def load_tree(source: Path, kind: str) -> Any:
             header = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
-        raise UsageError(f"{source} is damaged: {error}") from None
+        raise DamagedArchiveError(f"{source} is damaged: {error}") from None
     if header.get("format") != kind:
-        raise UsageError(f"{source} is not a {kind} file")
+        raise DamagedArchiveError(f"{source} is not a {kind} file")
     if header.get("version") != str(VERSION):
         raise UsageError(f"{source} has format version {header.get('version')}: upgrade canter")
     if header.get("sha256") != _checksum(header.get("tree", ""), tensors):
-        raise UsageError(f"{source} is damaged: its checksum does not match")
+        raise DamagedArchiveError(f"{source} is damaged: its checksum does not match")
     return _filled(json.loads(header["tree"]), tensors)
 
 
@@ -54,6 +60,9 @@ def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
             name += "'"
         tensors[name] = node.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         return {"tensor": name}
+    if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biuf":
+        kind = "array" if isinstance(node, np.ndarray) else "scalar"
+        return {kind: _outline(torch.from_numpy(np.array(node)), name, tensors)}
     if isinstance(node, Mapping):
         return {"dict": [[child(key, key), child(key, value)] for key, value in node.items()]}
     if isinstance(node, list | tuple):
@@ -61,7 +70,9 @@ def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return items if isinstance(node, list) else {"tuple": items}
     if node is None or isinstance(node, bool | int | float | str):
         return node
-    raise TypeError(f'cannot save "{name}": a {type(node).__name__} is no tensor or plain value')
+    raise UnsavableError(
+        f'cannot save "{name}": a {type(node).__name__} is no tensor or plain value'
+    )
 
 
 def _filled(node: Any, tensors: Mapping[str, Tensor]) -> Any:
@@ -72,6 +83,8 @@ def _filled(node: Any, tensors: Mapping[str, Tensor]) -> Any:
     ((kind, content),) = node.items()
     if kind == "tensor":
         return tensors[content]
+    if kind in ("array", "scalar"):
+        return _filled(content, tensors).numpy()[... if kind == "array" else ()]
     return (dict if kind == "dict" else tuple)(_filled(content, tensors))
 
 

@@ -10,6 +10,7 @@ import typer
 
 import canter
 from canter._errors import MissingExtraError, NonFiniteError, UsageError, WorkerError
+from canter.cli import _training
 
 app = typer.Typer(
     help="Train reinforcement-learning agents.",
@@ -29,35 +30,7 @@ def _options(
         raise typer.Exit
 
 
-@app.command()
-def train(
-    algorithm: Annotated[str, typer.Argument(metavar="ALGO", help="ppo")],
-    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or my_env.py:MyEnv.")],
-    settings: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 total_frames=1e6 lr=3e-4."),
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A new folder for the run. By default, under runs/."),
-    ] = None,
-) -> None:
-    """Train an agent, save it, and evaluate it."""
-    from canter.trainers._run import fresh_folder
-    from canter.trainers.config import parse_settings
-    from canter.trainers.loading import recipe_named
-
-    recipe = recipe_named(algorithm)
-    config = recipe._config_class(**parse_settings(settings or []))
-    out = out or fresh_folder(algorithm, env)
-    with recipe(env, config, out=out) as trainer:
-        if trainer.config.compile:
-            print("compiling, which takes about a minute the first time", file=sys.stderr)
-        trainer.train()
-        print(
-            f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, and saved to {out}"
-        )
-        print(_summary(trainer.evaluate()))
+_training.register(app)
 
 
 @app.command("eval")

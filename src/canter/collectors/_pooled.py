@@ -304,14 +304,27 @@ class PooledCollector(BaseCollector):
             raise UsageError(
                 f"the state is of {len(state['workers'])} workers, not {self.num_workers}"
             )
-        self._ask_each("load_state_dict", [(own,) for own in state["workers"]])
+        answers = self._ask_each("load_state_dict", [(own,) for own in state["workers"]])
+        messages = [message for _, own in answers for message in own]
+        if not state["in_step"]:
+            messages.append("batches were under way at the save, so collection starts new episodes")
+        for message in dict.fromkeys(messages):
+            warnings.warn(message, stacklevel=2)
         self._pending.clear()
         self._last, self._lives = [None] * self.num_workers, list(state["lives"])
         self.frames = self._ordered = state["frames"]
         self.policy_version = state["policy_version"]
         self._weights = pack(state["workers"][0]["weights"], self._shared_weights)
-        if not state["in_step"]:  # steps are missing, so the open episodes cannot go on
+        self._first_weights = {}
+        self._lost_episodes = not state["in_step"] or any(lost for lost, _ in answers)
+        if self._lost_episodes:
             self.reset()
+
+    def _timings(self) -> dict[str, float]:
+        """The seconds that a worker has spent collecting, on average, by activity."""
+        answers = self._ask("timings")
+        names = {name for own in answers for name in own} - {"other"}
+        return {name: sum(own.get(name, 0) for own in answers) / len(answers) for name in names}
 
 
 def _initialized(policy: Any) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """A collector inside a worker process."""
 
+import signal
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from canter._clock import CLOCK, counted_as
 from canter._keys import MASK, Leaves, build, groups, leaves
+from canter._storage.generators import random_state, seed_all, set_random_state
 from canter._workers.parcel import Label, pack, unpack
 from canter._workers.serve import Host
 from canter.collectors.base import load_weights, weights_of
@@ -28,7 +32,7 @@ class Server:
         options: Mapping[str, Any],
     ) -> None:
         _inherit.adopt(settings)
-        torch.manual_seed(seed)
+        seed_all(seed)
         self.host, self.masked = host, masked
         options = dict(options)
         env, arguments = options.pop("create_env_fn"), options.pop("create_env_kwargs")
@@ -50,6 +54,7 @@ class Server:
         self.collector._steps = steps
         self.collector.replay_buffer, self.collector.postproc = buffer, postproc
 
+    @counted_as("env")
     def collect(self, random: bool, unfinished: Leaves | None) -> tuple[Any, ...]:
         """Pack one batch. `unfinished` is the last step of the worker that this one replaces."""
         collector = self.collector
@@ -90,21 +95,31 @@ class Server:
         self.collector.policy_version = version
 
     def set_seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
+        seed_all(seed)
         self.collector.set_seed(seed)
 
     def reset(self) -> None:
         self.collector.reset()
 
+    def timings(self) -> dict[str, float]:
+        return CLOCK.read()
+
+    def outlast_sigterm(self) -> None:
+        """A scheduler sends it to every process, and the parent needs this one to save."""
+        signal.signal(signal.SIGTERM, lambda *_: None)
+
     def state_dict(self) -> dict[str, Any]:
         weights: dict[str, Tensor] = weights_of(self.collector.policy)
         return {
             "collector": self.collector.state_dict(),
-            "random": torch.get_rng_state(),
+            "random": random_state(),
             "weights": {name: value.detach().cpu() for name, value in weights.items()},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.collector.load_state_dict(state["collector"])
+    def load_state_dict(self, state: Mapping[str, Any]) -> tuple[bool, list[str]]:
+        """Returns whether episodes were lost, and the warnings, for the parent to give."""
+        with warnings.catch_warnings(record=True) as caught:
+            self.collector.load_state_dict(state["collector"])
         load_weights(self.collector.policy, state["weights"])
-        torch.set_rng_state(state["random"])
+        set_random_state(state["random"])
+        return self.collector._lost_episodes, [str(warning.message) for warning in caught]

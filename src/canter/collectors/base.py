@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from canter._clock import counted_as
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Path, build, groups, leaves
 from canter.data.specs.base import Device
@@ -42,6 +43,7 @@ class BaseCollector:
         self.frames = 0  # collected so far
         self.policy_version = 0  # calls of `update_policy_weights_` so far
         self.closed = False
+        self._lost_episodes = False  # whether the last `load_state_dict` had to drop open ones
 
     def __iter__(self) -> Iterator[Any]:
         while self._wants(self.frames):
@@ -55,6 +57,7 @@ class BaseCollector:
     def __bool__(self) -> bool:
         return True
 
+    @counted_as("env")
     def next(self) -> Any:
         """The next batch. None after the last one, or if it went into `replay_buffer`."""
         if self.closed:

@@ -233,9 +233,10 @@ class Collector(BaseCollector):
         self._next_id = state["next_id"]
         self._ids, self._starting = state["ids"].numpy().copy(), state["starting"].numpy().copy()
         self._running = state["stream"] is not None and self.env._restored
+        self._lost_episodes = not self._running and state["stream"] is not None
         if self._running:
             self._stream.load_state_dict(state["stream"])
-        elif state["stream"] is not None:
+        elif self._lost_episodes:
             warnings.warn(
                 "the env cannot go back to its saved episodes, so collection starts new ones",
                 stacklevel=2,

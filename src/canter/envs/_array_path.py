@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._capture import Capture
+from canter._clock import counted_as
 from canter._keys import Leaves, Path
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Frame, Rows, read, to_entry, write
@@ -128,6 +129,7 @@ class ArrayPath(BasePath):
         for path, array in self.actions:
             write(array, drawn[path], path)
 
+    @counted_as("policy")
     def _act_eagerly(self) -> None:
         assert self.acting is not None
         written = self.acting(read(self.seen) | copies(self.carry), self.batch_size)
@@ -163,6 +165,7 @@ class ArrayPath(BasePath):
             self.tensors[path].copy_(written[path].reshape(self.tensors[path].shape))
         return written
 
+    @counted_as("policy")
     def _act_captured(self) -> None:
         assert self.program is not None
         self._keep(self.program([self.carry[path] for path in self.carried]))

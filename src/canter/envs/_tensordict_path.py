@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._capture import Capture
+from canter._clock import CLOCK, counted_as
 from canter._keys import Leaves, build, groups, leaves
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Rows
@@ -52,7 +53,9 @@ class TensorDictPath(BasePath):
             self._prepare()
         if self._steps_in_graph:
             assert self.program is not None
+            before = CLOCK.switch("env+policy")
             out = self.program([self.now[path] for path in self.carried])
+            CLOCK.switch(before)
             self.now = {path: out[source] for path, source in self.sources.items()}
             for path in self.memory:
                 del out[_CLEARED, *path]
@@ -92,6 +95,11 @@ class TensorDictPath(BasePath):
             if self.env._action_masks:
                 return draw_actions(self.env, self.extra, root)
             return next(self.drawn)
+        return self._from_policy(root)
+
+    @counted_as("policy")
+    def _from_policy(self, root: Leaves) -> Leaves:
+        assert self.acting is not None
         if self.program is not None and not self._steps_in_graph:
             return self.program([root[path] for path in self.carried])
         return self.acting(copies(root), self.batch_size)

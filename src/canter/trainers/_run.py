@@ -1,33 +1,58 @@
-"""A run's folder: its config, its metrics and its policies."""
+"""A run's folder: its config and its policies, its one writer, and what opening it may import."""
 
-import csv
+import contextlib
 import itertools
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import filelock
 import yaml
 from torch import nn
 
 from canter._errors import UsageError, nearest
 from canter._storage.atomic import atomic_write
 from canter._storage.tree import load_tree, save_tree
+from canter.trainers._checkpoints import Checkpoints
 from canter.trainers._code import UNNAMED, Reference
-from canter.trainers.config import Config, Group
+from canter.trainers._settings import Settings, as_yaml, read_settings, settings_in
+from canter.trainers.config import Config, Group, Seeds, merged
 
 if TYPE_CHECKING:
     from canter.trainers.recipe import Recipe
 
+Env = str | Callable[..., Any]
+
 CONFIG_VERSION = 1
+# What a resumed run may change.
+CHANGEABLE = (
+    *("total_frames", "eval_every", "checkpoint_every", "keep_checkpoints", "log_every"),
+    *("loggers", "device", "num_threads"),
+)
 _POLICY = "canter.policy"
-_MAX_CONFIG_BYTES = 2**20
 
 
 def refuse_if_taken(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} already exists, and a run is never overwritten: choose another")
+    if not folder.exists():
+        return
+    # A run that was killed before it had a config has left nothing of value.
+    if not folder.is_dir() or any(
+        not re.fullmatch(r"\.lock|\.config\.yaml\.\w+\.tmp", file.name) for file in folder.iterdir()
+    ):
+        hint = ", or go on with `canter resume`" if runs_in(folder) else ""
+        raise UsageError(
+            f"{folder} already exists, and a run is never overwritten: choose another{hint}"
+        )
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The run that `folder` is, or those of its seeds."""
+    if (folder / "config.yaml").exists():
+        return [folder]
+    found = (file.parent for file in folder.glob("seed-*/config.yaml"))
+    return sorted(found, key=lambda run: (len(run.name), run.name))
 
 
 def fresh_folder(algorithm: str, env: str) -> Path:
@@ -39,105 +64,198 @@ def fresh_folder(algorithm: str, env: str) -> Path:
 
 
 class RunFolder:
-    def __init__(self, folder: Path, config: Mapping[str, Any], columns: Sequence[str]) -> None:
-        try:
-            text = yaml.safe_dump({"version": CONFIG_VERSION, **config}, sort_keys=False)
-        except yaml.YAMLError:
-            raise UsageError(
-                "env_kwargs must be plain values to be saved with a run; "
-                "pass a function that makes the env instead"
-            ) from None
+    def __init__(self, folder: Path) -> None:
+        self.name, self.path = folder, folder.absolute()  # an env may change the working folder
+        self.checkpoints = Checkpoints(self.path)
+
+    @classmethod
+    def create(cls, folder: Path, settings: Mapping[str, Any]) -> "RunFolder":
+        data, run = _config_text(settings), cls(folder)
         refuse_if_taken(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.columns, self._has_header = folder, list(columns), False
-        try:  # of two runs that start at once, only one can create this file
-            (folder / "metrics.csv").touch(exist_ok=False)
-        except FileExistsError:
-            refuse_if_taken(folder)
-            raise
-        with atomic_write(folder / "config.yaml") as file:
-            file.write(text.encode())
+        with run.locked():
+            refuse_if_taken(folder)  # another may have started at the same moment
+            with atomic_write(run.path / "config.yaml") as file:
+                file.write(data)
+        return run
 
-    def log(self, metrics: Mapping[str, float]) -> None:
-        if not self._has_header:  # the first row also names what the user's hooks add
-            self.columns += [name for name in metrics if name not in self.columns]
-            # A spreadsheet would run a name that starts like a formula.
-            self._write_row([re.sub(r"^(?=[=+\-@\t\r])", "'", name) for name in self.columns])
-            self._has_header = True
-        values = (metrics.get(name, "") for name in self.columns)
-        self._write_row([f"{x:.7g}" if isinstance(x, float) else x for x in values])
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock when its process dies, so none is ever stale."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(f"{self.name} is being written by another process") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
-    def _write_row(self, row: Sequence[Any]) -> None:
-        with (self.folder / "metrics.csv").open("a", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerow(row)
+    def write_config(self, settings: Mapping[str, Any]) -> None:
+        data = _config_text(settings)
+        with atomic_write(self.path / "config.yaml") as file:
+            file.write(data)
 
-    def save(self, policy: nn.Module, name: str) -> None:
-        save_tree(policy.state_dict(), self.folder / f"{name}.safetensors", _POLICY)
+    def save_policy(self, weights: Mapping[str, Any], name: str) -> None:
+        save_tree(weights, self.path / f"{name}.safetensors", _POLICY)
+
+    def go_back(self, frames: int) -> None:
+        """Remove the checkpoints after `frames`, and the drafts that a kill left."""
+        self.checkpoints.go_back(frames)
+        for kind in ("yaml", "csv", "safetensors"):
+            for draft in self.path.glob(f".*.{kind}.*.tmp"):
+                draft.unlink()
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def _config_text(settings: Mapping[str, Any]) -> bytes:
+    try:
+        data = as_yaml({"version": CONFIG_VERSION, **settings}).encode()
+        settings_in(data, "config.yaml")
+    except (yaml.YAMLError, UsageError) as error:
+        cause = error if isinstance(error, UsageError) else f"{error.args[-1]!r:.60} is none"
+        raise UsageError(
+            f"settings must be small, plain values to be saved with a run ({cause}); "
+            "in place of such env_kwargs, pass a function that makes the env"
+        ) from None
+    return data
+
+
+def read_config(folder: Path) -> Settings:
+    """A run's settings, with its algorithm and env."""
     file = folder / "config.yaml"
     if not file.is_file():
+        if runs := runs_in(folder):
+            raise UsageError(
+                f"{folder} holds several runs: choose one of its seeds, such as {runs[0]}"
+            )
         raise UsageError(f"{folder} is no run folder: it has no config.yaml")
-    if file.stat().st_size > _MAX_CONFIG_BYTES:
-        raise UsageError(f"{file} is larger than 1 MiB, so it is no config")
-    try:
-        text = file.read_bytes()
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > 16:
-            raise UsageError(f"{file} has more than 16 aliases")
-        config = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"cannot read {file}: {' '.join(str(error).split())}") from None
-    if not isinstance(config, dict) or not {"version", "algorithm", "env"} <= config.keys():
+    saved = read_settings(file)
+    if not {"version", "algorithm", "env"} <= saved.values.keys():
         raise UsageError(f"{file} is no run's config: it must have version, algorithm and env")
-    if (version := config.pop("version")) != CONFIG_VERSION:
-        raise UsageError(f"{file} has format version {version}: upgrade canter")
-    return {str(key): value for key, value in config.items()}
+    _check_version(saved)
+    return saved
+
+
+def _check_version(saved: Settings) -> None:
+    if (version := saved.values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise UsageError(f"{saved.name} has format version {version!r:.20}: upgrade canter")
 
 
 def open_config(
     folder: Path,
     *,
     trust_code: bool,
-    env: str | Callable[..., Any] | None = None,
+    env: Env | None = None,
     unused: Collection[str] = (),
     **objects: Any,
-) -> tuple[type["Recipe"], str | Callable[..., Any], Any]:
+) -> tuple[type["Recipe"], Env, Any]:
     """A run's recipe, env and config. Nothing is imported, and untrusted code is refused.
 
     `env` and `objects` replace the code that the run names. The keys in `unused`, which the
     caller will not follow, get their defaults.
     """
-    from canter.trainers._registry import recipe_named  # the recipes import this module
-
     folder = folder.expanduser()
     saved = read_config(folder)
-    recipe, named = recipe_named(str(saved.pop("algorithm"))), saved.pop("env")
+    recipe = _recipe(saved.values.pop("algorithm"))
     objects = {key: value for key, value in objects.items() if value is not None}
-    if unknown := objects.keys() - saved.keys():
-        raise TypeError(f'unknown keyword "{min(unknown)}"{nearest(min(unknown), saved)}')
-    saved = {key: value for key, value in saved.items() if key not in {*unused, *objects}}
+    if unknown := objects.keys() - (keys := recipe._config_class.model_fields):
+        raise TypeError(f'unknown keyword "{min(unknown)}"{nearest(min(unknown), keys)}')
+    saved.values = {key: value for key, value in saved.values.items() if key not in unused}
+    return recipe, *_applied(folder, saved, recipe, env, objects, trust_code)
+
+
+def open_file(
+    file: Path,
+    recipe: "type[Recipe] | None",
+    env: Env | None,
+    settings: Mapping[str, Any],
+    trust_code: bool,
+) -> tuple[type["Recipe"], Env, Any, tuple[int, ...]]:
+    """The recipe, env, config and seeds from a config file, and from `settings` over it.
+
+    A file of the user's own is trusted, like their command line. One that a run saved is not.
+    """
+    saved = read_settings(file := file.expanduser())
+    is_saved = "version" in saved.values or file.with_name("metrics.csv").exists()
+    _check_version(saved)
+    named = saved.values.pop("algorithm", None)
+    if recipe is None and named is None:
+        raise UsageError(f"{file} names no algorithm, so give one, as in `canter train ppo`")
+    recipe = recipe or _recipe(named)
+    if named not in (None, recipe._algorithm):
+        line = saved.lines["algorithm",]
+        raise UsageError(f"{file}, line {line}: the algorithm is {named}, not {recipe._algorithm}")
+    if env is None and "env" not in saved.values:
+        raise UsageError(f"{file} names no env, so give one after the algorithm")
+    seeds: tuple[int, ...] = ()
+    if "seeds" in saved.values:
+        seeds = saved.only("seeds").config(Seeds, {}).seeds
+        del saved.values["seeds"]
+    return recipe, *_applied(file, saved, recipe, env, settings, trust_code or not is_saved), seeds
+
+
+def _recipe(name: Any) -> type["Recipe"]:
+    from canter.trainers._registry import recipe_named  # the recipes import this module
+
+    return recipe_named(str(name))
+
+
+def _applied(
+    source: Path,
+    saved: Settings,
+    recipe: type["Recipe"],
+    env: Env | None,
+    given: Mapping[str, Any],
+    trusted: bool,
+) -> tuple[Env, Config]:
+    named = saved.values.pop("env", None)
     lost = ["env"] if env is None and not isinstance(named, str) else []
-    lost += [path[0] for path, value in _values(saved) if value == UNNAMED]
+    lost += [
+        path[0]
+        for path, x in _values(merged(saved.values, given))
+        if isinstance(x, str) and x == UNNAMED
+    ]
     if lost:
         raise UsageError(
-            f"the {lost[0]} of {folder} was passed from Python: pass it again, as {lost[0]}=..."
+            f"the {lost[0]} of {source} was passed from Python: pass it again, as {lost[0]}=..."
         )
-    config = recipe._config_class(**saved)
-    if not trust_code:
-        _refuse_code(folder, named if env is None else "", config)
-    return recipe, named if env is None else env, config._updated(objects)
+    config = saved.config(recipe._config_class, given)
+    if not trusted:
+        own = {path for path, _ in _values(given)}
+        theirs = [(path, x) for path, x in _values(config) if not _within(path, own)]
+        _refuse_code(source, named if env is None else "", theirs)
+    return named if env is None else env, config
 
 
-def _refuse_code(folder: Path, env: str, config: Config) -> None:
-    references = [env, *(value for _, value in _values(config) if isinstance(value, Reference))]
+def _within(path: tuple[str, ...], paths: Collection[tuple[str, ...]]) -> bool:
+    return any(path[:length] in paths for length in range(1, len(path) + 1))
+
+
+def may_name_code(saved: Any) -> bool:
+    """Whether a saved setting holds a reference, or stands for an object from Python."""
+    return any(isinstance(x, str) and (":" in x or x == UNNAMED) for _, x in _values(saved))
+
+
+def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """The keys that both have, with unlike values that name no code."""
+    for key in a.keys() & b.keys():
+        if isinstance(a[key], Mapping) and isinstance(b[key], Mapping):
+            yield from ((f"{key}.{k}", x, y) for k, x, y in differences(a[key], b[key]))
+        elif str(a[key]) != str(b[key]) and not may_name_code([a[key], b[key]]):
+            yield key, a[key], b[key]
+
+
+def _refuse_code(folder: Path, env: str, values: list[tuple[tuple[str, ...], Any]]) -> None:
+    references = [env, *(value for _, value in values if isinstance(value, Reference))]
     places = [name.rpartition(":")[0] for name in references if ":" in name]
     steps = [f"import {place}" for place in dict.fromkeys(places)]
     # A simulator may import a module, or run a program, that one of its arguments names.
     steps += [
         f"pass {'.'.join(path)}={value} to the env, which may import or run it"
-        for path, value in _values({"env_kwargs": config.env_kwargs})
-        if isinstance(value, str)
+        for path, value in values
+        if path[0] == "env_kwargs"
+        and isinstance(value, str)
         and (re.search(r":\D|[/\\]", value) or path[-1].endswith(("path", "file", "dir", "args")))
     ]
     if steps:

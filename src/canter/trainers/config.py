@@ -1,14 +1,17 @@
 """Typed settings, and reading them from text."""
 
+import contextlib
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import yaml
 from pydantic import BeforeValidator, Field
 
 from canter._errors import UsageError, nearest
 from canter.trainers._code import UNNAMED, Reference, reference_of
+from canter.trainers._preprocessing import Transforms
 
 
 class SettingError(UsageError):
@@ -19,25 +22,42 @@ class SettingError(UsageError):
         self.path, self.text = path, text
 
 
-def _whole(value: Any) -> Any:
-    """Counts may be written as 1e6 or 1_000_000."""
+class Dotted(float):
+    """A number written as 100.000, which much of the world reads as a hundred thousand."""
+
+
+def _number(value: Any) -> Any:
+    """Numbers may be written as 1e6 or 1_000_000."""
     if isinstance(value, bool):
-        raise ValueError("must be a number")
-    if isinstance(value, str):
-        try:
-            return int(value)
-        except ValueError:
-            try:
-                return float(value)
-            except ValueError:
-                return value
+        raise ValueError("it must be a number")
+    if not isinstance(value, str):
+        return value
+    if re.search(r"\d[,' ]\d", value):
+        raise ValueError("write a number with a point and no commas, such as 0.5 or 10_000")
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(value)
     return value
 
 
-def _sizes(value: Any) -> Any:
+def _whole(value: Any) -> Any:
+    if isinstance(value, Dotted):
+        raise ValueError(f"write {value:.0f} or {value:.0f}_000, not {value:.3f}")
+    return _number(value)
+
+
+def _items(value: Any) -> Any:
+    """A list may be written as 64,64, or as its one item."""
     if isinstance(value, str):
-        return [size for size in value.strip("[]() ").split(",") if size.strip()]
-    return [value] if isinstance(value, int) else value
+        items = [item.strip() for item in value.strip("[]() ").split(",") if item.strip()]
+        if any(re.match(r"0\d", item) for item in items):
+            raise ValueError("commas part its items, so write 1024 and not 1,024")
+        return items
+    return [] if value is None else [value] if isinstance(value, int) else value
+
+
+def _or_auto(value: Any) -> Any:
+    return value if value == "auto" else _FRAMES.validate_python(value)
 
 
 def _switch(value: Any) -> Any:
@@ -59,8 +79,11 @@ def _code(value: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(_whole)]
-Number = Annotated[float, BeforeValidator(_whole), Field(allow_inf_nan=False)]
-Sizes = Annotated[tuple[Annotated[Count, Field(ge=1, le=16_384)], ...], BeforeValidator(_sizes)]
+Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Sizes = Annotated[tuple[Annotated[Count, Field(ge=1, le=16_384)], ...], BeforeValidator(_items)]
+Frames = Annotated[Literal["auto"] | int, BeforeValidator(_or_auto)]
+_FRAMES: Any = pydantic.TypeAdapter(Annotated[Count, Field(ge=0)])
+Loggers = Annotated[tuple[Literal["csv", "tensorboard", "wandb"], ...], BeforeValidator(_items)]
 # The user's own code, or None. `_code.load` gives the class or function.
 Code = Annotated[Any, BeforeValidator(_code)]
 
@@ -84,6 +107,8 @@ class Group(pydantic.BaseModel):
         """A group that is given in part takes the rest from its field's default."""
         field = cls.model_fields.get(key)
         default = field and field.get_default(call_default_factory=True)
+        if value is None and isinstance(default, Group | dict):  # a heading with nothing below it
+            value = {}
         if not isinstance(default, Group):
             return value
         if not isinstance(value, Mapping | Group):
@@ -129,7 +154,9 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, Reference) or callable(value):
         return reference_of(value) or UNNAMED
-    return value
+    if isinstance(value, PurePath):
+        return str(value)
+    return float(value) if isinstance(value, float) else value
 
 
 class Config(Group):
@@ -145,6 +172,8 @@ class Config(Group):
     """Processes that share the envs out among them. With 0, all run in this one."""
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the env, as in `env_kwargs.g=9.81`."""
+    transforms: Transforms = ()
+    """What is done to the env's data, in order, as in `[{name: CatFrames, N: 4, dim: -1}]`."""
     hidden: Sizes = Field((64, 64), max_length=64)
     """The sizes of the networks' hidden layers."""
     lr: Number = Field(1e-3, gt=0, le=10)
@@ -161,8 +190,32 @@ class Config(Group):
     """Frames between evaluations, of which the best policy is kept. 0 turns them off."""
     eval_episodes: Count = Field(10, ge=1, le=1_000_000)
     """Episodes in each evaluation."""
-    checkpoint_every: Count = Field(100_000, ge=0)
-    """Frames between saves of the policy. With 0, it is saved only at the end."""
+    checkpoint_every: Frames = "auto"
+    """Frames between checkpoints. "auto" saves as often as 1% of the time allows, and at most
+    every 15 seconds. With 0, the run is saved only when it ends or is stopped."""
+    keep_checkpoints: Count = Field(2, ge=1)
+    """How many of the newest checkpoints are kept."""
+    log_every: Frames = "auto"
+    """Frames between rows of metrics. "auto" gives about 1,000 rows at most, and 0 one a batch."""
+    loggers: Loggers = ()
+    """Where metrics go besides metrics.csv: tensorboard, wandb, or both."""
+
+    def _extended(self, total_frames: int) -> Self:
+        """A copy for a longer run, which keeps the schedules of this one."""
+        return self._updated({"total_frames": total_frames})
+
+
+class Seeds(Group):
+    """Beside a config, the command line takes several seeds, and makes a run of each."""
+
+    seeds: Annotated[tuple[Annotated[Count, Field(ge=0, lt=2**32)], ...], BeforeValidator(_items)]
+
+    @pydantic.field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if not 1 <= len(set(seeds)) == len(seeds) <= 1000:
+            raise ValueError("it must list from 1 to 1,000 seeds, each once")
+        return seeds
 
 
 def _explained(problem: Any, kind: type[Group]) -> UsageError:
@@ -175,9 +228,12 @@ def _explained(problem: Any, kind: type[Group]) -> UsageError:
         return UsageError(reason)
     if problem["type"] == "extra_forbidden":
         return SettingError(path, f'unknown key "{{}}"{nearest(path[0], _keys(kind))}')
+    given = problem["input"]
     if problem["type"] == "missing":
         return SettingError(path, "{} must be given")
-    return SettingError(path, f"{{}} cannot be {problem['input']!r:.80}: {reason}")
+    return SettingError(
+        path, f"{{}} cannot be {'empty' if given is None else repr(given):.80}: {reason}"
+    )
 
 
 def _keys(kind: type[Group]) -> Iterator[str]:
@@ -185,32 +241,3 @@ def _keys(kind: type[Group]) -> Iterator[str]:
         yield key
         if isinstance(field.annotation, type) and issubclass(field.annotation, Group):
             yield from (f"{key}.{inner}" for inner in _keys(field.annotation))
-
-
-def parse_settings(words: list[str]) -> dict[str, Any]:
-    """Settings from `key=value` words. Dots in a key reach into `env_kwargs`."""
-    settings: dict[str, Any] = {}
-    for word in words:
-        key, equals, text = word.partition("=")
-        if not equals or not key:
-            raise UsageError(f'"{word}" is no setting: write it as key=value')
-        *parents, name = key.split(".")
-        group = settings
-        for parent in parents:
-            group = group.setdefault(parent, {})
-            if not isinstance(group, dict):
-                raise UsageError(f'"{parent}" is given twice')
-        if name in group:
-            raise UsageError(f'"{key}" is given twice')
-        # A config's own fields know their types. An env's arguments are read as YAML.
-        group[name] = _as_yaml(key, text) if parents or key == "env_kwargs" else text
-    return settings
-
-
-def _as_yaml(key: str, text: str) -> Any:
-    try:
-        value = yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise UsageError(f"cannot read the value of {key}: {text!r}") from None
-    is_bare_number = value == text and any(character.isdigit() for character in text)
-    return _whole(value) if is_bare_number else value  # YAML takes 1e-3 for a string

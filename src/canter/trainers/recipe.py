@@ -1,7 +1,10 @@
 """What every ready-made trainer shares: its envs, its evaluations and its run folder."""
 
 import contextlib
+import copy
 import os
+import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,14 +12,25 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from canter._clock import counted_as
+from canter._errors import UsageError, require
+from canter._storage.generators import forked, seed_all
+from canter._storage.tree import UnsavableError
 from canter.envs import EnvBase
 from canter.envs.base import derive_seed
-from canter.trainers import _run
-from canter.trainers._progress import progress as show_progress
+from canter.trainers import _progress, _run, _signals
+from canter.trainers._checkpoints import machine, warn_if_moved
+from canter.trainers._episodes import EpisodeLog, ReturnScaler
+from canter.trainers._metrics import MetricsFile, open_logger
 from canter.trainers._sources import EnvSource, checked_device
 from canter.trainers.config import Config, plain
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
 from canter.trainers.trainer import Trainer
+
+_COLUMNS = ("frames", "seconds", "return", "length", "episodes", "eval_return")
+_ROWS = 1000
+# With checkpoint_every=auto, the wait after a checkpoint: in seconds, and in the time that it took.
+_LEAST_WAIT, _WAIT_PER_COST = 15.0, 100
 
 
 class Recipe(Trainer):
@@ -31,36 +45,51 @@ class Recipe(Trainer):
     def __init__(
         self,
         env: str | Callable[..., Any],
-        config: Config | None = None,
+        config: Config | str | os.PathLike[str] | None = None,
         *,
         out: str | os.PathLike[str] | None = None,
         progress: bool = True,
+        trust_code: bool = False,
         **settings: Any,
     ) -> None:
-        if config is not None and not isinstance(config, self._config_class):
-            raise TypeError(f"config must be a {self._config_class.__name__}, not {config!r:.60}")
-        config = (config or self._config_class())._updated(settings)
+        if isinstance(config, str | os.PathLike):
+            *_, config, seeds = _run.open_file(Path(config), type(self), env, settings, trust_code)
+            if seeds and "seed" not in settings:
+                raise UsageError("a trainer runs one of the file's seeds: choose it, as seed=0")
+        elif isinstance(config, self._config_class):
+            config = config._updated(settings)
+        elif config is None:
+            config = self._config_class(**settings)
+        else:
+            kind = self._config_class.__name__
+            raise TypeError(f"config must be a {kind} or a file's path, not {config!r:.60}")
+        assert isinstance(config, Config)
         self.out = None if out is None else Path(out).expanduser()
         if self.out is not None:
             _run.refuse_if_taken(self.out)
-        device = checked_device(config.device)
-        self._source, self._progress = EnvSource(env, config.env_kwargs), progress
+        self._loggers = sorted(set(config.loggers) - {"csv"})
+        for name in self._loggers:
+            require(name, name)
+        checked_device(config.device)
+        self._source = EnvSource(env, config.env_kwargs, config.transforms)
+        self._env_name, self._progress = self._source.name, progress
         self._folder: _run.RunFolder | None = None
+        self._checkpoints: list[int] = []  # those in the folder when this trainer last held it
         self._eval_env: EnvBase | None = None
         self._best = _Best()
-        with (
-            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-            self._source.sample() as sample,
-        ):
+        self._unlogged: dict[str, Any] = {}  # the newest value of each metric since the last row
+        with forked(config.seed), self._source.sample() as sample:
             self.config: Any = self._settle(config, sample)
-            torch.manual_seed(config.seed)
+            seed_all(config.seed)
             with _threads(self.config.num_threads):
                 collector, update, parts = self._assemble(sample)
-            super().__init__(collector, update, parts={**parts, "best": self._best})
+            parts = {**parts, "policy": self.policy, "best": self._best}
+            super().__init__(collector, update, parts=parts)
+        # A replay buffer may be too large to copy, so it writes itself.
+        self._buffers = {name: part for name, part in parts.items() if hasattr(part, "dumps")}
+        self._others = {k: part for k, part in self._parts.items() if k not in self._buffers}
         if self.config.eval_every:
             self.add_hook("update", Recipe._evaluate_now, every=self.config.eval_every)
-        if self.config.checkpoint_every:
-            self.add_hook("update", Recipe._save, every=self.config.checkpoint_every)
 
     @classmethod
     def _settle(cls, config: Any, env: EnvBase) -> Config:
@@ -78,66 +107,178 @@ class Recipe(Trainer):
     def evaluate(self, episodes: int | None = None) -> Evaluation:
         """Evaluate the policy on envs of its own, with the same seed each time."""
         episodes = self.config.eval_episodes if episodes is None else episodes
-        if self._eval_env is None:
-            with torch.random.fork_rng(devices=[]):
+        seed = evaluation_seed(self.config)
+        with forked(seed), _threads(self.config.num_threads):
+            if self._eval_env is None:
                 self._eval_env = evaluation_env(self._source, self.config.eval_episodes)
-        with _threads(self.config.num_threads):
-            return evaluate(
-                self.policy, self._eval_env, episodes, seed=evaluation_seed(self.config)
-            )
+            self._source.follow(self.collector, self._eval_env)
+            seed_all(seed)
+            return evaluate(self.policy, self._eval_env, episodes, seed=seed)
 
     def train(self) -> dict[str, float]:
-        """Train, and return the last metrics. The policy is saved at the end, and on Ctrl-C."""
-        config = self.config
-        if self.out is not None and self._folder is None:
-            described = {
-                "algorithm": self._algorithm,
-                "env": self._source.name,
-                **plain(config),
-            }
-            columns = (
-                "frames",
-                "seconds",
-                "return",
-                "length",
-                "episodes",
-                "eval_return",
-                *self._columns,
-            )
-            self._folder = _run.RunFolder(self.out, described, columns)
+        """Train, and return the last metrics. With `out`, Ctrl-C and SIGTERM first save the run."""
+        if self.out is None and self._loggers:
+            raise UsageError("loggers write into the run's folder, so give one with out=")
+        self._stopping, frames = False, self.frames
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_threads(config.num_threads))
-            last: list[Callable[[Any], Any]] = [Recipe._log]
-            if self._progress:
-                total = len(self.collector) * self.collector.frames_per_batch
-                last.append(stack.enter_context(show_progress(total, self.frames, self.seconds)))
-            for hook in last:  # after the user's hooks, which may add metrics
-                self._hooks["update"].append((hook, 0))
-                stack.callback(self._hooks["update"].remove, (hook, 0))
-            try:
-                metrics = super().train()
-            except KeyboardInterrupt:
-                self._save()
-                raise
-            self._save()
-            if self._folder is not None and self._best.score is None:
-                self._folder.save(self.policy, "best")
+            stack.enter_context(_threads(self.config.num_threads))
+            if self.out is not None:
+                stack.enter_context(_signals.deferred(self.stop, self._progress))
+                stack.enter_context(self._writing(self.out))
+            total = len(self.collector) * self.collector.frames_per_batch
+            shown = _progress.progress(total, self.frames, self.seconds)
+            with shown if self._progress else contextlib.nullcontext() as self._show:
+                metrics = self._loop()
+            if self._progress and self.frames > frames:
+                _progress.say(_progress.breakdown(self.timings))
         return metrics
 
+    def _settings(self) -> dict[str, Any]:
+        return {"algorithm": self._algorithm, "env": self._env_name, **plain(self.config)}
+
+    @contextlib.contextmanager
+    def _writing(self, out: Path) -> Iterator[None]:
+        """Hold the run's folder, and first make it agree with this trainer."""
+        settings = self._settings()
+        folder = self._folder = self._folder or _run.RunFolder.create(out, settings)
+        with folder.locked(), contextlib.ExitStack() as stack:
+            if folder.checkpoints.frames() != self._checkpoints:
+                raise UsageError(f"another trainer has gone on with {out}: resume it anew")
+            stack.callback(lambda: setattr(self, "_checkpoints", folder.checkpoints.frames()))
+            if settings != _run.read_config(folder.path).values:
+                folder.write_config(settings)
+            folder.go_back(self.frames)
+            columns = (*_COLUMNS, *self._columns)
+            self._file = MetricsFile(folder.path / "metrics.csv", columns, self.frames)
+            if self._best.weights is not None:
+                folder.save_policy(self._best.weights, "best")
+            with forked():
+                self._sinks = [
+                    stack.enter_context(open_logger(name, folder.path, settings))
+                    for name in self._loggers
+                ]
+            if hasattr(self.collector, "_ask"):
+                self.collector._ask("outlast_sigterm")
+            self._save_at = self.seconds + _LEAST_WAIT
+            try:
+                yield
+            except KeyboardInterrupt:  # in the middle of a batch, which no checkpoint can hold
+                if not self._source.statistics:  # those would have to be fetched from the envs
+                    self._save_policies()
+                raise
+            except OSError as error:
+                error.add_note(f"the last checkpoint is whole: go on with `canter resume {out}`")
+                raise
+            self._save_policies()
+
+    def _after_batch(self, before: int) -> None:
+        if self._show is not None:
+            self._show(self)
+        if self._folder is None:
+            return
+        config, frames = self.config, self.frames
+        if (found := self._found if self._metrics is None else self._metrics) is not None:
+            self._unlogged.update(found)
+        every = config.log_every
+        every = -(-config.total_frames // _ROWS) if every == "auto" else every or 1
+        if (
+            frames // every > before // every
+            or frames >= config.total_frames
+            or "eval_return" in self._unlogged
+        ):
+            self._log()
+        if (every := config.checkpoint_every) == "auto":
+            if self.seconds >= self._save_at:
+                self._save()
+        elif every and frames // every > before // every:
+            self._save()
+
+    def _after_loop(self) -> None:
+        if self._folder is not None:
+            self._save()
+
+    def _row(self) -> dict[str, float]:
+        return self._as_metrics(self._unlogged) | {"frames": self.frames, "seconds": self.seconds}
+
+    @counted_as("logging")
     def _log(self) -> None:
-        if self._folder is not None:
-            self._folder.log(self.metrics)
+        row, self._unlogged = self._row(), {}
+        self._file.log(row)
+        for logger in self._sinks:
+            logger.log_metrics({k: x for k, x in row.items() if k != "frames"}, self.frames)
 
+    @counted_as("saving", whole=True)
     def _save(self) -> None:
-        if self._folder is not None:
-            self._folder.save(self.policy, "policy")
+        assert self._folder is not None
+        if self.frames in self._folder.checkpoints.frames():
+            return
+        began = time.perf_counter()
+        self._file.sync()  # a checkpoint must never be ahead of the rows
+        for logger in self._sinks:
+            logger.flush()
+        state = self._state(self._others) | {"unlogged": self._row()}
+        state |= {"settings": self._settings(), "machine": machine(self.config)}
+        try:
+            keep = self.config.keep_checkpoints
+            self._folder.checkpoints.save(self.frames, state, self._buffers, keep)
+        except UnsavableError as error:
+            warnings.warn(f"only the policy is saved, because it {error}", stacklevel=1)
+        self._folder.save_policy(self._weights(), "policy")
+        self._save_at = self.seconds + max(
+            _LEAST_WAIT, _WAIT_PER_COST * (time.perf_counter() - began)
+        )
 
+    def _save_policies(self) -> None:
+        assert self._folder is not None
+        weights = self._weights()
+        for name in ("policy", "best") if self._best.weights is None else ("policy",):
+            self._folder.save_policy(weights, name)
+
+    def _weights(self) -> dict[str, Any]:
+        """What a policy's file holds."""
+        self._source.follow(self.collector)
+        return self.policy.state_dict() | self._source.statistics
+
+    def _reopen(self, folder: _run.RunFolder, saved: Mapping[str, Any]) -> None:
+        """Become the run in `folder`, whose config.yaml holds `saved`. Nothing is written."""
+
+        def check(state: Mapping[str, Any]) -> None:
+            for key, was, now in sorted(_run.differences(state["settings"], saved)):
+                if key not in _run.CHANGEABLE and was is not None:
+                    raise UsageError(
+                        f"{folder.name} was trained with {key}={was}, but its config.yaml has {now}"
+                    )
+
+        self.out, self._folder = folder.name, folder
+        self._env_name = self._env_name or saved["env"]
+        self._checkpoints = folder.checkpoints.frames()
+        if (state := folder.checkpoints.load(self._buffers, check)) is None:
+            return
+        warn_if_moved(state["machine"], machine(self.config))
+        try:
+            self._load(state, self._others)
+        except (KeyError, RuntimeError) as error:
+            detail = " ".join(str(error).split())
+            raise UsageError(
+                f"the checkpoint of {folder.name} does not fit this env and config: {detail:.300}"
+            ) from error
+        self._unlogged = state["unlogged"]
+
+    def _forget_episodes(self) -> None:
+        for part in self._parts.values():
+            part = getattr(part, "loss", part)
+            for piece in part.modules() if isinstance(part, nn.Module) else [part]:
+                if isinstance(piece, EpisodeLog | ReturnScaler):
+                    piece.carry.zero_()
+
+    @counted_as("evaluation", whole=True)
     def _evaluate_now(self) -> None:
-        self.metrics["eval_return"] = score = self.evaluate().mean_return
-        if self._best.score is None or score >= self._best.score:
-            self._best.score = score
+        best = self._best
+        self.metrics["eval_return"] = best.latest = self.evaluate().mean_return
+        if best.score is None or best.latest >= best.score:
+            best.score, best.weights = best.latest, copy.deepcopy(self._weights())
             if self._folder is not None:
-                self._folder.save(self.policy, "best")
+                self._folder.save_policy(best.weights, "best")
 
     def close(self) -> None:
         if self._eval_env is not None:
@@ -146,13 +287,17 @@ class Recipe(Trainer):
 
 
 class _Best:
+    """The evaluations so far."""
+
+    latest: float | None = None
     score: float | None = None
+    weights: Mapping[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"score": self.score}
+        return {"latest": self.latest, "score": self.score, "weights": self.weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.score = state["score"]
+        self.latest, self.score, self.weights = state["latest"], state["score"], state["weights"]
 
 
 def evaluation_seed(config: Config) -> int:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-import torch
-
+from canter._clock import CLOCK, counted_as
 from canter._errors import nearest
+from canter._storage.generators import forked, random_state, set_random_state
 
 Hook = Callable[[Any], Any]
 _EVENTS = ("start", "batch", "update", "end")
@@ -18,8 +18,8 @@ class Trainer:
     """Takes batches from `collector`, and calls `update` on each, until the collector ends.
 
     `update` may return a mapping of numbers, which become `metrics`. `parts` names the other
-    things whose state belongs to the run. The trainer takes over torch's random state when it is
-    made, and keeps it apart from the caller's.
+    things whose state belongs to the run. The trainer takes over the random state of torch, numpy
+    and Python when it is made, and keeps it apart from the caller's.
 
     >>> from canter.collectors import Collector
     >>> from canter.envs import GymEnv
@@ -42,10 +42,13 @@ class Trainer:
         self.collector, self._update = collector, update
         self._parts = {"collector": collector, **(parts or {})}
         self.batch: Any = None  # the newest; a "batch" hook may replace it
-        self.metrics: dict[str, float] = {}  # of the newest batch
+        self._found: Mapping[str, Any] | None = None
+        self._metrics: dict[str, float] | None = {}
+        self.timings: dict[str, float] = {}  # seconds in "env", "policy", "replay", "update", ...
+        self._workers_clock: dict[str, float] = {}
         self.frames, self.seconds = collector.frames, 0.0
         self._hooks: dict[str, list[tuple[Hook, int]]] = {event: [] for event in _EVENTS}
-        self._random = _random_state()
+        self._random = random_state()
         self._training = self._stopping = False
 
     def add_hook(self, event: str, hook: Hook, *, every: int = 0) -> None:
@@ -63,25 +66,63 @@ class Trainer:
         """Let `train` return after the present update. Calling `train` again goes on from there."""
         self._stopping = True
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the newest batch. They are read out of their tensors when first asked for."""
+        if self._metrics is None:
+            self._metrics = self._as_metrics({} if self._found is None else self._found)
+        return self._metrics
+
+    @metrics.setter
+    def metrics(self, metrics: dict[str, float]) -> None:
+        self._metrics = metrics
+
+    def _as_metrics(self, found: Mapping[str, Any]) -> dict[str, float]:
+        numbers = {name: _number(value) for name, value in found.items()}
+        return {"frames": self.frames, "seconds": self.seconds} | numbers
+
     def train(self) -> dict[str, float]:
         """Run the loop, and return the last metrics."""
         self._stopping = False
+        return self._loop()
+
+    def _loop(self) -> dict[str, float]:
         with self._own_random_state():
             self._fire("start", self.frames)
-            began = time.perf_counter() - self.seconds
+            began, self._clock = time.perf_counter() - self.seconds, CLOCK.read()
+            update = counted_as("update")(self._update)
             for self.batch in self.collector:  # noqa: B020
+                if self._hooks["batch"]:
+                    self.metrics = self.metrics  # or they would be read with the new frames
                 before, self.frames = self.frames, self.collector.frames
                 self._fire("batch", before)
-                found = self._update(self.batch)
+                self._found, self._metrics = update(self.batch), None
                 self.seconds = time.perf_counter() - began
-                self.metrics = {"frames": self.frames, "seconds": self.seconds}
-                if found is not None:
-                    self.metrics |= {name: _number(value) for name, value in found.items()}
                 self._fire("update", before)
+                self._after_batch(before)
                 if self._stopping:
                     break
+            self._after_loop()
+            self._count_time()
             self._fire("end", self.frames)
         return self.metrics
+
+    def _after_batch(self, before: int) -> None:
+        """For a subclass: every hook has seen the batch, which began at `before` frames."""
+
+    def _after_loop(self) -> None:
+        """For a subclass: the last batch is done."""
+
+    def _count_time(self) -> None:
+        before, self._clock = self._clock, CLOCK.read()
+        spent = _since(before, self._clock)
+        if hasattr(self.collector, "_timings"):  # the wait for workers is split as their time is
+            before, self._workers_clock = self._workers_clock, self.collector._timings()
+            theirs, waited = _since(before, self._workers_clock), spent.pop("env", 0.0)
+            for name, seconds in theirs.items():
+                spent[name] = spent.get(name, 0.0) + waited * seconds / sum(theirs.values())
+        for name, seconds in spent.items():
+            self.timings[name] = self.timings.get(name, 0.0) + seconds
 
     def _fire(self, event: str, before: int) -> None:
         for hook, every in self._hooks[event]:
@@ -90,38 +131,48 @@ class Trainer:
 
     @contextlib.contextmanager
     def _own_random_state(self) -> Iterator[None]:
-        outside = _random_state()
-        _set_random_state(self._random)
+        outside = random_state()
+        set_random_state(self._random)
         self._training = True
         try:
             yield
         finally:
-            self._random, self._training = _random_state(), False
-            _set_random_state(outside)
+            self._random, self._training = random_state(), False
+            set_random_state(outside)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole run, as one tree of tensors and plain values."""
+        return copy.deepcopy(self._state(self._parts))
+
+    def _state(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "parts": {name: copy.deepcopy(part.state_dict()) for name, part in self._parts.items()},
-            "random": _random_state() if self._training else list(self._random),
+            "parts": {name: part.state_dict() for name, part in parts.items()},
+            "random": random_state() if self._training else self._random,
             "frames": self.frames,
             "seconds": self.seconds,
+            "metrics": self.metrics,
+            "timings": self.timings,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["parts"].keys() != self._parts.keys():
-            raise KeyError(
-                f"the state has the parts {list(state['parts'])}, not {list(self._parts)}"
-            )
-        for name, part in self._parts.items():
-            part.load_state_dict(state["parts"][name])
-        self._random, self.frames, self.seconds = (
-            list(state["random"]),
-            state["frames"],
-            state["seconds"],
-        )
+        self._load(state, self._parts)
+
+    def _load(self, state: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
+        if state["parts"].keys() != parts.keys():
+            raise KeyError(f"the state has the parts {list(state['parts'])}, not {list(parts)}")
+        with forked():  # envs draw numbers as they play their episodes again
+            for name, part in parts.items():
+                part.load_state_dict(state["parts"][name])
+        if getattr(self.collector, "_lost_episodes", False):
+            self._forget_episodes()
+        self.frames, self.seconds = state["frames"], state["seconds"]
+        self.metrics, self.timings = dict(state["metrics"]), dict(state["timings"])
+        self._random = copy.deepcopy(state["random"])
         if self._training:
-            _set_random_state(self._random)
+            set_random_state(self._random)
+
+    def _forget_episodes(self) -> None:
+        """For a subclass: the open episodes will not go on, so sums over them must not."""
 
     def close(self) -> None:
         """Shut the collector down, with its envs and processes."""
@@ -134,23 +185,13 @@ class Trainer:
         self.close()
 
 
+def _since(before: Mapping[str, float], now: Mapping[str, float]) -> dict[str, float]:
+    return {name: x - before.get(name, 0.0) for name, x in now.items() if x > before.get(name, 0.0)}
+
+
 def _number(value: Any) -> float:
     return (
         value
         if isinstance(value, int)
         else float(value.detach() if hasattr(value, "detach") else value)
     )
-
-
-def _random_state() -> list[torch.Tensor]:
-    """The CPU generator's state, and then each GPU's."""
-    return [
-        torch.get_rng_state(),
-        *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()),
-    ]
-
-
-def _set_random_state(state: list[torch.Tensor]) -> None:
-    torch.set_rng_state(state[0])
-    if torch.cuda.is_initialized():
-        torch.cuda.set_rng_state_all(state[1 : 1 + torch.cuda.device_count()])

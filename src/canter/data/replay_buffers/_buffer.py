@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter._clock import counted_as
 from canter._errors import UsageError
 from canter._keys import Key, Leaves, Path, as_key, as_path
 from canter._storage import objects
@@ -183,6 +184,7 @@ class ReplayBuffer:
         """Write a batch or a list of rows, and return their indices in the batch's shape."""
         return self._write(data, single=False)
 
+    @counted_as("replay")
     def _write(self, data: Any, single: bool, priorities: np.ndarray | None = None) -> Any:
         table = self._table
         if not single and table.any_object:
@@ -213,6 +215,7 @@ class ReplayBuffer:
             yield batch
 
     @torch.compiler.disable
+    @counted_as("replay")
     def _next(self, batch_size: int | None) -> Sample:
         if batch_size is not None and batch_size != self._batch_size:
             self._prefetcher.wait()
@@ -283,6 +286,7 @@ class ReplayBuffer:
         self._table.overwrite(index, unstack(value) if is_many else value)
 
     @torch.compiler.disable
+    @counted_as("replay")
     def update_priority(self, index: Any, priority: Any) -> None:
         """Give the rows now at `index` one priority, or one each. Other samplers ignore this."""
         if isinstance(sampler := self.sampler, PrioritizedSampler):

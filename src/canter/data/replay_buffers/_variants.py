@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from canter._clock import counted_as
 from canter._errors import UsageError
 from canter._keys import MASK, Key, align, as_key, as_path, show
 from canter._storage.raw import to_numpy
@@ -77,6 +78,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
         return self.sampler._reduce(values.reshape(shape), real)
 
     @torch.compiler.disable
+    @counted_as("replay")
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Set sampled rows' priorities from their `priority_key`.
 

@@ -1,0 +1,168 @@
+"""The commands that train: `train`, `resume`, and `config` to start from."""
+
+import statistics
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from canter._errors import UsageError
+
+_ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql or alphazero."
+
+Algorithm = Annotated[str | None, typer.Argument(metavar="ALGO", help=_ALGORITHMS)]
+Env = Annotated[
+    str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, or my_env.py:MyEnv.")
+]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 total_frames=1e6 lr=3e-4."),
+]
+Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run names.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (train, resume, config):
+        app.command()(command)
+
+
+def train(
+    algorithm: Algorithm = None,
+    env: Env = None,
+    words: Words = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--config", metavar="FILE", help="YAML or JSON. It may name ALGO and ENV."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder for the run. By default, under runs/."),
+    ] = None,
+    trust_code: Trust = False,
+) -> None:
+    """Train an agent, save it, and evaluate it. seeds=[0,1,2] trains one for each."""
+    algorithm, env, words = _sorted_out(algorithm, env, words)
+    if file is None and env is None:
+        raise UsageError("Missing argument: give ALGO and ENV, as in `train ppo CartPole-v1`")
+
+    from canter.trainers import _run
+    from canter.trainers._registry import recipe_named
+    from canter.trainers._settings import parse_settings
+    from canter.trainers.config import Seeds
+
+    recipe: Any = algorithm and recipe_named(algorithm)
+    settings = parse_settings(words)
+    if settings.keys() >= {"seed", "seeds"}:
+        raise UsageError("give seed or seeds, not both")
+    seeds = Seeds(seeds=settings.pop("seeds")).seeds if "seeds" in settings else ()
+    source: Any = env
+    if file is None:
+        chosen = recipe._config_class(**settings)
+    else:
+        recipe, source, chosen, listed = _run.open_file(file, recipe, env, settings, trust_code)
+        seeds = seeds or (() if "seed" in settings else listed)
+    out = (out or _run.fresh_folder(recipe._algorithm, source)).expanduser()
+    if not seeds:
+        _train(recipe(source, chosen, out=out))
+        return
+    _run.refuse_if_taken(out)
+    folders = [out / f"seed-{seed}" for seed in seeds]
+    with recipe(source, chosen, seed=seeds[0]) as trainer:
+        settled = trainer._settings()
+    # Every folder is there from the start, so that `resume` finds those that have not begun.
+    for seed, folder in zip(seeds, folders, strict=True):
+        _run.RunFolder.create(folder, settled | {"seed": seed})
+    _go_on(folders, True, {})
+
+
+def resume(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, or a folder of seeds.")],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="total_frames=N extends the run."),
+    ] = None,
+    trust_code: Trust = False,
+) -> None:
+    """Go on with a run from its newest checkpoint."""
+    from canter.trainers._run import runs_in
+    from canter.trainers._settings import parse_settings
+
+    settings = parse_settings(words or [])
+    if taken := settings.keys() & {"folder", "trust_code", "progress"}:
+        raise UsageError(f'unknown key "{min(taken)}"')
+    _go_on(runs_in(folder.expanduser()) or [folder], trust_code, settings)
+
+
+def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) -> None:
+    """Print every setting as commented YAML, with the defaults that fit ENV."""
+    algorithm, env, words = _sorted_out(algorithm, env, words)
+    if algorithm is None:
+        raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
+
+    import contextlib
+
+    from canter.trainers._registry import recipe_named
+    from canter.trainers._settings import as_yaml, commented, parse_settings
+    from canter.trainers._sources import EnvSource
+
+    recipe = recipe_named(algorithm)
+    chosen = recipe._config_class(**parse_settings(words))
+    head = (
+        "# Some defaults depend on the env. Name it to see them, or delete what you do not set.\n"
+    )
+    if env is not None:
+        source = EnvSource(env, chosen.env_kwargs, chosen.transforms)
+        with contextlib.redirect_stdout(sys.stderr), source.sample() as sample:
+            undecided = {key: value for key, value in chosen if value == "auto"}
+            chosen = recipe._settle(chosen, sample)._updated(undecided)
+        head = ""
+    print(head + as_yaml({"algorithm": algorithm, **({"env": env} if env else {})}), end="")
+    print(commented(chosen), end="")
+
+
+def _sorted_out(
+    algorithm: str | None, env: str | None, words: list[str] | None
+) -> tuple[str | None, str | None, list[str]]:
+    """ALGO and ENV may be left out, and the parser then takes settings for them."""
+    rest = [word for word in (algorithm, env, *(words or ())) if word is not None]
+    names: list[str | None] = []
+    for _ in range(2):
+        is_name = rest and not ("=" in rest[0] and "/" not in rest[0].partition("=")[0])
+        names.append(rest.pop(0) if is_name else None)
+    return names[0], names[1], rest
+
+
+def _go_on(folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
+    from canter.trainers.resuming import resume
+
+    scores = [_train(resume(folder, trust_code=trust_code, **settings)) for folder in folders]
+    if len(scores) > 1:
+        mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
+        print(f"mean return {mean:.1f} over {len(scores)} seeds, with deviation {deviation:.1f}")
+
+
+def _train(trainer: Any) -> float:
+    from canter.cli import _summary
+    from canter.trainers._progress import say
+
+    with trainer:
+        if trainer.frames >= trainer.config.total_frames:
+            say(f"{trainer.out} has finished; a larger total_frames=N extends it")
+        else:
+            if trainer.frames:
+                say(f"going on with {trainer.out} from frame {trainer.frames:,}")
+            if trainer.config.compile:
+                say("compiling, which takes about a minute the first time")
+        try:
+            trainer.train()
+        except (KeyboardInterrupt, SystemExit):
+            if saved := trainer._checkpoints:
+                say(f"stopped; `canter resume {trainer.out}` goes on from frame {saved[-1]:,}")
+            raise
+        print(
+            f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, "
+            f"and saved to {trainer.out}"
+        )
+        print(_summary(result := trainer.evaluate()), flush=True)
+    return result.mean_return

@@ -1,0 +1,118 @@
+"""A run's checkpoints: a folder for each, named by its frames and published by one rename.
+
+The empty folder for 0 frames stands for the start, which the config alone gives.
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import tensordict
+import torch
+
+import canter
+from canter._capture.tracing import processor
+from canter._errors import UsageError
+from canter._storage.archive import DamagedArchiveError
+from canter._storage.atomic import sync_folder
+from canter._storage.tree import load_tree, save_tree
+
+_KIND, _STATE = "canter.checkpoint", "state.safetensors"
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def frames(self) -> list[int]:
+        """Of each checkpoint, oldest first."""
+        return sorted(int(path.name) for path in self.folder.glob("[0-9]" * 14))
+
+    def _path(self, frames: int) -> Path:
+        return self.folder / f"{frames:014}"
+
+    def go_back(self, frames: int) -> None:
+        """Remove those after `frames`, and what a killed writer left."""
+        for draft in self.folder.glob(".*.tmp"):
+            shutil.rmtree(draft, ignore_errors=True)
+        for later in self.frames():
+            if later > frames:
+                self._remove(later)
+        if not frames:
+            self._path(0).mkdir(parents=True, exist_ok=True)
+
+    def save(self, frames: int, state: Any, buffers: Mapping[str, Any], keep: int) -> None:
+        draft = self.folder / f".{frames}.tmp"
+        try:
+            draft.mkdir(parents=True)
+            for name, buffer in buffers.items():
+                buffer.dumps(draft / name)
+            save_tree(state, draft / _STATE, _KIND)
+            os.rename(draft, self._path(frames))
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        sync_folder(self.folder)
+        for old in self.frames()[:-keep]:
+            self._remove(old)
+
+    def _remove(self, frames: int) -> None:
+        """Renamed first, so that a kill leaves none in part."""
+        draft = self._path(frames).rename(self.folder / f".{frames}.tmp")
+        shutil.rmtree(draft, ignore_errors=True)
+
+    def load(self, buffers: Mapping[str, Any], check: Callable[[Any], None]) -> Any:
+        """The state in the newest one that is whole, with its buffers loaded. None at the start."""
+        damage = []
+        for frames in reversed(self.frames()):
+            path, state = self._path(frames), None
+            try:
+                if frames:
+                    check(state := load_tree(path / _STATE, _KIND))
+                    for name, buffer in buffers.items():
+                        buffer.loads(path / name)
+            except (DamagedArchiveError, FileNotFoundError, NotADirectoryError) as error:
+                is_missing = isinstance(error, OSError)
+                damage.append(f"{path} is damaged: a file is missing" if is_missing else str(error))
+                continue
+            if damage:
+                warnings.warn(f"{damage[0]}; going back to frame {frames:,}", stacklevel=4)
+            return state
+        run = self.folder.parent
+        if damage or (run / "policy.safetensors").exists():
+            raise UsageError(
+                f"{run} has no whole checkpoint{f' ({damage[0]})' if damage else ''}; "
+                f"`canter train --config {run / 'config.yaml'}` repeats the run from its start"
+            )
+        return None
+
+
+def machine(config: Any) -> dict[str, Any]:
+    """What must stay the same for a run to go on bit for bit."""
+    modules = (canter, torch, tensordict, np, gymnasium)
+    return {
+        "CPU": hashlib.sha256(processor().encode()).hexdigest()[:8],
+        "Python": platform.python_version(),
+        **{module.__name__: str(module.__version__) for module in modules},
+        "num_threads": config.num_threads,
+        "device": config.device,
+    }
+
+
+def warn_if_moved(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        "the CPU is another" if key == "CPU" else f"{key} was {before.get(key)} and is {value}"
+        for key, value in now.items()
+        if before.get(key) != value
+    ]
+    if changes:
+        warnings.warn(
+            f"{', '.join(changes)}, so the run goes on, but perhaps not bit for bit",
+            stacklevel=4,
+        )

@@ -1,0 +1,84 @@
+"""Where a run's metrics go: metrics.csv, and the loggers that its config names."""
+
+import contextlib
+import csv
+import io
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from canter._errors import UsageError
+from canter._storage.atomic import atomic_write
+from canter.record import TensorboardLogger, WandbLogger
+from canter.record.loggers import Logger
+
+
+class MetricsFile:
+    """A row for each call of `log`. Opening it drops any rows after `frames`."""
+
+    def __init__(self, file: Path, columns: Sequence[str], frames: int) -> None:
+        self.file = file
+        header, *rows = self._rows() or [list(map(_label, columns))]
+        self.columns = header
+        self._rewrite(row for row in rows if row and row[0].isdecimal() and int(row[0]) <= frames)
+
+    def _rows(self) -> list[list[str]]:
+        text = self.file.read_text("utf-8-sig", "replace") if self.file.is_file() else ""
+        whole = text[: text.rfind("\n") + 1]  # a kill or a full disk may have cut the last line
+        try:
+            rows = list(csv.reader(io.StringIO(whole)))
+        except csv.Error as error:
+            raise UsageError(f"{self.file} is damaged, so move it away: {error}") from None
+        if rows and rows[0][:1] != ["frames"]:
+            raise UsageError(f"{self.file} is no longer as the run wrote it, so move it away")
+        return rows
+
+    def _rewrite(self, rows: Iterable[list[str]]) -> None:
+        padded = (row + [""] * (len(self.columns) - len(row)) for row in rows)
+        with atomic_write(self.file) as file:
+            file.write(_as_csv([self.columns, *padded]))
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        cells = {_label(k): f"{x:.7g}" if isinstance(x, float) else x for k, x in metrics.items()}
+        if new := [name for name in cells if name not in self.columns]:
+            self.columns += new
+            self._rewrite(self._rows()[1:])
+        with self.file.open("ab") as file:
+            file.write(_as_csv([[cells.get(name, "") for name in self.columns]]))
+
+    def sync(self) -> None:
+        with self.file.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def _label(name: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+def _as_csv(rows: Iterable[Sequence[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+@contextlib.contextmanager
+def open_logger(kind: str, folder: Path, settings: Mapping[str, Any]) -> Iterator[Logger]:
+    logger: Logger
+    if kind == "tensorboard":
+        logger = TensorboardLogger("tensorboard", folder)
+    else:
+        # The id is kept in a file's name, so that a resumed run goes on as the same one.
+        names = (file.name for file in folder.glob("wandb/id-*"))
+        name = min((n for n in names if re.fullmatch(r"id-\w+", n)), default=None)
+        if name is None:
+            (folder / "wandb").mkdir(exist_ok=True)
+            (folder / "wandb" / (name := f"id-{uuid.uuid4().hex[:12]}")).touch()
+        title = "/".join(folder.parts[-2:] if folder.name.startswith("seed-") else [folder.name])
+        logger = WandbLogger(title, save_dir=folder, id=name[3:], resume="allow")
+    with logger:
+        logger.log_hparams(settings)
+        yield logger

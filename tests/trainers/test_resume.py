@@ -1,0 +1,332 @@
+import contextlib
+import csv
+import errno
+import os
+import random
+import resource
+import shutil
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from toys import Counting, Drift
+
+from canter._errors import UsageError
+from canter._storage.tree import load_tree
+from canter.trainers import _checkpoints, _signals, recipe
+from canter.trainers._registry import RECIPES
+from canter.trainers.resuming import resume
+
+# An inexact resume warns, so no test may pass over one.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+COMMON = {"hidden": 8, "total_frames": 384, "checkpoint_every": 128, "progress": False}
+SETTINGS = {"ppo": {"num_envs": 4, "frames_per_batch": 64, "minibatch_size": 32, "epochs": 1}}
+
+
+class Killed(BaseException):
+    """Nothing handles it, so it leaves the folder as `kill -9` would."""
+
+
+def new(out, algorithm="ppo", env="CartPole-v1", **settings):
+    return RECIPES[algorithm](env, out=out, **COMMON | SETTINGS[algorithm] | settings)
+
+
+def finish(trainer):
+    with trainer:
+        trainer.train()
+    return trainer
+
+
+def kill(trainer, at):
+    def hook(trainer):
+        if trainer.frames >= at:
+            raise Killed
+
+    trainer.add_hook("batch", hook)
+    with trainer, pytest.raises(Killed):
+        trainer.train()
+
+
+def again(out, **settings):
+    return resume(out, progress=False, **settings)
+
+
+def rows(out):
+    with (out / "metrics.csv").open() as file:
+        return [row | {"seconds": ""} for row in csv.DictReader(file)]
+
+
+def saved(out):
+    return [int(path.name) for path in sorted((out / "checkpoints").iterdir())]
+
+
+def assert_same_run(a, b):
+    assert rows(a) == rows(b) != []
+    for name in ("policy", "best"):
+        first, second = (load_tree(x / f"{name}.safetensors", "canter.policy") for x in (a, b))
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """A default run that nothing disturbed, and that made no checkpoint on its way."""
+    return finish(new(tmp_path_factory.mktemp("alone"), checkpoint_every=0)).out
+
+
+def case(algorithm, env, **settings):
+    marks = [pytest.mark.processes] if "num_workers" in settings else []
+    return pytest.param(algorithm, env, settings, marks=marks, id=f"{algorithm} {env} {settings}")
+
+
+EVALUATED = {"eval_every": 100, "eval_episodes": 2}
+NORMALIZED = {"transforms": [{"name": "VecNorm", "in_keys": ["observation"]}]}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        case("ppo", "CartPole-v1", **EVALUATED, **NORMALIZED),
+        case("ppo", "Pendulum-v1", compile=True),
+        case("ppo", "native/CartPole-v1", compile=True),
+        case("ppo", "Pendulum-v1", num_workers=2),
+        case("ppo", "pettingzoo/mpe2.simple_spread_v4"),
+        case("ppo", "Taxi-v4"),
+    ],
+)
+def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, algorithm, env, settings):
+    whole = finish(new(tmp_path / "a", algorithm, env, **settings))
+    assert whole.learner.captured == bool(settings.get("compile"))
+    kill(new(tmp_path / "b", algorithm, env, **settings), at=320)
+    trainer = again(tmp_path / "b")
+    assert trainer.frames == 256
+    finish(trainer)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    states = (x.learner.state_dict()["loss"] for x in (whole, trainer))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+def test_a_kill_at_every_write_loses_nothing(tmp_path, monkeypatch, alone):
+    """A copy of the folder, taken before a rename or a removal, is what a kill there leaves."""
+    copies = []
+
+    def copying(function):
+        def call(*arguments, **more):
+            if not busy:
+                busy.append(True)
+                copies.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(copies))))
+                busy.clear()
+            return function(*arguments, **more)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        busy = []
+        for name in ("rename", "replace", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        finish(new(tmp_path / "run", checkpoint_every=192))
+    assert len(copies) > 10
+    for copy in copies:
+        finish(again(copy) if (copy / "config.yaml").exists() else new(copy))
+        assert_same_run(alone, copy)
+        assert not list(copy.rglob("*.tmp"))
+
+
+def test_every_generator_and_a_hooks_late_metric_go_on(tmp_path):
+    def draw(trainer):
+        if trainer.frames == 256:  # between two rows, and just before a checkpoint
+            trainer.metrics["late"] = 7
+        trainer.metrics["noise"] = random.random() + np.random.randn() + torch.rand(()).item()
+
+    def hooked(trainer):
+        trainer.add_hook("update", draw)
+        return trainer
+
+    outside = random.getstate()
+    finish(hooked(new(tmp_path / "a", log_every=192)))
+    assert random.getstate() == outside
+    kill(hooked(new(tmp_path / "b", log_every=192)), at=320)
+    random.seed(1), np.random.seed(1)
+    finish(hooked(again(tmp_path / "b")))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert [(row["frames"], row["late"]) for row in rows(tmp_path / "b")] == [
+        ("192", ""),
+        ("384", "7"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_at_the_end_of_the_batch(tmp_path, alone, number, raised):
+    trainer = new(tmp_path, checkpoint_every=0)
+    trainer.add_hook("batch", lambda t: t.frames == 192 and signal.raise_signal(number))
+    with trainer, handling_ctrl_c(), pytest.raises(raised):
+        trainer.train()
+    assert saved(tmp_path) == [0, 192]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    finish(again(tmp_path))
+    assert_same_run(alone, tmp_path)
+
+
+@contextlib.contextmanager
+def handling_ctrl_c():
+    """A process in the background starts out ignoring it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_second_ctrl_c_saves_no_half_batch(tmp_path, monkeypatch, alone):
+    monkeypatch.setattr(_signals, "_ECHO", -1)
+    trainer = new(tmp_path)
+    for _ in range(2):
+        trainer.add_hook("batch", lambda t: t.frames == 192 and signal.raise_signal(signal.SIGINT))
+    with trainer, handling_ctrl_c(), pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert saved(tmp_path) == [0, 128]
+    finish(again(tmp_path))
+    assert_same_run(alone, tmp_path)
+
+
+def flip(file):
+    data = bytearray(file.read_bytes())
+    data[-100] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [flip, lambda f: os.truncate(f, 999), os.remove])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, alone, damage):
+    finish(new(tmp_path))
+    assert saved(tmp_path) == [256, 384]
+    older, newest = sorted(tmp_path.glob("checkpoints/*/state.safetensors"))
+    damage(newest)
+    with pytest.warns(UserWarning, match="384.* is damaged.*going back to frame 256"):
+        trainer = again(tmp_path)
+    finish(trainer)
+    assert_same_run(alone, tmp_path)
+    damage(older), damage(newest)
+    with pytest.raises(UsageError, match="has no whole checkpoint"):
+        again(tmp_path)
+    assert_same_run(alone, tmp_path)
+
+
+def test_a_run_without_its_checkpoints_is_not_trained_over(tmp_path, alone):
+    shutil.copytree(alone, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UsageError, match="canter train --config"):
+        again(tmp_path / "run")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path, alone):
+    """The system refuses to let a file grow, as it does when the disk is full."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    trainer = new(tmp_path)
+    full = (resource.RLIMIT_FSIZE, (4096, usual[1]))
+    trainer.add_hook("batch", lambda t: t.frames == 256 and resource.setrlimit(*full))
+    try:
+        with trainer, pytest.raises(OSError, match="canter resume") as caught:
+            trainer.train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert (caught.value.errno, saved(tmp_path)) == (errno.EFBIG, [0, 128])
+    with (tmp_path / "metrics.csv").open("a") as file:
+        file.write("3")  # the start of a row
+    finish(again(tmp_path))
+    assert_same_run(alone, tmp_path)
+
+
+def test_a_run_has_one_writer(tmp_path, alone):
+    def intrude(trainer):
+        with pytest.raises(UsageError, match="being written by another process"):
+            again(tmp_path)
+        trainer.stop()
+
+    first = new(tmp_path)
+    first.add_hook("update", intrude)
+    first.train()
+    finish(again(tmp_path))
+    with first, pytest.raises(UsageError, match="another trainer has gone on"):
+        first.train()
+    assert_same_run(alone, tmp_path)
+
+
+def test_a_finished_run_stays_as_it_is_or_is_extended(tmp_path, alone):
+    out = shutil.copytree(alone, tmp_path / "run")
+    with again(out) as trainer:
+        assert trainer.train()["frames"] == 384
+    assert_same_run(alone, out)
+    kill(again(out, total_frames=1e7, checkpoint_every=64), at=512)
+    trainer = again(out)
+    assert (trainer.frames, trainer.config.total_frames) == (448, 10**7)
+    assert trainer.config.compile is False
+    trainer.close()
+    assert rows(out)[:6] == rows(alone)
+    with pytest.raises(UsageError, match="the run has done 448"):
+        again(out, total_frames=100)
+    with pytest.raises(UsageError, match='cannot change "lr"'):
+        again(out, lr=0.1)
+    config = out / "config.yaml"
+    config.write_text(config.read_text().replace("gamma: 0.99", "gamma: 0.5"))
+    with pytest.raises(
+        UsageError, match=r"trained with gamma=0\.99, but its config\.yaml has 0\.5"
+    ):
+        again(out)
+
+
+def test_another_machine_gives_a_warning(tmp_path, monkeypatch):
+    kill(new(tmp_path), at=192)
+    monkeypatch.setattr(_checkpoints, "processor", lambda: "abacus")
+    with pytest.warns(UserWarning, match="the CPU is another, num_threads was 1 and is 2, so"):
+        assert again(tmp_path, num_threads=2).frames == 128
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.processes)])
+def test_an_env_that_cannot_be_replayed_starts_fresh_episodes(tmp_path, workers):
+    """This one observes the count of its resets. Every whole episode returns 5."""
+    kill(new(tmp_path, env=Counting, num_workers=workers), at=192)
+    with pytest.raises(UsageError, match=r"would import .*toys\.py"):
+        again(tmp_path)
+    with pytest.warns(UserWarning, match="could not be replayed|starts new ones"):
+        trainer = again(tmp_path, env=Counting)
+    finish(trainer)
+    assert [row["frames"] for row in rows(tmp_path)] == [str(64 * n) for n in range(1, 7)]
+    assert {row["return"] for row in rows(tmp_path)} == {"5"}
+
+
+class Stateful(Drift):
+    extra = np.arange(3)
+
+    def state_dict(self):
+        return {"extra": self.extra}
+
+    def load_state_dict(self, state):
+        assert state["extra"].tolist() == [0, 1, 2]
+
+
+def test_an_env_with_its_own_state_goes_on_exactly(tmp_path):
+    finish(new(tmp_path / "a", env=lambda: Stateful()))
+    kill(new(tmp_path / "b", env=lambda: Stateful()), at=192)
+    with pytest.raises(UsageError, match="pass it again, as env="):
+        again(tmp_path / "b", trust_code=True)
+    finish(again(tmp_path / "b", env=lambda: Stateful()))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_state_that_needs_pickle_does_not_stop_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stateful, "extra", gymnasium.spaces.Discrete(2))
+    with pytest.warns(UserWarning, match="only the policy is saved.*a Discrete is no tensor"):
+        assert finish(new(tmp_path, env=Stateful)).frames == 384
+    assert (tmp_path / "policy.safetensors").exists()
+
+
+@pytest.mark.parametrize(("wait", "expected"), [(0, [256, 320, 384]), (1e9, [0, 384])])
+def test_automatic_checkpoints_go_by_the_clock(tmp_path, monkeypatch, alone, wait, expected):
+    monkeypatch.setattr(recipe, "_LEAST_WAIT", wait)
+    monkeypatch.setattr(recipe, "_WAIT_PER_COST", 0)
+    finish(new(tmp_path, checkpoint_every="auto", keep_checkpoints=3))
+    assert saved(tmp_path) == expected
+    assert_same_run(alone, tmp_path)
