@@ -315,7 +315,7 @@ class PooledCollector(BaseCollector):
         self.frames = self._ordered = state["frames"]
         self.policy_version = state["policy_version"]
         self._weights = pack(state["workers"][0]["weights"], self._shared_weights)
-        self._first_weights = {}
+        self._first_weights = self._first_weights and dict(state["workers"][0]["weights"])
         self._lost_episodes = not state["in_step"] or any(lost for lost, _ in answers)
         if self._lost_episodes:
             self.reset()
