@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from canter._errors import UsageError
-from canter._storage.tree import load_tree, save_tree
+from canter._storage.tree import _DTYPES, load_tree, save_tree
 
 SHARED = torch.arange(6.0)
 TREE = {
@@ -50,3 +52,13 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         save_tree({"x": 2}, tmp_path / "f", "test")
     assert load_tree(tmp_path / "f", "test") == {"x": 1}
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_the_library_reads_every_type_that_is_written(tmp_path):
+    tree = {str(dtype): torch.arange(3).to(dtype) for dtype in _DTYPES}
+    save_tree(tree | {"array": np.eye(2), "scalar": np.float32(2)}, tmp_path / "f", "test")
+    found = safetensors.torch.load_file(tmp_path / "f")
+    for name, tensor in tree.items():
+        assert (found[name].dtype, found[name].tolist()) == (tensor.dtype, tensor.tolist())
+    loaded = load_tree(tmp_path / "f", "test")
+    assert repr((loaded["array"], loaded["scalar"])) == repr((np.eye(2), np.float32(2)))

@@ -320,7 +320,8 @@ def test_a_state_that_needs_pickle_does_not_stop_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(Stateful, "extra", gymnasium.spaces.Discrete(2))
     with pytest.warns(UserWarning, match="only the policy is saved.*a Discrete is no tensor"):
         assert finish(new(tmp_path, env=Stateful)).frames == 384
-    assert (tmp_path / "policy.safetensors").exists()
+    with pytest.raises(UsageError, match="has no whole checkpoint"):
+        again(tmp_path, env=Stateful)
 
 
 @pytest.mark.parametrize(("wait", "expected"), [(0, [256, 320, 384]), (1e9, [0, 384])])

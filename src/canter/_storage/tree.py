@@ -8,15 +8,25 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from canter._errors import UsageError
 from canter._storage.archive import DamagedArchiveError
 from canter._storage.atomic import atomic_write
+from canter._storage.raw import to_bytes
 
 VERSION = 1
+_DTYPES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 class UnsavableError(TypeError):
@@ -28,9 +38,18 @@ def save_tree(tree: Any, target: Path, kind: str) -> None:
     tensors: dict[str, Tensor] = {}
     outline = json.dumps(_outline(tree, "", tensors))
     header = {"format": kind, "version": str(VERSION), "tree": outline}
-    data = safetensors.torch.save(tensors, header | {"sha256": _checksum(outline, tensors)})
+    index: dict[str, Any] = {"__metadata__": header | {"sha256": _checksum(outline, tensors)}}
+    # The library's writer would copy every tensor twice. Wide types go first, to be aligned.
+    ordered, end = sorted(tensors.items(), key=lambda pair: -pair[1].element_size()), 0
+    for name, tensor in ordered:
+        span = [end, end := end + tensor.nbytes]
+        index[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(index, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
     with atomic_write(target) as file:
-        file.write(data)
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in ordered:
+            file.write(to_bytes(tensor).data)
 
 
 def load_tree(source: Path, kind: str) -> Any:
@@ -55,10 +74,10 @@ def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     def child(key: Any, value: Any) -> Any:
         return _outline(value, f"{name}/{key}" if name else str(key), tensors)
 
-    if isinstance(node, Tensor):
-        while name in tensors:
+    if isinstance(node, Tensor) and node.dtype in _DTYPES:
+        while name in tensors or name == "__metadata__":
             name += "'"
-        tensors[name] = node.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        tensors[name] = node.detach()
         return {"tensor": name}
     if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "biuf":
         kind = "array" if isinstance(node, np.ndarray) else "scalar"
@@ -92,5 +111,5 @@ def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(outline.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(to_bytes(tensor).data)
     return digest.hexdigest()

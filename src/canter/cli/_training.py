@@ -134,9 +134,17 @@ def _sorted_out(
 
 
 def _go_on(folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
+    from canter.trainers._progress import say
     from canter.trainers.resuming import resume
 
-    scores = [_train(resume(folder, trust_code=trust_code, **settings)) for folder in folders]
+    scores = []
+    for folder in folders:
+        trainer = resume(folder, trust_code=trust_code, **settings)
+        if trainer.frames < trainer.config.total_frames:
+            say(f"training {folder} from frame {trainer.frames:,}")
+        else:
+            say(f"{folder} has finished; a larger total_frames=N extends it")
+        scores.append(_train(trainer))
     if len(scores) > 1:
         mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
         print(f"mean return {mean:.1f} over {len(scores)} seeds, with deviation {deviation:.1f}")
@@ -147,13 +155,8 @@ def _train(trainer: Any) -> float:
     from canter.trainers._progress import say
 
     with trainer:
-        if trainer.frames >= trainer.config.total_frames:
-            say(f"{trainer.out} has finished; a larger total_frames=N extends it")
-        else:
-            if trainer.frames:
-                say(f"going on with {trainer.out} from frame {trainer.frames:,}")
-            if trainer.config.compile:
-                say("compiling, which takes about a minute the first time")
+        if getattr(trainer.config, "compile", False):
+            say("compiling, which takes about a minute the first time")
         try:
             trainer.train()
         except (KeyboardInterrupt, SystemExit):

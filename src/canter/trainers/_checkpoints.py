@@ -62,6 +62,11 @@ class Checkpoints:
         for old in self.frames()[:-keep]:
             self._remove(old)
 
+    def drop_start(self) -> None:
+        """Keep `resume` from training over a run that has no other checkpoint."""
+        if 0 in self.frames():
+            self._remove(0)
+
     def _remove(self, frames: int) -> None:
         """Renamed first, so that a kill leaves none in part."""
         draft = self._path(frames).rename(self.folder / f".{frames}.tmp")

@@ -18,7 +18,7 @@ from canter._storage.tree import load_tree, save_tree
 from canter.trainers._checkpoints import Checkpoints
 from canter.trainers._code import UNNAMED, Reference
 from canter.trainers._settings import Settings, as_yaml, read_settings, settings_in
-from canter.trainers.config import Config, Group, Seeds, merged
+from canter.trainers.config import Group, RunConfig, Seeds, merged
 
 if TYPE_CHECKING:
     from canter.trainers.recipe import Recipe
@@ -208,7 +208,7 @@ def _applied(
     env: Env | None,
     given: Mapping[str, Any],
     trusted: bool,
-) -> tuple[Env, Config]:
+) -> tuple[Env, RunConfig]:
     named = saved.values.pop("env", None)
     lost = ["env"] if env is None and not isinstance(named, str) else []
     lost += [
@@ -258,6 +258,8 @@ def _refuse_code(folder: Path, env: str, values: list[tuple[tuple[str, ...], Any
         and isinstance(value, str)
         and (re.search(r":\D|[/\\]", value) or path[-1].endswith(("path", "file", "dir", "args")))
     ]
+    if any(path == ("trust_remote_code",) and value for path, value in values):
+        steps.append("run the code that comes with its model")
     if steps:
         what = "".join(c if c.isprintable() else "?" for c in ", and ".join(steps))
         raise UsageError(

@@ -159,37 +159,21 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, float) else value
 
 
-class Config(Group):
-    """The settings that every recipe has."""
+class RunConfig(Group):
+    """The settings that every run has."""
 
     seed: Count = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the envs' randomness and every random draw."""
     total_frames: Count = Field(100_000, ge=1, le=10**13)
     """Env steps to train for, rounded up to whole batches."""
-    num_envs: Count = Field(16, ge=1, le=65_536)
-    """Envs that are stepped together."""
-    num_workers: Count = Field(0, ge=0, le=1024)
-    """Processes that share the envs out among them. With 0, all run in this one."""
-    env_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments for the env, as in `env_kwargs.g=9.81`."""
-    transforms: Transforms = ()
-    """What is done to the env's data, in order, as in `[{name: CatFrames, N: 4, dim: -1}]`."""
-    hidden: Sizes = Field((64, 64), max_length=64)
-    """The sizes of the networks' hidden layers."""
     lr: Number = Field(1e-3, gt=0, le=10)
     """The learning rate."""
-    gamma: Number = Field(0.99, ge=0, le=1)
-    """The discount."""
     device: str = "cpu"
     """Where the networks live."""
-    compile: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = "auto"
-    """Whether to capture the policy and the update. "auto" does when the run is long enough."""
     num_threads: Count = Field(1, ge=1, le=1024)
     """Torch's threads. Small networks are quickest on one."""
     eval_every: Count = Field(0, ge=0)
     """Frames between evaluations, of which the best policy is kept. 0 turns them off."""
-    eval_episodes: Count = Field(10, ge=1, le=1_000_000)
-    """Episodes in each evaluation."""
     checkpoint_every: Frames = "auto"
     """Frames between checkpoints. "auto" saves as often as 1% of the time allows, and at most
     every 15 seconds. With 0, the run is saved only when it ends or is stopped."""
@@ -203,6 +187,27 @@ class Config(Group):
     def _extended(self, total_frames: int) -> Self:
         """A copy for a longer run, which keeps the schedules of this one."""
         return self._updated({"total_frames": total_frames})
+
+
+class Config(RunConfig):
+    """The settings of every recipe that acts in an env."""
+
+    num_envs: Count = Field(16, ge=1, le=65_536)
+    """Envs that are stepped together."""
+    num_workers: Count = Field(0, ge=0, le=1024)
+    """Processes that share the envs out among them. With 0, all run in this one."""
+    env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the env, as in `env_kwargs.g=9.81`."""
+    transforms: Transforms = ()
+    """What is done to the env's data, in order, as in `[{name: CatFrames, N: 4, dim: -1}]`."""
+    hidden: Sizes = Field((64, 64), max_length=64)
+    """The sizes of the networks' hidden layers."""
+    gamma: Number = Field(0.99, ge=0, le=1)
+    """The discount."""
+    compile: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = "auto"
+    """Whether to capture the policy and the update. "auto" does when the run is long enough."""
+    eval_episodes: Count = Field(10, ge=1, le=1_000_000)
+    """Episodes in each evaluation."""
 
 
 class Seeds(Group):

@@ -23,7 +23,7 @@ from canter.trainers._checkpoints import machine, warn_if_moved
 from canter.trainers._episodes import EpisodeLog, ReturnScaler
 from canter.trainers._metrics import MetricsFile, open_logger
 from canter.trainers._sources import EnvSource, checked_device
-from canter.trainers.config import Config, plain
+from canter.trainers.config import RunConfig, plain
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
 from canter.trainers.trainer import Trainer
 
@@ -37,7 +37,7 @@ class Recipe(Trainer):
     """A subclass defines `_settle`, `_make_policy` and `_assemble`."""
 
     _algorithm: ClassVar[str]
-    _config_class: ClassVar[type[Config]]
+    _config_class: ClassVar[type[RunConfig]]
     _columns: ClassVar[tuple[str, ...]]  # the metrics that its updates give
 
     policy: nn.Module
@@ -45,7 +45,7 @@ class Recipe(Trainer):
     def __init__(
         self,
         env: str | Callable[..., Any],
-        config: Config | str | os.PathLike[str] | None = None,
+        config: RunConfig | str | os.PathLike[str] | None = None,
         *,
         out: str | os.PathLike[str] | None = None,
         progress: bool = True,
@@ -63,7 +63,7 @@ class Recipe(Trainer):
         else:
             kind = self._config_class.__name__
             raise TypeError(f"config must be a {kind} or a file's path, not {config!r:.60}")
-        assert isinstance(config, Config)
+        assert isinstance(config, RunConfig)
         self.out = None if out is None else Path(out).expanduser()
         if self.out is not None:
             _run.refuse_if_taken(self.out)
@@ -71,7 +71,7 @@ class Recipe(Trainer):
         for name in self._loggers:
             require(name, name)
         checked_device(config.device)
-        self._source = EnvSource(env, config.env_kwargs, config.transforms)
+        self._source = self._open_source(env, config)
         self._env_name, self._progress = self._source.name, progress
         self._folder: _run.RunFolder | None = None
         self._checkpoints: list[int] = []  # those in the folder when this trainer last held it
@@ -83,7 +83,7 @@ class Recipe(Trainer):
             seed_all(config.seed)
             with _threads(self.config.num_threads):
                 collector, update, parts = self._assemble(sample)
-            parts = {**parts, "policy": self.policy, "best": self._best}
+            parts = {"policy": self.policy, **parts, "best": self._best}
             super().__init__(collector, update, parts=parts)
         # A replay buffer may be too large to copy, so it writes itself.
         self._buffers = {name: part for name, part in parts.items() if hasattr(part, "dumps")}
@@ -91,8 +91,11 @@ class Recipe(Trainer):
         if self.config.eval_every:
             self.add_hook("update", Recipe._evaluate_now, every=self.config.eval_every)
 
+    def _open_source(self, env: Any, config: Any) -> EnvSource:
+        return EnvSource(env, config.env_kwargs, config.transforms)
+
     @classmethod
-    def _settle(cls, config: Any, env: EnvBase) -> Config:
+    def _settle(cls, config: Any, env: EnvBase) -> RunConfig:
         """The config with defaults that fit `env`, and with nothing left to decide."""
         raise NotImplementedError
 
@@ -151,7 +154,7 @@ class Recipe(Trainer):
             columns = (*_COLUMNS, *self._columns)
             self._file = MetricsFile(folder.path / "metrics.csv", columns, self.frames)
             if self._best.weights is not None:
-                folder.save_policy(self._best.weights, "best")
+                self._save_policy(self._best.weights, "best")
             with forked():
                 self._sinks = [
                     stack.enter_context(open_logger(name, folder.path, settings))
@@ -223,16 +226,20 @@ class Recipe(Trainer):
             self._folder.checkpoints.save(self.frames, state, self._buffers, keep)
         except UnsavableError as error:
             warnings.warn(f"only the policy is saved, because it {error}", stacklevel=1)
-        self._folder.save_policy(self._weights(), "policy")
+            self._folder.checkpoints.drop_start()
+        self._save_policy(self._weights(), "policy")
         self._save_at = self.seconds + max(
             _LEAST_WAIT, _WAIT_PER_COST * (time.perf_counter() - began)
         )
 
-    def _save_policies(self) -> None:
+    def _save_policy(self, weights: Any, name: str) -> None:
         assert self._folder is not None
+        self._folder.save_policy(weights, name)
+
+    def _save_policies(self) -> None:
         weights = self._weights()
         for name in ("policy", "best") if self._best.weights is None else ("policy",):
-            self._folder.save_policy(weights, name)
+            self._save_policy(weights, name)
 
     def _weights(self) -> dict[str, Any]:
         """What a policy's file holds."""
@@ -278,7 +285,7 @@ class Recipe(Trainer):
         if best.score is None or best.latest >= best.score:
             best.score, best.weights = best.latest, copy.deepcopy(self._weights())
             if self._folder is not None:
-                self._folder.save_policy(best.weights, "best")
+                self._save_policy(best.weights, "best")
 
     def close(self) -> None:
         if self._eval_env is not None:
@@ -300,7 +307,7 @@ class _Best:
         self.latest, self.score, self.weights = state["latest"], state["score"], state["weights"]
 
 
-def evaluation_seed(config: Config) -> int:
+def evaluation_seed(config: RunConfig) -> int:
     """A seed that no training env has."""
     return derive_seed(config.seed, 2**32 + 2)
 
