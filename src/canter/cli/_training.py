@@ -104,7 +104,6 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
 
     from canter.trainers._registry import recipe_named
     from canter.trainers._settings import as_yaml, commented, parse_settings
-    from canter.trainers._sources import EnvSource
 
     recipe = recipe_named(algorithm)
     chosen = recipe._config_class(**parse_settings(words))
@@ -112,7 +111,7 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
         "# Some defaults depend on the env. Name it to see them, or delete what you do not set.\n"
     )
     if env is not None:
-        source = EnvSource(env, chosen.env_kwargs, chosen.transforms)
+        source = recipe._open_source(env, chosen)
         with contextlib.redirect_stdout(sys.stderr), source.sample() as sample:
             undecided = {key: value for key, value in chosen if value == "auto"}
             chosen = recipe._settle(chosen, sample)._updated(undecided)

@@ -91,7 +91,8 @@ class Recipe(Trainer):
         if self.config.eval_every:
             self.add_hook("update", Recipe._evaluate_now, every=self.config.eval_every)
 
-    def _open_source(self, env: Any, config: Any) -> EnvSource:
+    @classmethod
+    def _open_source(cls, env: Any, config: Any) -> EnvSource:
         return EnvSource(env, config.env_kwargs, config.transforms)
 
     @classmethod
