@@ -3,8 +3,14 @@
 import mmap
 import os
 import weakref
+from typing import Any, Protocol
 
 from canter._storage.memory import nameless_file, reserve
+
+
+class Memory(Protocol):
+    def view(self, size: int) -> Any:
+        """A writable buffer of at least `size` bytes."""
 
 
 class Shared:

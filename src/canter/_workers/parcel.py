@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter._workers.memory import Shared
+from canter._workers.memory import Memory
 
 Label = tuple[int, dict[Any, tuple[int, torch.dtype, torch.Size]], dict[Any, Any]]
 
 
-def pack(entries: Mapping[Any, Any], memory: Shared) -> Label:
+def pack(entries: Mapping[Any, Any], memory: Memory) -> Label:
     """Copy the tensors into `memory`. Other values travel in the label."""
     places, others, size = {}, {}, 0
     for key, value in entries.items():
@@ -35,7 +35,7 @@ def joined(parts: Sequence[Any], dim: int) -> Any:
     return torch.cat(list(parts), dim, out=raw.view(first.dtype).view(shape))
 
 
-def unpack(label: Label, memory: Shared) -> dict[Any, Any]:
+def unpack(label: Label, memory: Memory) -> dict[Any, Any]:
     """Views of the tensors, good until `memory` is packed again."""
     size, places, others = label
     raw = torch.frombuffer(memory.view(size), dtype=torch.uint8)

@@ -11,7 +11,6 @@ import struct
 import subprocess
 import sys
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,23 +20,13 @@ from canter._workers.channel import PING, Channel, wait_readable
 from canter._workers.memory import Shared
 from canter._workers.pickling import dumps
 from canter._workers.serve import LOADING
+from canter._workers.supervision import BasePool, Ticket
 
 DEFAULT_TIMEOUT = 300.0  # seconds
 MAX_WORKERS = 1024
 _PATIENT_TIMEOUT = 900.0  # the least that starting or compiling is given
 _LOOK_EVERY = 0.1
 _GRACE = 5.0  # for an idle worker to close its envs
-
-
-class Ticket:
-    """A call that has been sent. `error` is set if it failed, in whatever way."""
-
-    __slots__ = ("done", "error", "value", "worker")
-
-    def __init__(self, worker: "Worker") -> None:
-        self.worker, self.done = worker, False
-        self.value: Any = None
-        self.error: WorkerError | None = None
 
 
 class Worker:
@@ -176,7 +165,7 @@ class Worker:
         self._pulse = memoryview(bytearray(8)).cast("q")
 
 
-class Pool:
+class Pool(BasePool):
     """Workers that each hold one object, made by `build(host, *arguments(index))`.
 
     Worker `index` shares `memories[index]` with the parent.
@@ -199,11 +188,8 @@ class Pool:
             raise UsageError("worker processes need Linux or macOS")
         if not 1 <= len(memories) <= MAX_WORKERS:
             raise ValueError(f"the number of processes must be from 1 to {MAX_WORKERS:,}")
-        if not timeout > 0 or restarts < 0:
-            raise ValueError("timeout must be above 0, and restart_workers at least 0")
-        self._build, self._memories = build, memories
-        self.timeout, self.restarts_left = timeout, restarts
-        self.workers: list[Worker] = []
+        super().__init__(build, timeout, restarts)
+        self._memories = memories
         self._look_at = 0.0
         self._spin = len(memories) < usable_cores()  # else it would take a worker's core
         self._finalizer = weakref.finalize(self, _close, self.workers, memories, os.getpid())
@@ -212,20 +198,9 @@ class Pool:
             self._listen()
             self.results([w.submit(build, *arguments(w.index)) for w in self.workers])
 
-    @property
-    def closed(self) -> bool:
-        return not self._finalizer.alive
-
-    def close(self) -> None:
-        self._finalizer()
-
-    @contextlib.contextmanager
-    def closing_on_error(self) -> Any:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
+    def _start(self, index: int) -> None:
+        self.workers[index] = Worker(index, self._memories[index], self.timeout)
+        self._listen()
 
     def _listen(self) -> None:
         self._poller = select.poll()
@@ -233,26 +208,9 @@ class Pool:
         for descriptor in self._by_descriptor:
             self._poller.register(descriptor, select.POLLIN)
 
-    def wait(self, tickets: Sequence[Ticket], *, first: bool = False) -> None:
-        """Return when all the calls have ended, or any one has failed. Or, with `first`, ended."""
-        if self.closed:
-            raise UsageError("the worker processes have been shut down")
-        while True:
-            waiting = False
-            for ticket in tickets:
-                if not ticket.done:
-                    waiting = True
-                elif first or ticket.error is not None:
-                    return
-            if not waiting:
-                return
-            self._receive(wait_readable(self._poller, _LOOK_EVERY, self._spin))
-
-    def drain(self) -> None:
-        """Take in the answers that are already there, and look for failures."""
-        self._receive(self._poller.poll(0))
-
-    def _receive(self, ready: list[tuple[int, int]]) -> None:
+    def _receive(self, block: bool) -> None:
+        poller = self._poller
+        ready = wait_readable(poller, _LOOK_EVERY, self._spin) if block else poller.poll(0)
         for descriptor, _ in ready:
             if (worker := self._by_descriptor[descriptor]).failure is not None:
                 return self._listen()
@@ -263,43 +221,6 @@ class Pool:
                 if worker.open:
                     worker.check()
         return None
-
-    def results(self, tickets: Sequence[Ticket]) -> list[Any]:
-        """The calls' values. A call that raised raises here, and a lost worker closes the pool."""
-        self.wait(tickets)
-        for ticket in tickets:
-            if ticket.error is not None:
-                if ticket.worker.failure is not None:
-                    self.close()
-                raise ticket.error
-        return [ticket.value for ticket in tickets]
-
-    def settle(self) -> None:
-        """Wait for calls that an error or Ctrl-C left behind."""
-        while behind := [ticket for worker in self.workers for ticket in worker.open.values()]:
-            self.wait(behind, first=True)
-
-    def replaceable(self, tickets: Sequence[Ticket]) -> Ticket | None:
-        """If restarts are left, wait for the calls, and return one whose worker was lost."""
-        if not self.restarts_left:
-            return None
-        self.settle()
-        return next((ticket for ticket in tickets if ticket.error and ticket.worker.failure), None)
-
-    def replace(self, ticket: Ticket, arguments: tuple[Any, ...]) -> Worker:
-        """Start a worker in the place of the one whose call failed, or close the pool and raise."""
-        assert ticket.error is not None
-        index = ticket.worker.index
-        with self.closing_on_error():
-            if not self.restarts_left:
-                raise ticket.error
-            self.restarts_left -= 1
-            ticket.worker._fail(ticket.error)
-            warnings.warn(f"replacing a worker, because {ticket.error}", stacklevel=2)
-            self.workers[index] = worker = Worker(index, self._memories[index], self.timeout)
-            self._listen()
-            self.results([worker.submit(self._build, *arguments)])
-        return worker
 
 
 def usable_cores() -> int:

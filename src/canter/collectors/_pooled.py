@@ -10,10 +10,11 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import UsageError
-from canter._keys import Leaves, build, leaves
-from canter._workers.memory import Shared
-from canter._workers.parcel import Label, pack, unpack
-from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool, Ticket
+from canter._keys import Leaves, build, groups, leaves
+from canter._workers.memory import Memory, Shared
+from canter._workers.parcel import Label, joined, pack, unpack
+from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool
+from canter._workers.supervision import BasePool, Ticket
 from canter.collectors._worker import Server
 from canter.collectors.base import BaseCollector, steps_for, weights_of
 from canter.collectors.single import for_buffer
@@ -103,10 +104,7 @@ class PooledCollector(BaseCollector):
         self._modes: dict[str, bool] = {}  # the `training` flags that went with the weights
         self._ordered = 0  # frames asked of the workers so far
         self._weights: Label | None = None
-        self._shared_weights = Shared()
-        self._outboxes = [Shared() for _ in range(count)]
-        memories = [[outbox, self._shared_weights] for outbox in self._outboxes]
-        self._pool = Pool(Server, self._arguments, memories, timeout, restart_workers)
+        self._pool = self._new_pool(timeout, restart_workers)
         with self._pool.closing_on_error():
             sizes = self._ask("describe")
             if len(set(sizes)) > 1:
@@ -118,6 +116,12 @@ class PooledCollector(BaseCollector):
                 self._share(replay_buffer)
             self._ask("begin", *self._job)
         self._begun = True
+
+    def _new_pool(self, timeout: float, restarts: int) -> BasePool:
+        self._shared_weights = Shared()
+        self._outboxes = [Shared() for _ in range(self.num_workers)]
+        memories = [[outbox, self._shared_weights] for outbox in self._outboxes]
+        return Pool(Server, self._arguments, memories, timeout, restarts)
 
     @property
     def _job(self) -> tuple[Any, ...]:
@@ -209,17 +213,38 @@ class PooledCollector(BaseCollector):
                 calls.append(
                     worker.submit("load_weights", self._weights, self._modes, self.policy_version)
                 )
-            self._pool.results(calls)
+            self._pool.prepare(calls)
         self._replaced.add(index)
 
     def _opened(self, ticket: Ticket) -> TensorDictBase:
         """A view of a worker's batch, good until it is told to collect again."""
         label, size, extra_dims = ticket.value
-        index = ticket.worker.index
-        batch = build(unpack(label, self._outboxes[index]), size, extra_dims)
+        batch = build(unpack(label, self._outbox_of(ticket)), size, extra_dims)
         if self._masked:
-            self._last[index] = leaves(batch[..., -1:].clone())
+            self._last[ticket.worker.index] = leaves(batch[..., -1:].clone())
         return batch
+
+    def _outbox_of(self, ticket: Ticket) -> Memory:
+        return self._outboxes[ticket.worker.index]
+
+    def _gathered(self, tickets: Sequence[Ticket]) -> TensorDictBase:
+        """One batch from a part of each worker's."""
+        parts = [self._opened(t) for t in sorted(tickets, key=lambda ticket: ticket.worker.index)]
+        if self.cat_results in (0, -1):
+            return _joined(parts, self.cat_results % parts[0].ndim)
+        return _joined([part.unsqueeze(0) for part in parts], 0)
+
+    def _first_finished(self) -> TensorDictBase:
+        self._keep_busy()
+        batch = _joined([self._opened(*self._await(first=True))], 0)
+        self._keep_busy()
+        return batch
+
+    def _keep_busy(self) -> None:
+        for index in self._idle():
+            if self._wants(self._ordered):
+                self._order(index, self._ordered < self.init_random_frames)
+                self._ordered += self.frames_per_batch
 
     def next(self) -> Any:
         if self.update_at_each_batch and not self.closed:
@@ -247,10 +272,6 @@ class PooledCollector(BaseCollector):
             raise UsageError("the policy came from policy_factory: pass the new weights")
         if self.closed:
             raise UsageError("the collector has been shut down")
-        pool, collecting = self._pool, {ticket for ticket, _ in self._pending}
-        # Ctrl-C may have left a worker reading the weights that are about to be overwritten.
-        while behind := [t for w in pool.workers for t in w.open.values() if t not in collecting]:
-            pool.wait(behind, first=True)
         if not (weights := weights_of(source)) and source is not None:
             warnings.warn(
                 "the policy has no parameters or buffers to send; a network that it only calls, "
@@ -259,7 +280,17 @@ class PooledCollector(BaseCollector):
             )
         if isinstance(source, nn.Module):
             self._modes = {name: module.training for name, module in source.named_modules()}
-        label, self._weights, self._first_weights = pack(weights, self._shared_weights), None, {}
+        self._first_weights = {}
+        self._send(weights)
+        self.policy_version += 1
+
+    def _send(self, weights: Mapping[str, Tensor]) -> None:
+        """Give the workers the next version."""
+        pool, collecting = self._pool, {ticket for ticket, _ in self._pending}
+        # Ctrl-C may have left a worker reading the weights that are about to be overwritten.
+        while behind := [t for w in pool.workers for t in w.open.values() if t not in collecting]:
+            pool.wait(behind, first=True)
+        label, self._weights = pack(weights, self._shared_weights), None
         tickets = [
             w.submit("load_weights", label, self._modes, self.policy_version + 1)
             for w in pool.workers
@@ -273,7 +304,11 @@ class PooledCollector(BaseCollector):
             if ticket.error is not None and not pool.restarts_left:
                 self.shutdown()
                 raise ticket.error
-        self._weights, self.policy_version = label, self.policy_version + 1
+        self._weights = label
+
+    def _keep(self, weights: Mapping[str, Tensor]) -> None:
+        """Hold the weights that the workers have now, for any that replace them."""
+        self._weights = pack(weights, self._shared_weights)
 
     def set_seed(self, seed: int) -> int:
         """Give each worker's env and policy a seed of their own. New episodes start."""
@@ -314,7 +349,7 @@ class PooledCollector(BaseCollector):
         self._last, self._lives = [None] * self.num_workers, list(state["lives"])
         self.frames = self._ordered = state["frames"]
         self.policy_version = state["policy_version"]
-        self._weights = pack(state["workers"][0]["weights"], self._shared_weights)
+        self._keep(state["workers"][0]["weights"])
         self._first_weights = self._first_weights and dict(state["workers"][0]["weights"])
         self._lost_episodes = not state["in_step"] or any(lost for lost, _ in answers)
         if self._lost_episodes:
@@ -338,6 +373,16 @@ def _initialized(policy: Any) -> dict[str, Tensor]:
 def with_time(batch: TensorDictBase) -> TensorDictBase:
     batch.names = [*[None] * (batch.ndim - 1), "time"]
     return batch
+
+
+def _joined(parts: list[TensorDictBase], dim: int) -> TensorDictBase:
+    """A copy of the workers' batches as one."""
+    entries, size = [leaves(part) for part in parts], list(parts[0].shape)
+    if any(own.keys() != entries[0].keys() for own in entries):
+        raise UsageError("the workers' batches have different keys")
+    size[dim] *= len(parts)
+    out = {path: joined([own[path] for own in entries], dim) for path in entries[0]}
+    return with_time(build(out, size, groups(parts[0])))
 
 
 def _share_of(options: Mapping[str, Any], index: int, count: int) -> dict[str, Any]:

@@ -2,10 +2,7 @@
 
 from tensordict import TensorDictBase
 
-from canter._errors import UsageError
-from canter._keys import build, groups, leaves
-from canter._workers.parcel import joined
-from canter.collectors._pooled import PooledCollector, with_time
+from canter.collectors._pooled import PooledCollector
 
 
 class MultiSyncCollector(PooledCollector):
@@ -36,11 +33,7 @@ class MultiSyncCollector(PooledCollector):
     def _batch(self) -> TensorDictBase:
         for index in self._idle():  # all of them, unless Ctrl-C interrupted this batch before
             self._order(index, self.frames < self.init_random_frames)
-        tickets = sorted(self._await(first=False), key=lambda ticket: ticket.worker.index)
-        parts = [self._opened(ticket) for ticket in tickets]
-        if self.cat_results in (0, -1):
-            return _joined(parts, self.cat_results % parts[0].ndim)
-        return _joined([part.unsqueeze(0) for part in parts], 0)
+        return self._gathered(self._await(first=False))
 
 
 class MultiAsyncCollector(PooledCollector):
@@ -60,23 +53,4 @@ class MultiAsyncCollector(PooledCollector):
     _workers_share_a_batch = False
 
     def _batch(self) -> TensorDictBase:
-        self._keep_busy()
-        batch = _joined([self._opened(*self._await(first=True))], 0)
-        self._keep_busy()
-        return batch
-
-    def _keep_busy(self) -> None:
-        for index in self._idle():
-            if self._wants(self._ordered):
-                self._order(index, self._ordered < self.init_random_frames)
-                self._ordered += self.frames_per_batch
-
-
-def _joined(parts: list[TensorDictBase], dim: int) -> TensorDictBase:
-    """A copy of the workers' batches as one."""
-    entries, size = [leaves(part) for part in parts], list(parts[0].shape)
-    if any(own.keys() != entries[0].keys() for own in entries):
-        raise UsageError("the workers' batches have different keys")
-    size[dim] *= len(parts)
-    out = {path: joined([own[path] for own in entries], dim) for path in entries[0]}
-    return with_time(build(out, size, groups(parts[0])))
+        return self._first_finished()

@@ -8,8 +8,9 @@ import torch
 
 from canter._errors import UsageError, WorkerError
 from canter._workers.memory import Shared
-from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Ticket, Worker, usable_cores
+from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Worker, usable_cores
 from canter._workers.serve import Host
+from canter._workers.supervision import Ticket
 from canter.data import Categorical
 from canter.data.specs.base import Device
 from canter.envs import _inherit
