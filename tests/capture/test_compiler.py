@@ -1,10 +1,13 @@
 import shutil
+from itertools import starmap
 
 import pytest
 import torch
 
 from canter._capture import Capture, compiler
-from canter._capture.rewrites import blocked_mm, tanh
+from canter._capture.product import product
+from canter._capture.rewrites import tanh
+from canter._capture.tracing import processor
 
 
 def test_tanh_is_within_rounding_error():
@@ -16,10 +19,30 @@ def test_tanh_is_within_rounding_error():
     torch.testing.assert_close(tanh(odd), odd.tanh(), equal_nan=True)
 
 
-def test_the_blocked_product_is_the_product():
-    for a in (torch.randn(64, 24), torch.randn(24, 64).T):
-        for b in (torch.randn(24, 32), torch.randn(32, 24).T):
-            torch.testing.assert_close(blocked_mm(a, b), a @ b)
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.skipif("avx512f" not in processor(), reason="the product is used only with AVX-512")
+def test_our_product_is_the_product_for_every_edge_and_layout():
+    def matrix(count, rows, columns, layout):
+        if layout == 1:
+            return torch.randn(count, columns, rows).mT
+        wide = torch.randn(count, rows, 2 * columns)
+        return [
+            wide[..., :columns],
+            None,
+            wide[..., ::2],
+            wide[:1, :, :1].expand(count, -1, columns),
+        ][layout]
+
+    sizes = [(1, 1, 1, 1), (1, 9, 17, 16), (2, 13, 300, 23), (1, 19, 32, 40), (3, 70, 80, 130)]
+    pairs = [
+        (matrix(count, rows, inner, (layout + 1) % 4), matrix(count, inner, columns, layout))
+        for count, rows, inner, columns in sizes
+        for layout in range(4)
+    ]
+    torch.set_num_threads(2)
+    program = Capture("it").program(lambda: dict(enumerate(starmap(product, pairs))), [], None)
+    for found, (a, b) in zip(program([]).values(), pairs, strict=True):
+        torch.testing.assert_close(found, (a.double() @ b.double()).float(), atol=2e-4, rtol=1e-5)
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -28,12 +51,12 @@ def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
 
     def run(start):
         total, generator = torch.full((3,), start), torch.Generator().manual_seed(1)
-        left, right, product = torch.randn(64, 24), torch.randn(32, 24), torch.zeros(64, 32)
+        left, right, result = torch.randn(64, 24), torch.randn(32, 24), torch.zeros(64, 32)
         norm = torch.nn.BatchNorm1d(1, momentum=0.5)
 
         def step(x):
             norm(x[:, None] + 4)
-            product.copy_(left @ right.T)
+            result.copy_(left @ right.T)
             return {
                 "out": total.add_(x.tanh()) * torch.tensor(start)
                 + torch.rand(3, generator=generator)
@@ -41,7 +64,7 @@ def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
 
         x = torch.linspace(-2, 2, 6)[::2]
         out = Capture("it").program(step, [x], None)([x])["out"]
-        torch.testing.assert_close(product, left @ right.T)
+        torch.testing.assert_close(result, left @ right.T)
         assert norm.running_mean.item() == pytest.approx(0.5 * (x.mean().item() + 4))
         noise = torch.rand(3, generator=generator.manual_seed(1))
         torch.testing.assert_close(

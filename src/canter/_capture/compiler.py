@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canter._capture import product
 from canter._capture.trace import Trace
 from canter._capture.tracing import processor
 from canter._storage.atomic import atomic_write
@@ -65,9 +66,8 @@ def _build(trace: Trace) -> Path:
     with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
         examples = tuple(_copy(x) for x in trace.inputs)
-        return Path(
-            str(torch._inductor.aot_compile(trace.module, examples, options=dict(_OPTIONS)))
-        )
+        options = _OPTIONS | product.compiler_options(trace.module.code)
+        return Path(str(torch._inductor.aot_compile(trace.module, examples, options=options)))
 
 
 def _load(library: Path, device: torch.device) -> Runner:
@@ -124,5 +124,6 @@ def _digest(trace: Trace, device: torch.device) -> str:
         torch.get_float32_matmul_precision(),
     )
     # The code is built for this very CPU, and a home folder may be shared among several.
-    parts = (trace.module.code, layouts, settings, _OPTIONS, torch.__version__, processor(), gpu)
+    code = trace.module.code, product.SOURCE
+    parts = (code, layouts, settings, _OPTIONS, torch.__version__, processor(), gpu)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter._capture.tracing import processor
+from canter._capture.product import is_quicker, product
 
 aten = torch.ops.aten
 _THIN = 4  # with a side this short, a BLAS call costs more than a fused loop
-_BLOCK = 8
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -27,17 +26,7 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def thin_mm(a: Tensor, b: Tensor) -> Tensor:
-    return (a.unsqueeze(2) * b).sum(1)
-
-
-def blocked_mm(a: Tensor, b: Tensor) -> Tensor:
-    """A small product as one loop that keeps several rows of sums in registers."""
-    from torch._inductor.inductor_prims import force_stride_order
-
-    # Without this, whatever made `a` and `b` would be computed again inside the loop.
-    a, b = force_stride_order(a, a.stride()), force_stride_order(b, (b.shape[1], 1))
-    rows = a.unflatten(0, (-1, _BLOCK)).unbind(1)
-    return torch.stack([thin_mm(row, b) for row in rows], 1).flatten(0, 1)
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -49,22 +38,18 @@ def rewrite_of(func: Any, args: Any, kwargs: Any) -> Callable[..., Tensor] | Non
     rewrite = _REWRITES.get(func)
     if rewrite is None or kwargs or not all(x.is_cpu and x.dtype == torch.float32 for x in args):
         return None
-    if rewrite is not thin_mm:
+    if rewrite is not product:
         return rewrite
-    (rows, inner), columns = args[0].shape, args[1].shape[1]
-    if min(rows, inner, columns) <= _THIN:
+    sizes = *args[0].shape[-2:], args[1].shape[-1]
+    if min(sizes) <= _THIN:
         return thin_mm
-    fits = rows >= 64 and not rows % _BLOCK and not columns % 16 and inner * columns <= 2**14
-    return blocked_mm if fits and rows * inner * columns <= 2**20 and _blas_is_narrow() else None
-
-
-def _blas_is_narrow() -> bool:
-    """On AMD's CPUs, torch's BLAS leaves AVX-512 unused."""
-    return "AuthenticAMD" in processor() and "avx512f" in processor()
+    return product if is_quicker(*sizes) else None
 
 
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     aten.tanh.default: tanh,
-    aten.mm.default: thin_mm,
+    aten.mm.default: product,
+    aten.bmm.default: product,
     aten.addmm.default: addmm,
+    aten.baddbmm.default: addmm,
 }
