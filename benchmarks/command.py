@@ -1,9 +1,5 @@
-"""The wall time of whole commands, start-up included, and what they learn.
+"""The wall time of whole commands, start-up included."""
 
-`python benchmarks/command.py time` times them, and `... learn` trains with the default settings.
-"""
-
-import json
 import os
 import re
 import subprocess
@@ -60,22 +56,6 @@ def times(folder):
         row(label, f"{seconds:.1f}", re.findall(r"mean return ([-\d.]+\d)", out)[-1])
 
 
-def learning(folder):
-    header("Env", "Frames", "Seed 0", "Seed 1", "Seed 2", packages=("torch",))
-    for index, env in enumerate(
-        sys.argv[2:] or ["CartPole-v1", "Pendulum-v1", f"{EXAMPLES}/my_env.py:MyEnv"]
-    ):
-        scores = []
-        for seed in range(3):
-            out = f"{index}-{seed}"
-            text = run([*CANTER, "train", "ppo", env, f"seed={seed}", "--out", out], folder)[1]
-            result = run([*CANTER, "eval", out, "--episodes=100", "--json", "--trust-code"], folder)
-            scores.append(f"{json.loads(result[1])['mean_return']:.2f}")
-        row(
-            env.removeprefix(f"{EXAMPLES.parent}/"), re.search(r"([\d,]+) frames", text)[1], *scores
-        )
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"time": times, "learn": learning}[sys.argv[1]](scratch)
+        times(scratch)

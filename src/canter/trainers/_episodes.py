@@ -57,6 +57,11 @@ class EpisodeLog:
         An episode that ends in padding was lost with its worker, and is left out.
         """
         reward, ended = reward.cpu(), ended.cpu()
+        if not ended.numpy().any():  # as in most small batches
+            carry = self.carry.numpy()
+            carry[:, 0] += reward.numpy().sum(1)
+            carry[:, 1] += reward.shape[1]
+            return []
         sums = running_sum(
             torch.stack([reward, torch.ones_like(reward)], -1), ended, self.carry, 1.0
         )

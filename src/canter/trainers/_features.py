@@ -1,14 +1,15 @@
 """From raw observations to one vector, sized from the specs."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
-from canter._errors import SpecError
-from canter._keys import Leaves, Path
+from canter._errors import SpecError, UsageError
+from canter._keys import Leaves, Path, as_key
 from canter.data import Bounded, Categorical, MultiCategorical, Unbounded
 from canter.data._moments import RunningMoments
 from canter.modules import ConvNet
@@ -39,7 +40,7 @@ class Features(nn.Module):
     def observe(self, entries: Leaves, rows: Tensor | None) -> None:
         """Move the statistics. It is done between batches, so that a batch has one policy."""
         for path, part in zip(self.paths, self.parts, strict=True):
-            if isinstance(part, _Normalized):
+            if isinstance(part, Normalized):
                 part.observe(entries[path], rows)
 
 
@@ -49,6 +50,53 @@ def is_image(spec: Any, shape: torch.Size) -> bool:
     return len(shape) in (2, 3) and sorted(shape)[-2] >= 8
 
 
+def is_number(spec: Any, shape: torch.Size) -> bool:
+    return isinstance(spec, Bounded | Unbounded) and not is_image(spec, shape)
+
+
+class OwnFeatures(nn.Module):
+    """The user's encoder in place of `Features`. It gets the raw observations, in order."""
+
+    def __init__(self, make: Callable[..., Any], specs: Mapping[Path, Any], lead: int) -> None:
+        super().__init__()
+        single = {as_key(path): spec[(0,) * lead] for path, spec in specs.items()}
+        self.dims = len(next(iter(single.values())).shape)
+        self.encoder = made_by("encoder", make, single)
+        probe = [spec.zero((2,)) for spec in single.values()]
+        self.size = output_size("encoder", self.encoder, probe)
+
+    def forward(self, *observations: Tensor) -> Tensor:
+        rows = observations[0].shape[: observations[0].ndim - self.dims]
+        out = self.encoder(*(x.reshape(-1, *x.shape[len(rows) :]) for x in observations))
+        return out.reshape(*rows, self.size)
+
+    def observe(self, entries: Leaves, rows: Tensor | None) -> None:
+        """It keeps no statistics."""
+
+
+def made_by(key: str, make: Callable[..., Any], *arguments: Any) -> nn.Module:
+    """The module that the user's code for the setting `key` makes."""
+    form = {"encoder": "(specs)", "network": "(in_features, out_features)"}[key]
+    try:
+        inspect.signature(make).bind(*arguments)
+    except TypeError as error:
+        raise UsageError(f"{key} is called as {key}{form}, which fails: {error}") from None
+    if isinstance(make, nn.Module) or not isinstance(made := make(*arguments), nn.Module):
+        raise UsageError(f"{key} must be a class or a function that makes a torch.nn.Module")
+    return made
+
+
+def output_size(key: str, module: nn.Module, probe: list[Tensor]) -> int:
+    """Try the user's module on two rows, which also gives lazy layers their sizes."""
+    with torch.no_grad():
+        out = module.eval()(*probe)
+    module.train()
+    if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != 2:
+        found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
+        raise UsageError(f"for 2 rows, {key} must give a tensor [2, features], but it gave {found}")
+    return out.shape[1]
+
+
 def _part(spec: Any, shape: torch.Size, normalize: bool) -> nn.Module:
     if is_image(spec, shape):
         return _Image(shape, float(spec.high.max()) if isinstance(spec, Bounded) else 255)
@@ -56,9 +104,7 @@ def _part(spec: Any, shape: torch.Size, normalize: bool) -> nn.Module:
         return _OneHots(shape, spec.nvec.reshape(-1, shape.numel())[0])
     if isinstance(spec, Categorical) and spec.dtype != torch.bool:
         return _OneHots(shape, torch.full((shape.numel(),), spec.n))
-    return (
-        _Normalized(shape) if normalize and isinstance(spec, Bounded | Unbounded) else _Flat(shape)
-    )
+    return Normalized(shape) if normalize and is_number(spec, shape) else _Flat(shape)
 
 
 class _Flat(nn.Module):
@@ -77,7 +123,7 @@ class _Flat(nn.Module):
         return self._flat(x).float()
 
 
-class _Normalized(_Flat):
+class Normalized(_Flat):
     loc: Tensor
     scale: Tensor
 

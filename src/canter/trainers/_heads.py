@@ -58,8 +58,8 @@ def _head(path: Path, spec: Any, lead: int) -> nn.Module:
         if (spec.high - spec.low).isfinite().all() and (spec.low < spec.high).all():
             return _Gaussian(shape, (spec.low, spec.high))
     raise UsageError(
-        f"PPO cannot choose the action {show(path)}, a {spec}; it handles Discrete, MultiDiscrete, "
-        "MultiBinary, and a float Box with no bounds or with finite ones that differ"
+        f"no recipe can choose the action {show(path)}, a {spec}; they handle Discrete, "
+        "MultiDiscrete, MultiBinary, and a float Box with no bounds or with finite ones that differ"
     )
 
 

@@ -1,10 +1,30 @@
 """The recipes, by the names that the command line and a run's folder use."""
 
 from canter._errors import UsageError, nearest
+from canter.trainers.a2c import A2CTrainer
+from canter.trainers.cql import CQLTrainer
+from canter.trainers.ddpg import DDPGTrainer
+from canter.trainers.dqn import DQNTrainer
+from canter.trainers.iql import IQLTrainer
 from canter.trainers.ppo import PPOTrainer
 from canter.trainers.recipe import Recipe
+from canter.trainers.redq import REDQTrainer
+from canter.trainers.reinforce import ReinforceTrainer
+from canter.trainers.sac import SACTrainer
+from canter.trainers.td3 import TD3Trainer
 
-_ALL: tuple[type[Recipe], ...] = (PPOTrainer,)
+_ALL: tuple[type[Recipe], ...] = (
+    PPOTrainer,
+    A2CTrainer,
+    ReinforceTrainer,
+    DQNTrainer,
+    DDPGTrainer,
+    TD3Trainer,
+    SACTrainer,
+    REDQTrainer,
+    IQLTrainer,
+    CQLTrainer,
+)
 RECIPES = {recipe._algorithm: recipe for recipe in _ALL}
 
 

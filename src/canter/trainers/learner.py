@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 
 from canter._capture import Capture
 from canter._capture.adam import TracedAdam
+from canter._capture.tracing import MODES
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import Leaves, build, groups, leaves, show, unchecked
+from canter.modules import set_recurrent_mode
 
 Results = dict[tuple[Any, ...], Tensor]  # ("metric", name), ("batch", *key), ("gradient", i), OK
 OK = ("ok",)
@@ -127,28 +129,59 @@ class Learner:
                 batch.set(tuple(path), results[kind, *path])
         return unchecked(_metrics(results), torch.Size())
 
-    def fit(self, batch: TensorDictBase, *, epochs: int, minibatch_size: int) -> TensorDict:
+    def fit(
+        self,
+        batch: TensorDictBase,
+        *,
+        epochs: int,
+        minibatch_size: int,
+        sequence_length: int | None = None,
+    ) -> TensorDict:
         """`epochs` passes over the batch, each in shuffled minibatches.
+
+        With `sequence_length`, for recurrent networks, time is cut into pieces of that many steps,
+        and the loss sees minibatches [pieces, time] in recurrent mode.
 
         Returns the mean, weighted by rows, of each scalar that `update` gives. This is quicker
         than calling `update` in a loop, because the minibatches are cut inside the graph.
         """
         if epochs < 1 or minibatch_size < 1:
             raise ValueError("epochs and minibatch_size must be at least 1")
-        flat = getattr(self.loss, "_in_order", lambda x: x)(batch).reshape(-1)
-        job, seen = _Job(self, flat), []
-        with self._keeping_buffers():
-            for _ in range(epochs):
-                order = torch.randperm(len(flat)).to(job.device)
-                seen += [(job.run(rows), len(rows)) for rows in order.split(minibatch_size)]
-        means = {}
-        for key in sorted({key for out, _ in seen for key, value in out.items() if not value.ndim}):
-            values, counts = zip(*((out[key], n) for out, n in seen if key in out), strict=True)
-            means[key] = (
-                torch.stack(values).float()
-                @ torch.tensor(counts, device=values[0].device).div(sum(counts)).float()
+        steps = sequence_length
+        if steps is None and MODES.recurrent:
+            raise UsageError(
+                "in recurrent mode, fit needs a sequence_length to keep steps in order"
             )
-        return unchecked(_metrics(means), torch.Size())
+        if steps is not None and (steps < 1 or minibatch_size % steps or batch.shape[-1] % steps):
+            raise UsageError(
+                f"sequence_length={steps} must divide minibatch_size={minibatch_size} and the "
+                f"batch's {batch.shape[-1]} steps of time"
+            )
+        seen = []
+        with self._keeping_buffers(), set_recurrent_mode(True if steps else MODES.recurrent):
+            batch = getattr(self.loss, "_in_order", lambda x: x)(batch)
+            batch = batch.reshape(-1, steps) if steps else batch.reshape(-1)
+            job, size = _Job(self, batch), minibatch_size // (steps or 1)
+            for _ in range(epochs):
+                order = torch.randperm(len(batch)).to(job.device)
+                seen += [(job.run(rows), len(rows)) for rows in order.split(size)]
+        return unchecked(_means(seen), torch.Size())
+
+    def _update_each(self, batch: TensorDictBase, count: int) -> dict[str, Tensor]:
+        """`update` on each of `count` equal parts of the batch in turn, and the mean metrics."""
+        size = len(batch) // count
+        parts = {path: value.split(size) for path, value in leaves(batch).items()}
+        first = {path: values[0] for path, values in parts.items()}
+        job = _Job(self, build(first, (size, *batch.shape[1:]), groups(batch), batch.device))
+        seen = []
+        with self._keeping_buffers():
+            for index in range(count):
+                job.take({path: values[index] for path, values in parts.items()})
+                seen.append(job.run(None))
+        for key in seen[0]:
+            if key[0] == "batch" and all(key in out for out in seen):
+                batch.set(key[1:], torch.cat([out[key] for out in seen]))
+        return _means([(out, 1) for out in seen])
 
     def state_dict(self) -> dict[str, Any]:
         """The loss with its networks, the optimisers, and the count of updates."""
@@ -178,6 +211,19 @@ def _metrics(results: Results) -> dict[str, Tensor]:
     return {key[1]: value for key, value in results.items() if key[0] == "metric"}
 
 
+def _means(seen: list[tuple[Results, int]]) -> dict[str, Tensor]:
+    """The mean of each scalar metric over the updates that gave it, weighted by their rows."""
+    means = {}
+    for key in sorted({key for out, _ in seen for key, value in out.items() if not value.ndim}):
+        values, counts = zip(*((out[key], n) for out, n in seen if key in out), strict=True)
+        stacked = torch.stack(values).float()
+        if min(counts) == max(counts):
+            means[key] = stacked.mean()
+        else:
+            means[key] = stacked @ stacked.new_tensor(counts) / sum(counts)
+    return _metrics(means)
+
+
 class _Job:
     """Updates on one batch, with no code of the caller's in between."""
 
@@ -197,6 +243,10 @@ class _Job:
         if self.captured:
             self.tensors = [x.contiguous() for x in self.tensors]
             self.adam_states = {key: adam.prepare() for key, adam in learner._adams.items()}
+
+    def take(self, entries: Leaves) -> None:
+        """Go on with other entries of the same keys and shapes."""
+        self.entries, self.tensors = entries, [entries[path] for path in self.paths]
 
     def run(self, rows: Tensor | None) -> Results:
         learner = self.learner
@@ -262,9 +312,8 @@ class _Job:
         """Forward, backward and clipping. Eager and captured updates both run this."""
         if rows is not None:
             entries = {path: _take(value, rows) for path, value in entries.items()}
-        batch = build(
-            entries, self.size if rows is None else rows.shape, self.groups, self.batch_device
-        )
+        size = self.size if rows is None else rows.shape + self.size[1:]
+        batch = build(entries, size, self.groups, self.batch_device)
         if rows is None and any(self.names):
             batch.names = list(self.names)
         out, terms = self._terms(phase, batch)

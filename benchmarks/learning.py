@@ -1,0 +1,128 @@
+"""What each recipe learns with its default settings.
+
+python benchmarks/learning.py [--results FILE] [WORD ...]
+
+runs the rows whose names hold all the words. With `--results`, finished runs are kept in that
+file and not made again, so several processes can share the work.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from common import header, row
+
+from canter.collectors import Collector
+from canter.data import write_minari
+from canter.envs import GymEnv
+from canter.trainers._registry import RECIPES
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+RECALL, DATASET = f"{EXAMPLES}/memory_env.py:Recall", "pendulum/mixed-v0"
+ROWS = [  # algorithm, env, the settings that are given, seeds, target
+    *((name, "CartPole-v1", {}, 3, 475) for name in ("ppo", "a2c", "reinforce", "dqn", "sac")),
+    *((name, "Pendulum-v1", {}, 3, -200) for name in ("sac", "td3", "ddpg", "redq")),
+    ("ppo", "Pendulum-v1", {}, 3, -250),
+    ("ppo", "LunarLander-v3", {"total_frames": 1_000_000}, 3, 200),
+    ("dqn", "LunarLander-v3", {}, 3, 200),
+    *(
+        (name, "Pendulum-v1", {"dataset": DATASET}, 3, "the dataset's mean")
+        for name in ("iql", "cql")
+    ),
+    ("ppo", RECALL, {}, 3, None),
+    *(("ppo", RECALL, {"recurrent": kind}, 3, 0.95) for kind in ("lstm", "gru")),
+    ("dqn", RECALL, {"recurrent": "gru", "total_frames": 20_000}, 3, 0.95),
+    ("ppo", f"{EXAMPLES}/my_env.py:MyEnv", {}, 3, None),
+    ("ppo", "Hopper-v5", {"total_frames": 1_000_000}, 1, 2000),
+    ("sac", "HalfCheetah-v5", {}, 1, 4000),
+]
+
+
+def swing_up(observation):
+    """A controller for Pendulum: it pumps energy in, and balances near the top."""
+    cos, sin, speed = observation.unbind(-1)
+    pump = -speed.sign() * (speed.square() / 2 + 15 * (cos - 1))
+    hold = -10 * sin.atan2(cos) - 2 * speed
+    return hold.where(cos > 0.85, pump).clamp(-2, 2).unsqueeze(-1)
+
+
+def make_dataset():
+    """50 episodes each in which 100%, 60% and 10% of the controller's actions are random."""
+    torch.manual_seed(0)
+    batches = []
+    for seed, chance in enumerate((1.0, 0.6, 0.1)):
+
+        def policy(td, chance=chance):
+            random = torch.rand(()) < chance
+            action = 4 * torch.rand(1) - 2 if random else swing_up(td["observation"])
+            return td.set("action", action)
+
+        with Collector(GymEnv("Pendulum-v1"), policy, frames_per_batch=10_000) as collector:
+            collector.set_seed(seed)
+            batches.append(collector.next())
+    write_minari(DATASET, batches, env_id="Pendulum-v1")
+    return sum(batch["next", "reward"].sum().item() for batch in batches) / 150
+
+
+def run(algorithm, env, settings, seed):
+    began = time.process_time()
+    with RECIPES[algorithm](env, seed=seed, eval_every=0, progress=False, **settings) as trainer:
+        trainer.train()
+        seconds = time.process_time() - began
+        score = trainer.evaluate(100).mean_return
+    return {"frames": trainer.frames, "seconds": seconds, "return": score}
+
+
+def remembered(file, name, compute):
+    lines = file.read_text().splitlines() if file and file.exists() else []
+    if (found := dict(map(json.loads, lines)).get(name)) is None:
+        found = compute()
+        if file:
+            with file.open("a") as out:
+                print(json.dumps([name, found]), file=out)
+    return found
+
+
+def main(words, results):
+    columns = "Recipe", "Env", "Frames", "Median", "Seeds", "Target", "CPU seconds"
+    header(*columns, packages=["torch"])
+    mean = None
+    for algorithm, env, settings, seeds, target in ROWS:
+        recipe = " ".join([algorithm, *(f"{key}={x}" for key, x in settings.items())])
+        label = env.rpartition(":")[2]
+        if not all(word in [label, *recipe.split()] for word in words):
+            continue
+        if "dataset" in settings:
+            target = mean = round(make_dataset()) if mean is None else mean
+        runs = [
+            remembered(
+                results, f"{recipe} {label} {seed}", partial(run, algorithm, env, settings, seed)
+            )
+            for seed in range(seeds)
+        ]
+        scores = [found["return"] for found in runs]
+        median = statistics.median(scores)
+        digits = 2 if max(map(abs, scores)) <= 1 else 0
+        row(
+            f"`{recipe}`",
+            label,
+            f"{runs[0]['frames']:,}",
+            f"{median:,.{digits}f}",
+            " / ".join(f"{score:.{digits}f}" for score in scores),
+            "" if target is None else f"{target:,}" + (" (missed)" if median < target else ""),
+            f"{statistics.median(found['seconds'] for found in runs):.0f}",
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--results", type=Path)
+    with tempfile.TemporaryDirectory() as os.environ["MINARI_DATASETS_PATH"]:
+        main(**vars(parser.parse_args()))

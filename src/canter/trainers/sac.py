@@ -1,0 +1,68 @@
+"""The SAC recipe."""
+
+import math
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from canter.objectives import DiscreteSACLoss, LossModule, SACLoss
+from canter.trainers._border import Border
+from canter.trainers._critics import choice_critic, critic, stochastic_actor
+from canter.trainers._off_policy import SMALL, OffPolicy, OffPolicyConfig
+from canter.trainers.config import Count, Number
+
+
+class SACConfig(OffPolicyConfig):
+    """SAC's settings.
+
+    >>> from canter.trainers import SACConfig
+    >>> SACConfig(replay={"capacity": "1e5"}).replay.capacity
+    100000
+    """
+
+    num_critics: Count = Field(2, ge=1, le=1000)
+    """Critics, of which the lowest value counts."""
+    alpha: Number = Field(1.0, gt=0)
+    """The weight of entropy at the start. It is then learned."""
+    target_entropy: Number | None = None
+    """The entropy that it aims at. By default -1 for each number in an action, or 0.3 log n."""
+
+
+class SACTrainer(OffPolicy):
+    """Soft actor-critic, for bounded Box actions or one Discrete. It is used like `PPOTrainer`.
+
+    >>> from canter.trainers import SACTrainer
+    >>> trainer = SACTrainer("Pendulum-v1", total_frames=32, warmup_frames=16, progress=False)
+    >>> trainer.train()["frames"], trainer.learner.updates
+    (32, 16)
+    """
+
+    _algorithm, _config_class = "sac", SACConfig
+    _columns = ("loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy", "grad_norm", "lr")
+    _defaults: ClassVar[Any] = {
+        "small": SMALL,
+        "discrete": {
+            "total_frames": 80_000,
+            "num_envs": 8,
+            "frames_per_batch": 64,
+            "updates_per_frame": 0.25,
+            "minibatch_size": 128,
+            "alpha": 0.2,
+            "tau": 0.02,
+            "schedule": {"lr": "linear"},
+            "replay": {"n_steps": 3},
+        },
+    }
+
+    _actor = staticmethod(stochastic_actor)
+
+    def _loss_of(self, actor: Any, border: Border) -> LossModule:
+        config, entropy = self.config, self.config.target_entropy
+        if entropy is None:
+            entropy = 0.3 * math.log(border.size) if border.discrete else -border.size
+        options = {"num_qvalue_nets": config.num_critics, "loss_function": "l2"}
+        options |= {"alpha_init": config.alpha, "target_entropy": float(entropy)}
+        if not border.discrete:
+            return self._new_loss(SACLoss, actor, critic(config, border), **options)
+        options |= {"action_space": "categorical", "num_actions": border.size}
+        return self._new_loss(DiscreteSACLoss, actor, choice_critic(config, border), **options)
