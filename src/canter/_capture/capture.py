@@ -10,6 +10,7 @@ from torch import Tensor
 
 from canter._capture.tracing import MODES, CannotCapture
 from canter._capture.watch import Watch
+from canter._clock import counted_as
 
 MAX_GRAPHS = 8  # for one step: each costs a compilation
 MAX_PYTHON_STATES = 2  # a number that changes more often than this is a schedule
@@ -125,6 +126,7 @@ class Capture:
                 self.on_compiling(False)
         return program
 
+    @counted_as("compiling")
     def _compile(
         self, function: Callable[..., Any], arguments: Sequence[Any], watch: Watch
     ) -> Program:

@@ -11,6 +11,7 @@ from canter.trainers.loading import load_policy
 from canter.trainers.ppo import PPOConfig, PPOTrainer
 from canter.trainers.redq import REDQConfig, REDQTrainer
 from canter.trainers.reinforce import ReinforceConfig, ReinforceTrainer
+from canter.trainers.resuming import resume
 from canter.trainers.sac import SACConfig, SACTrainer
 from canter.trainers.td3 import TD3Config, TD3Trainer
 from canter.trainers.trainer import Trainer
@@ -41,4 +42,5 @@ __all__ = [
     "Trainer",
     "evaluate",
     "load_policy",
+    "resume",
 ]

@@ -45,8 +45,12 @@ class Features(nn.Module):
 
 
 def is_image(spec: Any, shape: torch.Size) -> bool:
-    if spec.dtype != torch.uint8 or not isinstance(spec, Bounded | Unbounded):
+    """Bytes in two or three dimensions, or floats from 0 to 1 in three."""
+    if not isinstance(spec, Bounded | Unbounded):
         return False
+    if spec.dtype != torch.uint8:
+        unit = isinstance(spec, Bounded) and bool((spec.low == 0).all() and (spec.high == 1).all())
+        return unit and len(shape) == 3 and sorted(shape)[-2] >= 8
     return len(shape) in (2, 3) and sorted(shape)[-2] >= 8
 
 
@@ -180,7 +184,7 @@ class _Image(nn.Module):
         return x.unsqueeze(-3) if self.grey else x.movedim(-1, -3) if self.channels_last else x
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._arranged(x) / self.brightest
+        x = self._arranged(x).float() / self.brightest
         if list(x.shape[-2:]) != self.shrunk:
             small = adaptive_avg_pool2d(
                 x.reshape(-1, *x.shape[-3:]), (self.shrunk[0], self.shrunk[1])

@@ -27,7 +27,6 @@ from canter.envs import EnvBase
 from canter.modules import set_recurrent_mode
 from canter.modules.recurrent import state_specs
 from canter.objectives import LossModule, SoftUpdate
-from canter.record import timeit
 from canter.trainers._agent import (
     Agent,
     AgentConfig,
@@ -105,6 +104,7 @@ class OffPolicy(Agent):
     _update_seconds = 4e-3
     _defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {"small": SMALL}
 
+    _error_power = 2  # what the loss writes as "td_error" is the error to this power
     _actor: ClassVar[Any]  # a static function of the config and the border
 
     replay: TensorDictReplayBuffer
@@ -173,7 +173,7 @@ class OffPolicy(Agent):
         config, border, team = self.config, self._border, self._border.team
         self._states = {as_path(key): shape for key, shape in state_specs(policy).items()}
         self._seen = [*team.observations, *team.masks.values(), *self._states]
-        self.replay = _new_replay(config)
+        self.replay = _new_replay(config, self._error_power)
         if (explorer := self._explorer(border)) is not None:
             policy = Policy(border, TensorDictSequential(policy.actor, explorer.to(config.device)))
         self._exploring: Any = explorer
@@ -202,18 +202,15 @@ class OffPolicy(Agent):
         return self._episodes.metrics()
 
     def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
-        with timeit("replay"):
-            metrics: dict[str, Any] = self._store(batch)
+        metrics: dict[str, Any] = self._store(batch)
         metrics["lr"], due = self._set_lr(), _due(self.config, self.frames)
         with set_recurrent_mode(True if sequence_steps(self.config) else None):
             while (count := min(due - self.learner.updates, self._at_once)) > 0:
-                with timeit("replay"):
-                    sample = self._sample(count)
+                sample = self._sample(count)
                 if self._unchecked:
                     self._check_terms(sample)
                 metrics |= self.learner._update_each(sample, count)
-                with timeit("replay"):
-                    self.replay.update_tensordict_priority(sample)
+                self.replay.update_tensordict_priority(sample)
         metrics |= self._explore(self.frames)
         self.collector.update_policy_weights_()
         return metrics
@@ -270,14 +267,14 @@ def _with_room(config: Any, chosen: set[str]) -> Any:
     return config
 
 
-def _new_replay(config: Any) -> TensorDictReplayBuffer:
+def _new_replay(config: Any, error_power: int) -> TensorDictReplayBuffer:
     own, steps = config.replay, sequence_steps(config)
     size = rounded_up(own.capacity, config.num_envs)
     slices: dict[str, Any] = {"slice_len": steps, "strict_length": False, "pad_output": True}
     slices["output_layout"] = "batch_time"
     sampler: Any = SliceSampler(**slices) if steps else RandomSampler()
     if own.prioritized:
-        shared = size, own.alpha, own.beta, 1e-6
+        shared = size, own.alpha / error_power, own.beta, 1e-6**error_power
         sampler = (
             PrioritizedSliceSampler(*shared, **slices) if steps else PrioritizedSampler(*shared)
         )

@@ -346,7 +346,8 @@ class _Job:
             value = self.loss(batch)
             out = {"loss": value} if isinstance(value, Tensor) else dict(value.items())
         out = {name: value for name, value in out.items() if isinstance(value, Tensor)}
-        names = phase.terms or [name for name in out if name.startswith("loss")]
+        spare = getattr(self.loss, "_spare_terms", ())  # such as one that can stand in for another
+        names = phase.terms or [x for x in out if x.startswith("loss") and x not in spare]
         if not names or any(name not in out for name in names):
             wanted = list(names) or 'one that starts with "loss"'
             raise UsageError(f"the loss returned the entries {list(out)}, but not {wanted}")

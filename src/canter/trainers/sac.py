@@ -1,6 +1,5 @@
 """The SAC recipe."""
 
-import math
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -25,7 +24,7 @@ class SACConfig(OffPolicyConfig):
     alpha: Number = Field(1.0, gt=0)
     """The weight of entropy at the start. It is then learned."""
     target_entropy: Number | None = None
-    """The entropy that it aims at. By default -1 for each number in an action, or 0.3 log n."""
+    """What entropy is steered to: by default -1 for each number, or 0.3 log(legal actions)."""
 
 
 class SACTrainer(OffPolicy):
@@ -37,7 +36,7 @@ class SACTrainer(OffPolicy):
     (32, 16)
     """
 
-    _algorithm, _config_class = "sac", SACConfig
+    _algorithm, _config_class, _error_power = "sac", SACConfig, 1
     _columns = ("loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy", "grad_norm", "lr")
     _defaults: ClassVar[Any] = {
         "small": SMALL,
@@ -59,10 +58,11 @@ class SACTrainer(OffPolicy):
     def _loss_of(self, actor: Any, border: Border) -> LossModule:
         config, entropy = self.config, self.config.target_entropy
         if entropy is None:
-            entropy = 0.3 * math.log(border.size) if border.discrete else -border.size
+            entropy = "auto" if border.discrete else -float(border.size)
         options = {"num_qvalue_nets": config.num_critics, "loss_function": "l2"}
-        options |= {"alpha_init": config.alpha, "target_entropy": float(entropy)}
+        options |= {"alpha_init": config.alpha, "target_entropy": entropy}
         if not border.discrete:
             return self._new_loss(SACLoss, actor, critic(config, border), **options)
         options |= {"action_space": "categorical", "num_actions": border.size}
+        options["target_entropy_weight"] = 0.3
         return self._new_loss(DiscreteSACLoss, actor, choice_critic(config, border), **options)
