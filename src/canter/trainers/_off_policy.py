@@ -274,7 +274,7 @@ def _new_replay(config: Any, error_power: int) -> TensorDictReplayBuffer:
     slices["output_layout"] = "batch_time"
     sampler: Any = SliceSampler(**slices) if steps else RandomSampler()
     if own.prioritized:
-        shared = size, own.alpha / error_power, own.beta, 1e-6**error_power
+        shared = size, own.alpha / error_power, own.beta, 1e-3**error_power
         sampler = (
             PrioritizedSliceSampler(*shared, **slices) if steps else PrioritizedSampler(*shared)
         )
