@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from canter._errors import UsageError, require
 from canter._storage.atomic import atomic_write
+from canter.record._files import check_place
 
 _GIF_FPS = 50  # browsers slow a quicker GIF down to 10
 _GIF_PIXELS = 2**30  # all of a GIF's frames are in memory at once
@@ -85,5 +86,6 @@ def write_video(target: Path, frames: Iterable[np.ndarray], fps: float) -> None:
         raise UsageError(f"a video's name ends in .mp4 or .gif, unlike {target}")
     if not 0 < fps < math.inf:
         raise UsageError(f"fps must be above 0, got {fps}")
+    check_place(target)
     with atomic_write(target) as file:
         encode(file, frames, fps)

@@ -6,6 +6,7 @@ from canter.trainers.ddpg import DDPGConfig, DDPGTrainer
 from canter.trainers.dqn import DQNConfig, DQNTrainer
 from canter.trainers.evaluation import evaluate
 from canter.trainers.iql import IQLConfig, IQLTrainer
+from canter.trainers.exporting import export_policy
 from canter.trainers.learner import Learner, Phase
 from canter.trainers.loading import load_policy
 from canter.trainers.ppo import PPOConfig, PPOTrainer
@@ -41,6 +42,7 @@ __all__ = [
     "TD3Trainer",
     "Trainer",
     "evaluate",
+    "export_policy",
     "load_policy",
     "resume",
 ]

@@ -74,6 +74,11 @@ class Preprocessed(TransformedEnv):
         return super().state_dict() | {"statistics": self.statistics()}
 
 
+def beneath(env: EnvBase) -> EnvBase:
+    """`env` without the config's transforms."""
+    return env.base_env if isinstance(env, Preprocessed) else env
+
+
 def is_own(transform: Transform) -> bool:
     return type(transform).__module__.startswith("canter.")
 

@@ -58,8 +58,7 @@ def _entry(item: Any) -> dict[str, Any]:
         raise ValueError("every env needs its own: give the class as name, beside its arguments")
     entry = dict(item) if isinstance(item, Mapping) else {"name": item}
     name = entry.pop("name", None)
-    if isinstance(name, type) and getattr(transforms, name.__name__, None) is name:
-        name = name.__name__
+    name = next((own for own in transforms.__all__ if getattr(transforms, own) is name), name)
     if name == UNNAMED:
         raise ValueError("pass that class again from Python, or name it as file.py:Name")
     if callable(name):

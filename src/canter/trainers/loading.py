@@ -1,6 +1,7 @@
 """Opening a run's folder."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from canter._errors import UsageError
+from canter._storage.tree import load_tree
 from canter.data.specs.base import Device
-from canter.trainers import _run
+from canter.trainers import _omissions, _run
+from canter.trainers._pipeline import Pipeline, check_pipeline
+from canter.trainers._policy import Policy
+from canter.trainers._ports import Border
+from canter.trainers._preprocessed import PREFIX, Preprocessed, is_own
 from canter.trainers._registry import recipe_named as recipe_named
 from canter.trainers._sources import EnvSource
 from canter.trainers.config import Config
@@ -22,33 +29,62 @@ def load_policy(
     best: bool = False,
     trust_code: bool = False,
     device: Device = None,
-) -> nn.Module:
-    """The trained policy of a run. It takes a TensorDict of raw observations, and writes actions.
+    **objects: Any,
+) -> Policy:
+    """The trained policy of a run, with its transforms. It maps raw observations to actions.
+
+    Its `act` takes and gives what a Gymnasium env does, and its `reset` starts a new episode.
+    Called itself, it reads and writes a TensorDict.
 
     The run's env is made once, to size the networks. If it is the user's own code, pass it again
-    as `env`, or allow its import with `trust_code`. `best` takes the policy that evaluated best,
-    not the latest.
+    as `env`, or allow its import with `trust_code`. The same holds for other keys that name code,
+    such as `transforms`. `best` takes the policy that evaluated best, not the latest.
 
     >>> import tempfile
-    >>> import torch
-    >>> from tensordict import TensorDict
+    >>> import gymnasium
     >>> from canter.trainers import PPOTrainer, load_policy
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = PPOTrainer("CartPole-v1", total_frames=1024, out=folder, progress=False).train()
     ...     policy = load_policy(folder)
-    >>> policy(TensorDict(observation=torch.zeros(4)))["action"].shape
-    torch.Size([])
+    >>> observation, info = gymnasium.make("CartPole-v1").reset()
+    >>> policy.act(observation) in (0, 1)
+    True
     """
-    return open_run(Path(folder), env, best, trust_code)[0].to(device)
+    module, source, _ = open_run(Path(folder), env, best, trust_code, **objects)
+    with torch.random.fork_rng(devices=[]), source.sample() as sample:
+        policy = Policy(pipeline_of(module, source, sample), Border(sample))
+        for note in _omissions.of_transforms(sample):
+            warnings.warn(note, stacklevel=2)
+    return policy.eval().requires_grad_(False).to(device)
 
 
 def open_run(
-    folder: Path, env: str | Callable[..., Any] | None, best: bool, trust_code: bool
+    folder: Path, env: str | Callable[..., Any] | None, best: bool, trust_code: bool, **objects: Any
 ) -> tuple[nn.Module, EnvSource, Config]:
+    """The recipe's policy, and a source of the envs that it acts in."""
     folder = folder.expanduser()
-    recipe, env, config = _run.open_config(folder, trust_code=trust_code, env=env)
-    source = EnvSource(env, config.env_kwargs)
+    recipe, env, config = _run.open_config(
+        folder, trust_code=trust_code, env=env, unused=("loss",), **objects
+    )
+    file = folder / ("best.safetensors" if best else "policy.safetensors")
+    if not file.is_file():
+        raise UsageError(f"{folder} has no {file.name}")
+    weights = load_tree(file, "canter.policy")
+    source = EnvSource(env, config.env_kwargs, getattr(config, "transforms", ()))
+    source.statistics = {name: weights.pop(name) for name in [*weights] if name.startswith(PREFIX)}
     with torch.random.fork_rng(devices=[]), source.sample() as sample:
         policy = recipe._make_policy(config, sample)
-    _run.load_weights(policy, folder, "best" if best else "policy")
+    try:
+        policy.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = " ".join(str(error).split("\n")[1:2]).strip()
+        raise UsageError(f"{file} does not fit this env and config: {detail:.200}") from None
     return policy.eval().requires_grad_(False), source, config
+
+
+def pipeline_of(module: nn.Module, source: EnvSource, sample: Any) -> Pipeline:
+    pipeline = Pipeline(module, sample).eval()
+    if isinstance(sample, Preprocessed) and not all(map(is_own, sample.chain)):
+        with source.sample() as other:
+            check_pipeline(pipeline, other)  # type: ignore[arg-type]
+    return pipeline

@@ -1,0 +1,103 @@
+"""The commands that read a finished run: eval, export and plot."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the best policy, not the latest.")]
+Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run names.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command("eval")(evaluate_run)
+    app.command()(export)
+    app.command()(plot)
+
+
+def evaluate_run(
+    folder: Folder,
+    episodes: Annotated[
+        int, typer.Option(min=1, max=1_000_000, metavar="N", help="Episodes to play.")
+    ] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+    ] = None,
+    best: Best = False,
+    trust_code: Trust = False,
+) -> None:
+    """Evaluate a trained policy."""
+    import torch
+
+    from canter.envs.libs._adapter import allow_headless
+    from canter.trainers._filming import film
+    from canter.trainers.evaluation import evaluate, evaluation_env
+    from canter.trainers.loading import open_run
+    from canter.trainers.recipe import evaluation_seed
+
+    if video is not None:
+        allow_headless()  # before a simulator is imported
+    with contextlib.redirect_stdout(sys.stderr):  # an env's prints must not spoil the JSON
+        policy, source, config = open_run(folder, None, best, trust_code)
+        torch.set_num_threads(min(config.num_threads, torch.get_num_threads()))
+        if video is not None:
+            film(policy, source, evaluation_seed(config), video.expanduser())
+            print(f"wrote {video}")
+        with evaluation_env(source, episodes) as env:
+            result = evaluate(policy, env, episodes, seed=evaluation_seed(config))
+    print(json.dumps(dataclasses.asdict(result)) if as_json else summary(result))
+
+
+def summary(result: Any) -> str:
+    low, high, count = min(result.returns), max(result.returns), len(result.returns)
+    return (
+        f"mean return {result.mean_return:.1f} over {count} episodes, from {low:.1f} to {high:.1f}"
+    )
+
+
+def export(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Ends in .onnx or .pt2.")],
+    best: Best = False,
+    trust_code: Trust = False,
+) -> None:
+    """Write a trained policy as a file that runs without canter."""
+    from canter.trainers.exporting import export_policy
+
+    description = export_policy(folder, file, best=best, trust_code=trust_code)
+    print(f"wrote {file}")
+    for side in ("input", "output"):
+        for name, array in description[f"{side}s"].items():
+            shape = ", ".join(map(str, ["batch", *array["shape"]]))
+            after = description["state"].get(name)
+            state = f": zeros at the start of an episode, and then {after}" if after else ""
+            print(f"  {side:6}  {name}  {array['dtype']} [{shape}]{state}")
+
+
+def plot(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders that hold runs.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Ends in .png, .svg or .pdf.")] = Path(
+        "curves.png"
+    ),
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A column of metrics.csv. [default: return]")
+    ] = None,
+    against: Annotated[
+        str, typer.Option(metavar="NAME", help="The column along the bottom, such as seconds.")
+    ] = "frames",
+) -> None:
+    """Draw learning curves, with a band across seeds."""
+    from canter.record._plots import draw
+    from canter.trainers._curves import read_curves
+
+    curves, metric = read_curves(folders, against, metric)
+    draw(curves, against, metric, out.expanduser())
+    print(f"wrote {out}")

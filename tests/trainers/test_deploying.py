@@ -1,0 +1,173 @@
+import json
+import subprocess
+import sys
+import zipfile
+from functools import cache
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+import without_canter
+from tensordict import TensorDict
+from toys import ROOT, Squad
+from without_canter import EPISODES, SEED, make, open_export, play
+
+from canter._errors import NonFiniteError, SpecError, UsageError
+from canter.envs import GymEnv, GymWrapper, Transform
+from canter.trainers import PPOTrainer, _formats, evaluate, export_policy, load_policy
+from canter.trainers._sources import EnvSource
+
+SMALL = {"total_frames": 64, "num_envs": 2, "frames_per_batch": 32, "hidden": (16,), "lr": 0.01}
+OURS = f"{without_canter.__file__}:"
+KINDS = {
+    "discrete": ("CartPole-v1", {}),
+    "continuous": ("Pendulum-v1", {}),
+    "dict with mask": (f"{ROOT}/examples/my_env.py:MyEnv", {}),
+    "tuple with mask in info": (OURS + "odd_observations", {}),
+    "several actions": (OURS + "odd_actions", {}),
+    "pixels": (OURS + "screen", {"lr": 1e-4}),
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run's folder, and the returns of its trainer's own policy in an env like its own."""
+
+    @cache
+    def run(kind):
+        (env, settings), folder = KINDS[kind], tmp_path_factory.mktemp("run")
+        with PPOTrainer(env, out=folder, progress=False, **SMALL | settings) as trainer:
+            trainer.train()
+        return folder, evaluate(trainer.policy, trainer._source.one(), EPISODES, seed=SEED).returns
+
+    return run
+
+
+def small_run(folder, env, **settings):
+    with PPOTrainer(env, out=folder, progress=False, **SMALL | settings) as trainer:
+        trainer.train()
+    return trainer
+
+
+def same(returns):
+    return pytest.approx(returns, rel=1e-5, abs=1e-5)
+
+
+@pytest.mark.timeout(300)
+def test_every_kind_earns_the_same_return_wherever_it_runs(trained, tmp_path):
+    jobs, expected = {}, {}
+    for number, (kind, (env, _)) in enumerate(KINDS.items()):
+        folder, returns = trained(kind)
+        policy = load_policy(folder, trust_code=True)
+        assert play(make(env), policy.act, policy.reset) == same(returns), kind
+        bare = EnvSource(env, {}).one()
+        assert evaluate(policy, bare, EPISODES, seed=SEED).returns == same(returns), kind
+        for file in (f"{tmp_path}/{number}.onnx", f"{tmp_path}/{number}.pt2"):
+            export_policy(folder, file, trust_code=True)
+            jobs[file], expected[file] = env, same(returns)
+    command = [sys.executable, without_canter.__file__, json.dumps(jobs)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == expected
+    for file in tmp_path.iterdir():
+        assert str(ROOT).encode() not in file.read_bytes()
+    with zipfile.ZipFile(tmp_path / "0.pt2") as archive:  # a pickle starts with 0x80, or is zipped
+        parts = [archive.read(name) for name in archive.namelist() if "/weight_" not in name]
+    assert not any(part.startswith((b"PK", b"\x80")) for part in parts)
+
+
+def test_act_takes_what_a_vector_env_gives(trained):
+    policy = load_policy(trained("tuple with mask in info")[0], trust_code=True)
+    envs = gymnasium.vector.SyncVectorEnv([without_canter.odd_observations] * 5)
+    actions = policy.act(*envs.reset(seed=0))
+    alone = [policy.act(*without_canter.odd_observations().reset(seed=n)) for n in range(5)]
+    assert (actions.tolist(), {type(action) for action in alone}) == (alone, {int})
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (
+            lambda x, info: (x,),
+            SpecError,
+            r'info has no "action_mask": call act\(observation, info',
+        ),
+        (lambda x, info: (x[:2], info), SpecError, 'the observation has no "observation.2.level"'),
+        (lambda x, info: ((2, *x[1:]), info), SpecError, r"is 2, not in Discrete\(4, start=-2\)"),
+        (lambda x, info: ((0.5, *x[1:]), info), SpecError, "int64 cannot hold"),
+        (lambda x, info: ((0, [1.0], x[2]), info), SpecError, r"shape \[1\], but must have \[2\]"),
+        (lambda x, info: ((0, [1, np.nan], x[2]), info), NonFiniteError, "NaN"),
+        (lambda x, info: (([0, 0], *x[1:]), info), SpecError, "differ in their batch"),
+        (lambda x, info: ((x, info), info), SpecError, "must be an array of numbers"),
+    ],
+)
+def test_act_refuses_what_the_env_would_not_give(trained, change, error, message):
+    policy = load_policy(trained("tuple with mask in info")[0], trust_code=True)
+    with pytest.raises(error, match=message):
+        policy.act(*change(*without_canter.odd_observations().reset(seed=0)))
+
+
+def test_envs_of_canters_own_kind(tmp_path):
+    def one_hot():
+        return GymWrapper(without_canter.odd_actions())
+
+    trainer = small_run(tmp_path / "hot", one_hot)
+    policy = load_policy(tmp_path / "hot", env=one_hot)
+    returns = evaluate(trainer.policy, one_hot(), EPISODES, seed=SEED).returns
+    assert play(without_canter.odd_actions(), policy.act, policy.reset) == same(returns)
+
+    trainer, cue = small_run(tmp_path / "squad", Squad), torch.rand(4, 3, 1)
+    actions = trainer.policy(TensorDict(agents={"cue": cue}))["agents", "action"].tolist()
+    policy = load_policy(tmp_path / "squad", env=Squad)
+    assert policy.act({"agents": {"cue": cue}})["agents"]["action"].tolist() == actions
+    export_policy(tmp_path / "squad", file := f"{tmp_path}/squad.pt2", env=Squad)
+    assert open_export(file)[1]({"agents_cue": cue.numpy()})["agents_action"].tolist() == actions
+
+
+def test_a_loaded_policy_takes_its_own_state_dict(trained):
+    policy, other = (load_policy(trained("continuous")[0]) for _ in range(2))
+    other.load_state_dict({name: 0 * x + 1 for name, x in policy.state_dict().items()})
+    assert other.act([1, 0, 0]) != policy.act([1, 0, 0])
+    other.load_state_dict(policy.state_dict())
+    assert other.act([1, 0, 0]) == policy.act([1, 0, 0])
+
+
+@pytest.mark.parametrize(("kind", "spoil"), [("continuous", 1e-2), ("discrete", 1)])
+def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatch, kind, spoil):
+    def faulty(module, example, description):
+        return b"new", lambda inputs: {"action": module(**inputs)["action"] + spoil}
+
+    monkeypatch.setitem(_formats.FORMATS, ".pt2", faulty)
+    (file := tmp_path / "policy.pt2").write_bytes(b"old")
+    with pytest.raises(UsageError, match='its "action" differs'):
+        export_policy(trained(kind)[0], file)
+    assert [own.read_bytes() for own in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("Pendulum-v1", {"env_kwargs": {"frame_skip": 3}}, "repeat each of its actions for 3"),
+        ("ALE/Pong-v5", {"num_envs": 1}, r"AtariPreprocessing\(env, frame_skip=4\)"),
+        (lambda: GymEnv("Pendulum-v1").append_transform(Transform()), {}, "own transforms"),
+        (
+            lambda: gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1")),
+            {},
+            "wrapper ClipAction",
+        ),
+    ],
+)
+def test_what_an_export_leaves_out_is_stated(tmp_path, monkeypatch, env, settings, message):
+    monkeypatch.setitem(_formats.FORMATS, ".pt2", lambda step, *_: (b"", lambda x: step(**x)))
+    small_run(tmp_path, env, total_frames=2, frames_per_batch=2, epochs=1, **settings)
+    with pytest.warns(UserWarning, match=message) as caught:
+        description = export_policy(tmp_path, tmp_path / "policy.pt2", env=env)
+    assert description["notes"] == [str(caught[-1].message)]
+
+
+def test_the_first_export_format_is_kept(tmp_path):
+    old, run = open_export(str(ROOT / "tests/fixtures/export-v1/policy.onnx"))
+    assert export_policy(ROOT / "tests/fixtures/run-v1", tmp_path / "policy.pt2") == old
+    leaning = np.array([[0, 0, -0.1, -1], [0, 0, 0.1, 1]], np.float32)
+    assert run({"observation": leaning})["action"].tolist() == [0, 1]
