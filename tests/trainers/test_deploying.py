@@ -10,16 +10,22 @@ import pytest
 import torch
 import without_canter
 from tensordict import TensorDict
-from toys import ROOT, Squad
+from toys import ROOT, Counting, Squad
 from without_canter import EPISODES, SEED, make, open_export, play
 
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.envs import GymEnv, GymWrapper, Transform
 from canter.trainers import PPOTrainer, _formats, evaluate, export_policy, load_policy
 from canter.trainers._sources import EnvSource
+from canter.trainers.recipe import evaluation_seed
 
 SMALL = {"total_frames": 64, "num_envs": 2, "frames_per_batch": 32, "hidden": (16,), "lr": 0.01}
 OURS = f"{without_canter.__file__}:"
+SCREEN = """[ToTensorImage, GrayScale, {name: Resize, w: 10, h: 9},
+    {name: CatFrames, N: 3, dim: -3, padding: constant}]"""
+NUMBERS = """[{name: VecNorm, in_keys: [observation]}, {name: StepCounter, max_steps: 200},
+    {name: CatFrames, N: 2, dim: -1, in_keys: [observation]},
+    {name: ObservationNorm, loc: 0.5, scale: 2, in_keys_inv: [action]}]"""
 KINDS = {
     "discrete": ("CartPole-v1", {}),
     "continuous": ("Pendulum-v1", {}),
@@ -27,6 +33,8 @@ KINDS = {
     "tuple with mask in info": (OURS + "odd_observations", {}),
     "several actions": (OURS + "odd_actions", {}),
     "pixels": (OURS + "screen", {"lr": 1e-4}),
+    "pixels and transforms": (OURS + "screen", {"lr": 1e-4, "transforms": SCREEN}),
+    "numbers and transforms": ("Pendulum-v1", {"transforms": NUMBERS}),
 }
 
 
@@ -125,6 +133,93 @@ def test_envs_of_canters_own_kind(tmp_path):
     assert open_export(file)[1]({"agents_cue": cue.numpy()})["agents_action"].tolist() == actions
 
 
+def test_reset_clears_the_chosen_envs_only(trained):
+    policy = load_policy(trained("numbers and transforms")[0])
+    first, second = np.random.default_rng(0).uniform(-1, 1, (2, 2, 3))
+    fresh = policy.act(second)
+    policy.reset()
+    policy.act(first)
+    policy.reset([True, False])
+    assert (policy.act(second) == fresh).tolist() == [[True], [False]]
+    with pytest.raises(UsageError, match="call its reset"):
+        policy.act(first[0])
+    with pytest.raises(UsageError, match="a boolean for each of the 2 envs"):
+        policy.reset([0, 1])
+
+
+class EightTwelve(Counting):
+    def reset(self, *, seed=None, options=None):
+        return np.float32([8]), {}
+
+    def step(self, action):
+        return np.float32([12]), 0.0, True, False, {}
+
+
+class Echo(torch.nn.Module):
+    """Gives as its action what it is shown, and ignores the weights of the run's own policy."""
+
+    in_keys = ("observation",)
+
+    def forward(self, tensordict):
+        return tensordict.set("action", tensordict["observation"])
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_normaliser_stays_as_it_was_saved(tmp_path, monkeypatch):
+    """Having seen mean 10 and variance 4, it turns 14 into 2: each time, and also after export."""
+    transforms = "[{name: VecNorm, in_keys: [observation], decay: 1}]"
+    small_run(tmp_path / "here", EightTwelve, transforms=transforms)
+    run = (tmp_path / "here").rename(tmp_path / "elsewhere")
+    monkeypatch.setattr(PPOTrainer, "_make_policy", lambda *_: Echo())
+    policy, fourteen = load_policy(run, env=EightTwelve).train(), np.float32([[14]])
+    found = [policy.act(fourteen) for _ in range(100)]
+    for file in (f"{run}.onnx", f"{run}.pt2"):
+        export_policy(run, file, env=EightTwelve)
+        exported = open_export(file)[1]
+        found += [exported({"observation": fourteen})["action"] for _ in range(100)]
+    assert [x.item() for x in found] == [2] * 300
+
+
+class Cube(Transform):
+    def _apply_transform(self, obs):
+        return obs**3
+
+
+class Difference(Transform):
+    def _step(self, tensordict, next_tensordict):
+        change = next_tensordict["observation"] - tensordict["observation"]
+        return next_tensordict.set("observation", change)
+
+
+def test_a_users_transform_is_trusted_and_carried_or_refused(tmp_path):
+    cube = [{"name": Cube, "in_keys": ["observation"]}]
+    trainer = small_run(tmp_path / "cube", "Pendulum-v1", transforms=cube)
+    with pytest.raises(UsageError, match=r"pass it again|--trust-code"):
+        load_policy(tmp_path / "cube")
+    raw = torch.rand(5, 3)
+    expected = trainer.policy(TensorDict(observation=raw**3))["action"].detach().numpy()
+    export_policy(tmp_path / "cube", file := f"{tmp_path}/cube.pt2", transforms=cube)
+    assert open_export(file)[1]({"observation": raw.numpy()})["action"] == same(expected)
+
+    small_run(tmp_path / "difference", "Pendulum-v1", transforms=[Difference])
+    with pytest.raises(UsageError, match="Difference cannot be taken out of the env"):
+        load_policy(tmp_path / "difference", transforms=[Difference])
+
+
+@pytest.mark.processes
+def test_the_statistics_of_workers_reach_evaluation_and_the_saved_policy(tmp_path):
+    settings = {"transforms": "[{name: VecNorm, in_keys: [observation], decay: 1}]"}
+    with PPOTrainer("Pendulum-v1", out=tmp_path, num_workers=2, **SMALL | settings) as trainer:
+        trainer.train()
+        returns = trainer.evaluate(2).returns
+    policy = load_policy(tmp_path)
+    assert policy.state_dict()["transforms.0.moments.0.count"] == 64 + 2
+    seed = evaluation_seed(trainer.config)
+    assert evaluate(policy, "Pendulum-v1", 2, seed=seed).returns == same(returns)
+
+
 def test_a_loaded_policy_takes_its_own_state_dict(trained):
     policy, other = (load_policy(trained("continuous")[0]) for _ in range(2))
     other.load_state_dict({name: 0 * x + 1 for name, x in policy.state_dict().items()})
@@ -149,6 +244,7 @@ def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatc
     ("env", "settings", "message"),
     [
         ("Pendulum-v1", {"env_kwargs": {"frame_skip": 3}}, "repeat each of its actions for 3"),
+        ("Pendulum-v1", {"transforms": "{name: FrameSkipTransform, frame_skip: 2}"}, "for 2 steps"),
         ("ALE/Pong-v5", {"num_envs": 1}, r"AtariPreprocessing\(env, frame_skip=4\)"),
         (lambda: GymEnv("Pendulum-v1").append_transform(Transform()), {}, "own transforms"),
         (

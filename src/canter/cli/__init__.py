@@ -1,16 +1,14 @@
 """The `canter` command. Torch is imported only once a command runs, so that help is quick."""
 
-import json
 import sys
 import warnings
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import canter
 from canter._errors import MissingExtraError, NonFiniteError, UsageError, WorkerError
-from canter.cli import _training
+from canter.cli import _results, _training
 
 app = typer.Typer(
     help="Train reinforcement-learning agents.",
@@ -31,45 +29,7 @@ def _options(
 
 
 _training.register(app)
-
-
-@app.command("eval")
-def evaluate_run(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")],
-    episodes: Annotated[
-        int, typer.Option(min=1, max=1_000_000, metavar="N", help="Episodes to play.")
-    ] = 10,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the best policy, not the latest.")
-    ] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Import the env's code that the run names.")
-    ] = False,
-) -> None:
-    """Evaluate a trained policy."""
-    import contextlib
-    import dataclasses
-
-    import torch
-
-    from canter.trainers.evaluation import evaluate, evaluation_env
-    from canter.trainers.loading import open_run
-    from canter.trainers.recipe import evaluation_seed
-
-    with contextlib.redirect_stdout(sys.stderr):  # an env's prints must not spoil the JSON
-        policy, source, config = open_run(folder, None, best, trust_code)
-        torch.set_num_threads(min(config.num_threads, torch.get_num_threads()))
-        with evaluation_env(source, episodes) as env:
-            result = evaluate(policy, env, episodes, seed=evaluation_seed(config))
-    print(json.dumps(dataclasses.asdict(result)) if as_json else _summary(result))
-
-
-def _summary(result: Any) -> str:
-    low, high, count = min(result.returns), max(result.returns), len(result.returns)
-    return (
-        f"mean return {result.mean_return:.1f} over {count} episodes, from {low:.1f} to {high:.1f}"
-    )
+_results.register(app)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from canter._errors import UsageError
+from canter.cli._results import summary
 
 _ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql or alphazero."
 
@@ -150,7 +151,6 @@ def _go_on(folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> N
 
 
 def _train(trainer: Any) -> float:
-    from canter.cli import _summary
     from canter.trainers._progress import say
 
     with trainer:
@@ -166,5 +166,5 @@ def _train(trainer: Any) -> float:
             f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, "
             f"and saved to {trainer.out}"
         )
-        print(_summary(result := trainer.evaluate()), flush=True)
+        print(summary(result := trainer.evaluate()), flush=True)
     return result.mean_return

@@ -3,6 +3,8 @@
 import csv
 import io
 import os
+import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,36 +20,53 @@ def read_curves(
     folders: Sequence[Path], x: str, metric: str | None
 ) -> tuple[dict[str, list[np.ndarray]], str]:
     """For each label, the [points, 2] of each of its seeds. And the metric that was taken."""
-    groups = _groups(folders)
-    tables = {run: _columns(run / "metrics.csv") for runs in groups.values() for run in runs}
+    tables = {file.parent: _columns(file) for folder in folders for file in _files(folder)}
     if metric is None:  # an offline run has only evaluations
-        metric = (
-            "return" if all(any(t.get("return", ())) for t in tables.values()) else "eval_return"
-        )
+        lacking = [
+            t
+            for t in tables.values()
+            if any(t.get("eval_return", ())) and not any(t.get("return", ()))
+        ]
+        metric = "eval_return" if lacking else "return"
     curves = {run: _curve(run, table, x, metric) for run, table in tables.items()}
-    return {label: [curves[run] for run in runs] for label, runs in groups.items()}, metric
+    if not (runs := [run for run, curve in curves.items() if len(curve)]):
+        raise UsageError(f'no run has a value of "{metric}" yet')
+    for run in sorted(curves.keys() - runs):
+        warnings.warn(f'{run} is left out: it has no value of "{metric}" yet', stacklevel=2)
+    return {label: [curves[run] for run in own] for label, own in _groups(runs).items()}, metric
 
 
-def _groups(folders: Sequence[Path]) -> dict[str, list[Path]]:
+def _files(folder: Path) -> list[Path]:
+    folder = Path(os.path.abspath(folder.expanduser()))
+    inside = (*folder.glob("*/metrics.csv"), *folder.glob("*/seed-*/metrics.csv"))
+    if not (files := [*folder.glob("metrics.csv")] or sorted(inside)):
+        raise UsageError(f"there is no metrics.csv in {folder}, or in a folder inside it")
+    return files
+
+
+def _groups(runs: Sequence[Path]) -> dict[str, list[Path]]:
     """Runs are seeds of one experiment if their configs differ in nothing else."""
-    alike: dict[str, dict[Path, object]] = {}
-    for folder in (Path(os.path.abspath(folder.expanduser())) for folder in folders):
-        files = [*folder.glob("metrics.csv")] or sorted(folder.glob("*/metrics.csv"))
-        if not files:
-            raise UsageError(f"there is no metrics.csv in {folder}, or in a folder inside it")
-        for run in (file.parent for file in files):
-            config = _run.read_config(run) if (run / "config.yaml").exists() else {"of": run}
-            seed, _ = config.pop("seed", None), config.pop("seeds", None)
-            key = repr(sorted(config.items()))
-            while seed in (own := alike.setdefault(key, {})).values() and run not in own:
-                key += "again"  # a repeated seed would narrow the band
-            own[run] = seed
-    groups = [list(runs) for runs in alike.values()]
-    names = [Path(os.path.commonpath(runs)) for runs in groups]
+    alike: dict[str, dict[str, Path]] = {}
+    for run in runs:
+        config = _run.read_config(run).values if (run / "config.yaml").exists() else {"of": run}
+        seed, key = repr(config.pop("seed", None)), repr(sorted(config.items()))
+        while seed in alike.setdefault(key, {}):
+            key += "again"  # a repeated seed would narrow the band
+        alike[key][seed] = run
+    groups = [list(own.values()) for own in alike.values()]
+    names = [_name(own) for own in groups]
     if len(set(names)) < len(names):
-        names = [runs[0] for runs in groups]
+        names = [own[0] for own in groups]
     root = Path(os.path.commonpath([name.parent for name in names]))
-    return {str(name.relative_to(root)): runs for name, runs in zip(names, groups, strict=True)}
+    return {str(name.relative_to(root)): own for name, own in zip(names, groups, strict=True)}
+
+
+def _name(seeds: list[Path]) -> Path:
+    """The folder of a run with several seeds, or what the names of separate runs have in common."""
+    if len(seeds) == 1:
+        return seeds[0]
+    shared = os.path.commonprefix([str(seed) for seed in seeds])  # noqa: RUF071
+    return Path(re.sub(r"/seed-\d*$|[-_]+\d*$", "", shared))
 
 
 def _columns(file: Path) -> dict[str, Sequence[str]]:
@@ -73,7 +92,5 @@ def _curve(run: Path, table: dict[str, Sequence[str]], x: str, metric: str) -> n
         points = np.array(pairs, float).reshape(-1, 2)
     except ValueError as error:
         raise UsageError(f"{run / 'metrics.csv'} holds what is no number: {error}") from None
-    if not np.isfinite(points).all(1).any():
-        raise UsageError(f'{run} has no value of "{metric}" yet')
     points = points[np.isfinite(points[:, 0])]
     return points[points[:, 0].argsort(kind="stable")]

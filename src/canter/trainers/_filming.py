@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from canter._errors import UsageError, require
+from canter._storage.generators import forked, seed_all
 from canter.envs import DMControlEnv, EnvBase, ExplorationType, native, set_exploration_type
 from canter.envs._acting import Acting, device_of
 from canter.envs._stream import Stream
@@ -27,12 +28,12 @@ _MAX_STEPS = 30_000
 def film(policy: nn.Module, source: EnvSource, seed: int, target: Path) -> None:
     """Write the episode that an evaluation with this seed plays first."""
     with (
-        torch.random.fork_rng(devices=[]),
+        forked(seed),
         torch.no_grad(),
         set_exploration_type(ExplorationType.DETERMINISTIC),
         _drawing(source).sample() as env,
     ):
-        torch.default_generator.manual_seed(seed)
+        seed_all(seed)
         env.eval().set_seed(seed)
         stream, acting = Stream(env), Acting(env, policy, device_of(policy))
         stream.restart()
@@ -66,6 +67,7 @@ def _camera(env: EnvBase, stream: Stream) -> tuple[Callable[[], Any], float]:
     if isinstance(own, native.CartPole | native.Pendulum):
         classic = require("gymnasium.envs.classic_control", "video")
         twin = getattr(classic, f"{type(own).__name__}Env")(render_mode="rgb_array")
+        twin.reset()
 
         def draw_twin() -> Any:
             twin.state = own.state.numpy(force=True).reshape(-1, own.state.shape[-1])[0]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from canter._errors import UsageError
 from canter._keys import Leaves, align, as_path
+from canter._storage.generators import forked
 from canter.envs import CatFrames, Compose, EnvBase, NoopResetEnv, ObservationNorm, Transform
 from canter.envs._layout import chosen
 from canter.envs.transforms import TransformedEnv
@@ -65,8 +66,7 @@ class Preprocessed(TransformedEnv):
                 ]
                 if seen != [True]:
                     raise UsageError("without loc and scale, ObservationNorm takes one observation")
-                with torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(0)
+                with forked(0):
                     self.eval().set_seed(0)
                     norm.init_stats(_CALIBRATION_FRAMES, range(len(self.batch_size) + 1))
 

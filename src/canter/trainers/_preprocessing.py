@@ -1,6 +1,7 @@
 """Transforms as a config names them: `[{name: CatFrames, N: 4, dim: -3}, ...]`."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from types import GenericAlias
 from typing import Annotated, Any, get_args
@@ -39,6 +40,8 @@ def _checked(value: Any) -> tuple[dict[str, Any], ...]:
     if len(items) > _MAX_TRANSFORMS:
         raise ValueError(f"there may be at most {_MAX_TRANSFORMS}")
     entries = tuple(map(_entry, items))
+    if math.prod(entry["N"] for entry in entries if entry["name"] == "CatFrames") > _MOST["N"]:
+        raise ValueError(f"at most {_MOST['N']} frames can be stacked in all")
     counting = None
     for name in (entry["name"] for entry in entries):
         if counting and name in ("FrameSkipTransform", "NoopResetEnv"):

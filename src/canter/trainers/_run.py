@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import filelock
 import yaml
-from torch import nn
 
 from canter._errors import UsageError, nearest
 from canter._storage.atomic import atomic_write
-from canter._storage.tree import load_tree, save_tree
+from canter._storage.tree import save_tree
 from canter.trainers._checkpoints import Checkpoints
 from canter.trainers._code import UNNAMED, Reference
 from canter.trainers._settings import Settings, as_yaml, read_settings, settings_in
@@ -278,14 +277,3 @@ def _values(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
             yield from _values(value, path)
     else:
         yield path, node
-
-
-def load_weights(policy: nn.Module, folder: Path, name: str) -> None:
-    file = folder / f"{name}.safetensors"
-    if not file.is_file():
-        raise UsageError(f"{folder} has no {file.name}")
-    try:
-        policy.load_state_dict(load_tree(file, _POLICY))
-    except RuntimeError as error:
-        detail = " ".join(str(error).split("\n")[1:2]).strip()
-        raise UsageError(f"{file} does not fit this env and config: {detail:.200}") from None

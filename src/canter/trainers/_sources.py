@@ -10,6 +10,7 @@ from torch import Tensor
 
 from canter._errors import UsageError
 from canter._keys import sibling
+from canter._storage.generators import forked
 from canter.data.specs.discrete import Choice
 from canter.envs import ActionMask, EnvBase, GymWrapper, SerialEnv, TransformedEnv, VecNorm
 from canter.envs.libs import registry
@@ -52,7 +53,7 @@ class EnvSource:
     def statistics(self) -> dict[str, Tensor]:
         """What the transforms have learned. Envs start with it, and policies are saved with it."""
         if self._statistics is None:
-            with torch.random.fork_rng(devices=[]), self._bare(1, "cpu", False) as bare:
+            with forked(), self._bare(1, "cpu", False) as bare:
                 env = Preprocessed(bare, [*map(make_transform, self.transforms)], False)
                 env.calibrate()
                 self._statistics = env.statistics()

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from canter._keys import MASK
+from canter._storage.generators import forked, seed_all
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs._acting import Acting, device_of
 from canter.envs._stream import Stream
@@ -44,7 +45,7 @@ def evaluate(
 
     `env` is an env, or whatever a trainer takes for one. Each env of a batch plays its fixed share
     of the episodes, so that short ones are not favoured. The policy and the env are in eval mode
-    meanwhile, and torch's generator is left as it was.
+    meanwhile, and the global generators are left as they were.
 
     >>> import torch
     >>> from canter.trainers import evaluate
@@ -55,7 +56,7 @@ def evaluate(
     if episodes < 1:
         raise ValueError(f"episodes must be at least 1, got {episodes}")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(forked())
         if not isinstance(env, EnvBase):
             env = stack.enter_context(evaluation_env(EnvSource(env, {}), episodes))
         for context in (
@@ -66,7 +67,7 @@ def evaluate(
         ):
             stack.enter_context(context)
         if seed is not None:
-            torch.default_generator.manual_seed(seed)
+            seed_all(seed)
             env.set_seed(seed)
         match = getattr(policy, "_match", None)  # a search meets an opponent in a two-player game
         played = match and match(env, episodes, max_steps)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from canter._errors import UsageError
 from canter._keys import Leaves, as_path, leaves
 from canter._storage.atomic import atomic_write
+from canter._storage.generators import forked
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.record._files import check_place
 from canter.trainers import _omissions
@@ -55,7 +56,7 @@ def export_policy(
         raise UsageError(f"an export's name ends in .onnx or .pt2, unlike {target}")
     check_place(target)
     module, source, _ = open_run(Path(folder), env, best, trust_code, **objects)
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), source.sample() as sample:
+    with forked(0), torch.no_grad(), source.sample() as sample:
         notes = [*_omissions.of_env(sample), *_omissions.of_transforms(sample)]
         extras: Any = []
         if hasattr(module, "_match"):
@@ -118,7 +119,6 @@ def _identifier(*parts: str) -> str:
 def _observations(step: Step, env: EnvBase) -> list[Leaves]:
     """Batches of what the env shows under random actions."""
     env = beneath(env)
-    torch.default_generator.manual_seed(0)
     env.set_seed(0)
     count = _ROWS * _STEPS
     data = env.rollout(-(-count // env.batch_size.numel()), break_when_any_done=False)

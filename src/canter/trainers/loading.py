@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from canter._errors import UsageError
+from canter._storage.generators import forked
 from canter._storage.tree import load_tree
 from canter.data.specs.base import Device
 from canter.trainers import _omissions, _run
@@ -17,7 +17,6 @@ from canter.trainers._pipeline import Pipeline, check_pipeline
 from canter.trainers._policy import Policy
 from canter.trainers._ports import Border
 from canter.trainers._preprocessed import PREFIX, Preprocessed, is_own
-from canter.trainers._registry import recipe_named as recipe_named
 from canter.trainers._sources import EnvSource
 from canter.trainers.config import Config
 
@@ -51,7 +50,7 @@ def load_policy(
     True
     """
     module, source, _ = open_run(Path(folder), env, best, trust_code, **objects)
-    with torch.random.fork_rng(devices=[]), source.sample() as sample:
+    with forked(), source.sample() as sample:
         policy = Policy(pipeline_of(module, source, sample), Border(sample))
         for note in _omissions.of_transforms(sample):
             warnings.warn(note, stacklevel=2)
@@ -69,10 +68,10 @@ def open_run(
     file = folder / ("best.safetensors" if best else "policy.safetensors")
     if not file.is_file():
         raise UsageError(f"{folder} has no {file.name}")
-    weights = load_tree(file, "canter.policy")
-    source = EnvSource(env, config.env_kwargs, getattr(config, "transforms", ()))
+    weights = load_tree(file, _run._POLICY)
+    source = EnvSource(env, config.env_kwargs, config.transforms)
     source.statistics = {name: weights.pop(name) for name in [*weights] if name.startswith(PREFIX)}
-    with torch.random.fork_rng(devices=[]), source.sample() as sample:
+    with forked(), source.sample() as sample:
         policy = recipe._make_policy(config, sample)
     try:
         policy.load_state_dict(weights)
