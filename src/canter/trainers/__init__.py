@@ -5,8 +5,8 @@ from canter.trainers.cql import CQLConfig, CQLTrainer
 from canter.trainers.ddpg import DDPGConfig, DDPGTrainer
 from canter.trainers.dqn import DQNConfig, DQNTrainer
 from canter.trainers.evaluation import evaluate
-from canter.trainers.iql import IQLConfig, IQLTrainer
 from canter.trainers.exporting import export_policy
+from canter.trainers.iql import IQLConfig, IQLTrainer
 from canter.trainers.learner import Learner, Phase
 from canter.trainers.loading import load_policy
 from canter.trainers.ppo import PPOConfig, PPOTrainer
