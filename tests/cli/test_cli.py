@@ -1,4 +1,7 @@
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 
@@ -78,6 +81,14 @@ def test_train_then_eval(canter, tmp_path):
         ),
         ("train ppo CartPole-v1 --out mine.py/run", "Not a directory"),
         ("train ppo", "Missing argument"),
+        ("train ppo CartPole-v1 seeds=[1,1]", "each once"),
+        ("train ppo CartPole-v1 seeds=[1,2] seed=3", "not both"),
+        ("train ppo CartPole-v1 env_kwargs.g=9,81", "with a point"),
+        ("train ppo CartPole-v1 --config none.yaml", "there is no file none.yaml"),
+        ("train ppo CartPole-v1 --config .", "Is a directory"),
+        ("train ppo CartPole-v1 --config mine.py", "mine.py, line"),
+        ("config", "Missing argument"),
+        ("resume nowhere", "no run folder"),
         ("eval nowhere", "no run folder"),
     ],
 )
@@ -111,9 +122,10 @@ def test_a_runs_code_is_imported_only_when_trusted(canter, tmp_path):
     (tmp_path / "trap.py").write_text("open('sprung', 'w')")
     for name in (f"{env}:MyEnv", "trap.py:Env", "trap:Env-v0"):
         config.write_text(yaml.safe_dump(saved | {"env": name}))
-        status, _, err = canter("eval", "run")
-        assert status == 2
-        assert f"would import {name.rpartition(':')[0]}" in err
+        for words in (["eval", "run"], ["resume", "run"], ["train", "--config", config]):
+            status, _, err = canter(*words)
+            assert status == 2
+            assert f"would import {name.rpartition(':')[0]}" in err
     assert not (tmp_path / "sprung").exists()
 
 
@@ -123,3 +135,79 @@ def test_help_does_not_import_torch():
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "train" in out
     assert out.endswith("False\n")
+
+
+def same_policy(a, b):
+    return (a / "policy.safetensors").read_bytes() == (b / "policy.safetensors").read_bytes()
+
+
+def test_a_printed_config_trains_and_the_saved_one_repeats_the_run(canter, tmp_path):
+    status, text, _ = canter("config", "ppo", "Pendulum-v1", "hidden=8")
+    printed = yaml.safe_load(text)
+    assert (status, printed["epochs"], printed["compile"]) == (0, 10, "auto")
+    assert "# The discount.\ngamma: 0.99\n" in text
+    (tmp_path / "mine.yaml").write_text(text, "utf-16")
+    words = [*SMALL, "minibatch_size=128", "eval_episodes=1"]
+    status, _, err = canter("train", "--config", "mine.yaml", *words, "--out", "a")
+    assert status == 0
+    assert re.search(r"time: env .* s \(\d+%\), policy .*, update ", err)
+    assert canter("train", "ppo", "--config", "a/config.yaml", "--out", "b")[0] == 0
+    assert same_policy(tmp_path / "a", tmp_path / "b")
+
+
+def test_seeds_are_runs_of_their_own_and_resume_together(canter, tmp_path, monkeypatch):
+    from canter.trainers.recipe import Recipe
+
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    words = ["train", "ppo", "CartPole-v1", *SMALL, "hidden=8"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Recipe, "evaluate", interrupt)  # after the first seed
+        assert canter(*words, "seeds=[10,2]", "--out", "all")[0] == 130
+    assert [file.parent.name for file in tmp_path.glob("all/*/metrics.csv")] == ["seed-10"]
+    status, out, err = canter("resume", "all")
+    assert (status, "over 2 seeds" in out, "seed-10 has finished" in err) == (0, True, True)
+    canter(*words, "seed=2", "--out", "one")
+    assert same_policy(tmp_path / "all/seed-2", tmp_path / "one")
+    assert not same_policy(tmp_path / "all/seed-10", tmp_path / "one")
+    assert "choose one of its seeds" in canter("eval", "all")[2]
+
+
+STALLING = """
+import os
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Env(CartPoleEnv):
+    '''In the middle of the third batch it speaks, and waits for a line.'''
+    steps = 0
+    def step(self, action):
+        Env.steps += 1
+        if Env.steps == 300 and "STALL" in os.environ:
+            print("stalled", flush=True)
+            input()
+        return super().step(action)
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("number", "status", "frame"), [(signal.SIGKILL, -9, 256), (signal.SIGTERM, 143, 384)]
+)
+def test_a_process_that_is_ended_resumes_exactly(canter, tmp_path, number, status, frame):
+    (tmp_path / "stalling.py").write_text(STALLING)
+    words = ["train", "ppo", "stalling.py:Env", *SMALL[1:], "total_frames=640", "eval_episodes=1"]
+    command = [sys.executable, "-m", "canter", *words, "checkpoint_every=256", "--out", "ended"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=os.environ | {"STALL": "1"}, text=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "stalled\n"
+            assert "written by another process" in canter("resume", "ended", "--trust-code")[2]
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate("\n")[1]
+        finally:
+            process.kill()
+    assert process.returncode == status
+    assert f"from frame {frame}" in canter("resume", "ended", "--trust-code")[2]
+    canter(*words, "--out", "alone")
+    assert same_policy(tmp_path / "ended", tmp_path / "alone")

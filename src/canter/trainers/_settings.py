@@ -25,8 +25,9 @@ _WORDS = {
 }
 _NUMBER = re.compile(r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|\.inf|\.nan)\Z", re.I | re.A)
 _WITH_COMMA = re.compile(r"[-+]?[\d.]+(,\d[\d.]*)+(e[-+]?\d+)?", re.I)
-_QUOTED = r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'"""
+_QUOTED = r""""(?:\\.|[^"\\\n])*"?|'[^'\n]*'"""
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map", "python/tuple")}
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
 _COMMA = "write a number with a point and no commas, such as 0.5 or 10_000, and quote text"
 
 
@@ -72,6 +73,8 @@ def settings_in(data: bytes, name: str) -> Settings:
         found = _Reader(_tidied(data), lines).value()
     except _Mistake as mistake:
         raise UsageError(f"{name}, line {mistake.line}: {mistake}") from None
+    if not data.strip():
+        raise UsageError(f"{name} is empty")
     if not isinstance(found, dict | None):
         raise UsageError(f"{name}, line 1: a config is made of lines such as `seed: 1`")
     return Settings(name, {str(key): value for key, value in (found or {}).items()}, lines)
@@ -86,6 +89,8 @@ def parse_settings(words: list[str]) -> dict[str, Any]:
             raise UsageError(f'"{word}" is no setting: write it as key=value')
         path = tuple(key.split("."))
         try:
+            if len(path) > MAX_DEPTH:
+                raise _Mistake(0, _TOO_DEEP)
             is_yaml = text.startswith(("[", "{", '"', "'"))
             _put(settings, path, _Reader(text, {}).value(path) if is_yaml else _scalar(text, path))
         except _Mistake as mistake:
@@ -94,19 +99,17 @@ def parse_settings(words: list[str]) -> dict[str, Any]:
 
 
 class _Mistake(Exception):
-    line = 0
-
-
-def _at(line: int, text: str) -> _Mistake:
-    mistake = _Mistake(text)
-    mistake.line = line
-    return mistake
+    def __init__(self, line: int, text: str) -> None:
+        """`line` is 0 where only a caller knows it."""
+        super().__init__(text)
+        self.line = line
 
 
 def _tidied(data: bytes) -> str:
     """The text without what editors add and YAML refuses. Every line keeps its number."""
     text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a")
-    text = re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "")
+    text = re.sub(r"\r{1,2}\n|\r", "\n", text).replace("\ufeff", "")
+    text = re.sub(r"^```\w*$", "", text, flags=re.M)  # copied with its Markdown fence
     if re.match(r"\s*[{/]", text):  # JSON, perhaps with comments
         text = re.sub(
             rf"({_QUOTED})|(?<!:)//.*|(?s:/\*.*?(\*/|\Z))",
@@ -114,7 +117,7 @@ def _tidied(data: bytes) -> str:
             text,
         )
     elif found := re.search(r"^ *\t[ \t]*[^\s#]", text, re.M):
-        raise _at(text.count("\n", 0, found.start()) + 1, "indent with spaces, not with tabs")
+        raise _Mistake(text.count("\n", 0, found.start()) + 1, "indent with spaces, not with tabs")
     return re.sub(rf"({_QUOTED})|[\t\xa0\u202f]", lambda found: found[1] or " ", text)
 
 
@@ -131,9 +134,9 @@ def _scalar(text: str, path: Keys) -> Any:
             return Dotted(value)
         return int(value) if "." not in text and value.is_integer() and value < 2**53 else value
     if len(path) > 1 and path[0].endswith("kwargs") and _WITH_COMMA.fullmatch(text):
-        raise _Mistake(f"{'.'.join(path)} cannot be {text}: {_COMMA}")  # no type would catch it
+        raise _Mistake(0, f"{'.'.join(path)} cannot be {text}: {_COMMA}")  # no type would catch it
     if text.startswith(("\u201c", "\u2018", "\u201e")):
-        raise _Mistake(f"{text:.40} is in curly quotes: use straight ones")
+        raise _Mistake(0, f"{text:.40} is in curly quotes: use straight ones")
     return text
 
 
@@ -143,7 +146,7 @@ def _put(settings: dict[Any, Any], path: tuple[Any, ...], value: Any) -> None:
         if key not in settings:
             settings[key] = value if last else {}
         elif not isinstance(settings[key], dict) or (last and not isinstance(value, dict)):
-            raise _Mistake(f'"{".".join(map(str, path[:depth]))}" is given twice')
+            raise _Mistake(0, f'"{".".join(map(str, path[:depth]))}" is given twice')
         elif last:
             for name, item in value.items():
                 _put(settings[key], (name,), item)
@@ -158,7 +161,7 @@ class _Reader(yaml.BaseLoader):
             super().__init__(text)
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
-            raise _at(line, "there is a control character, so this is no text") from None
+            raise _Mistake(line, "there is a control character, so this is no text") from None
         self.lines, self.depth, self.aliases, self.count = lines, 0, 0, 0
 
     def value(self, path: Keys = ()) -> Any:
@@ -167,9 +170,9 @@ class _Reader(yaml.BaseLoader):
         except yaml.MarkedYAMLError as error:
             mark, start = error.problem_mark, error.context_mark
             context = f" ({error.context} from line {start.line + 1})" if start else ""
-            raise _at(mark.line + 1 if mark else 1, f"{error.problem}{context}") from None
+            raise _Mistake(mark.line + 1 if mark else 1, f"{error.problem}{context}") from None
         except (ValueError, OverflowError):
-            raise _at(self.line + 1, "an escape names no character") from None
+            raise _Mistake(self.line + 1, "an escape names no character") from None
         return node and self._plain(node, path, 0)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -180,9 +183,9 @@ class _Reader(yaml.BaseLoader):
         line = self.peek_event().start_mark.line + 1
         self.aliases += self.check_event(yaml.AliasEvent)
         if self.aliases > MAX_ALIASES:
-            raise _at(line, f"there are more than {MAX_ALIASES} aliases")
+            raise _Mistake(line, f"there are more than {MAX_ALIASES} aliases")
         if self.depth > MAX_DEPTH:
-            raise _at(line, f"values are nested more than {MAX_DEPTH} deep")
+            raise _Mistake(line, _TOO_DEEP)
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1
@@ -192,17 +195,17 @@ class _Reader(yaml.BaseLoader):
         self.count += 1
         try:
             if self.count > MAX_VALUES:
-                raise _Mistake(f"there are more than {MAX_VALUES:,} values, counting aliases in")
+                raise _Mistake(0, f"there are more than {MAX_VALUES:,} values, counting aliases in")
             if depth > MAX_DEPTH:
-                raise _Mistake(f"values are nested more than {MAX_DEPTH} deep")
+                raise _Mistake(0, _TOO_DEEP)
             if node.tag != "bare" and node.tag not in _TAGS:
-                raise _Mistake(f"the tag {node.tag:.80} is not read: write a plain value")
+                raise _Mistake(0, f"the tag {node.tag:.80} is not read: write a plain value")
             if isinstance(node, yaml.SequenceNode):
                 return [self._plain(item, path, depth + 1) for item in node.value]
             if isinstance(node, yaml.MappingNode):
                 return self._mapping(node, path, depth + 1)
             if "\ufffd" in node.value:
-                raise _Mistake("a character cannot be read: save the file as UTF-8")
+                raise _Mistake(0, "a character cannot be read: save the file as UTF-8")
             if node.tag == "bare":
                 return _scalar(node.value, path)
             # JSON writes some characters as two halves.
@@ -218,27 +221,32 @@ class _Reader(yaml.BaseLoader):
         for name, item in node.value:
             line, key = name.start_mark.line + 1, self._plain(name, (), depth)
             if isinstance(key, list | dict):
-                raise _at(line, "a key must be a word")
+                raise _Mistake(line, "a key must be a word")
             key = name.value if isinstance(key, bool | None) else key
             if node.flow_style and item.value == "" and _NUMBER.match(name.value):
-                raise _at(line, f"a number is cut at the comma before {name.value}: {_COMMA}")
+                raise _Mistake(line, f"a number is cut at the comma before {name.value}: {_COMMA}")
             keys = tuple(key.split(".")) if isinstance(key, str) and not path else (key,)
+            if len(keys) > MAX_DEPTH:
+                raise _Mistake(line, _TOO_DEEP)
             whole = (*path, *map(str, keys))
             if key in seen:
-                raise _at(line, f'"{".".join(whole)}" is given twice, first on line {seen[key]}')
+                raise _Mistake(
+                    line, f'"{".".join(whole)}" is given twice, first on line {seen[key]}'
+                )
             seen[key] = line
             for length in range(len(path) + 1, len(whole) + 1):
                 self.lines.setdefault(whole[:length], line)
-            value = self._plain(item, path if key == "<<" else whole, depth + len(keys) - 1)
-            if key != "<<":
+            merges = key == "<<" and name.tag == "bare"
+            value = self._plain(item, path if merges else whole, depth + len(keys) - 1)
+            if not merges:
                 try:
                     _put(own, keys, value)
                 except _Mistake as mistake:
-                    raise _at(line, str(mistake)) from None
+                    raise _Mistake(line, str(mistake)) from None
                 continue
             for group in value if isinstance(value, list) else [value]:
                 if not isinstance(group, dict):
-                    raise _at(line, "<< takes keys with their values")
+                    raise _Mistake(line, "<< takes keys with their values")
                 shared = group | shared
         return shared | own
 

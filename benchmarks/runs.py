@@ -1,0 +1,151 @@
+"""What a run survives, and what that costs.
+
+`python benchmarks/runs.py kills [ALGO ENV KEY=VALUE ...]` kills 30 runs, each at a random moment,
+resumes them, and compares them with one left alone. `... cost` gives the share of a run that its
+checkpoints take, and `... memory` the resident memory over a million frames (on Linux).
+"""
+
+import csv
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from common import header, row
+
+from canter import trainers
+from canter.cli import main
+
+# Forked from a process that has imported canter, so that no kill is spent on Python's start.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["canter.cli", "canter.trainers", "torch._dynamo", "numba"])
+KILLS = 30
+KILLED = [
+    *("dqn", "CartPole-v1", "total_frames=4000", "warmup_frames=1000", "replay.capacity=2500"),
+    *("replay.prioritized=true", "replay.n_steps=3", "checkpoint_every=100", "eval_every=1000"),
+    "eval_episodes=1",
+]
+# Updates are rare here, so that the time goes to filling the buffer and saving weighs the most.
+FULL = {"total_frames": 1_500_000, "warmup_frames": 1_000_000, "num_envs": 16}
+FULL |= {"frames_per_batch": 256, "updates_per_frame": 1 / 256, "replay": {"capacity": 10**6}}
+
+
+def command(words):
+    with open(os.devnull, "w") as sys.stdout:
+        main(words)
+
+
+def quietly(words):
+    with open(os.devnull, "w") as sys.stderr:
+        command(words)
+
+
+def run(*words, seconds=None):
+    """Whether the command was still running after `seconds`, and so was killed."""
+    process = PROCESSES.Process(target=quietly, args=([str(word) for word in words],))
+    process.start()
+    process.join(seconds)
+    process.kill()
+    process.join()
+    if process.exitcode > 0:
+        command([str(word) for word in words])  # again, to show the error
+    return process.exitcode < 0
+
+
+def result(out):
+    rows = csv.DictReader((out / "metrics.csv").read_text().splitlines())
+    policies = [(out / f"{name}.safetensors").read_bytes() for name in ("policy", "best")]
+    return policies, [row | {"seconds": None} for row in rows]
+
+
+def kills(folder):
+    train, draw = ["train", *(sys.argv[2:] or KILLED)], random.Random(0)
+    run(*train, "--out", folder / "warming")
+    began = time.perf_counter()
+    run(*train, "--out", folder / "alone")
+    seconds, expected = time.perf_counter() - began, result(folder / "alone")
+    print(*train, "\n")
+    header("Kill", "After, s", "Checkpoint", "While saving", "Identical", packages=("torch",))
+    same = []
+    while len(same) < KILLS:
+        out, moment = Path(tempfile.mkdtemp(dir=folder)), draw.uniform(0, seconds)
+        if not run(*train, "--out", out, seconds=moment):
+            continue
+        newest = max((int(path.name) for path in out.glob("checkpoints/[0-9]*")), default="none")
+        saving = any(out.rglob("*.tmp"))
+        if (out / "config.yaml").exists():
+            run("resume", out, "--trust-code")
+        else:
+            run(*train, "--out", out)
+        same.append(result(out) == expected)
+        row(len(same), f"{moment:.2f}", newest, "yes" if saving else "", same[-1])
+    print(f"\n{sum(same)} of {KILLS} identical")
+    sys.exit(not all(same))
+
+
+def saving_cost(out, name, env, settings):
+    with getattr(trainers, name)(env, out=out, progress=False, **settings) as trainer:
+        seen = set()
+        trainer.add_hook(
+            "update", lambda t: seen.update(os.listdir(out / "checkpoints")), every=999
+        )
+        trainer.train()
+    newest = max((out / "checkpoints").iterdir())
+    size = sum(file.stat().st_size for file in newest.rglob("*") if file.is_file())
+    total = sum(trainer.timings.values())
+    share = f"{trainer.timings['saving'] / total:.1%}"
+    return (
+        f"{trainer.frames:,}",
+        f"{total:.0f}",
+        len(seen | {newest.name}) - 1,
+        f"{size / 1e6:.1f}",
+        share,
+    )
+
+
+def cost(folder):
+    header("Run", "Frames", "Seconds", "Checkpoints", "Last, MB", "Saving", packages=("torch",))
+    for index, (label, *job) in enumerate(
+        [
+            ("PPO, CartPole-v1", "PPOTrainer", "CartPole-v1", {}),
+            ("PPO, native CartPole", "PPOTrainer", "native/CartPole-v1", {"total_frames": 3e6}),
+            ("DQN, CartPole-v1, a million rows", "DQNTrainer", "CartPole-v1", FULL),
+            ("SAC, HalfCheetah-v5, a million rows", "SACTrainer", "HalfCheetah-v5", FULL),
+        ]
+    ):
+        row(label, *apart(saving_cost, folder / str(index), *job))
+
+
+def resident(out, name, settings):
+    def note(trainer):
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        sizes.append(f"{pages * os.sysconf('SC_PAGE_SIZE') / 2**20:.1f}")
+
+    sizes = []
+    settings |= {"total_frames": 1e6, "checkpoint_every": 2e4, "eval_every": 5e4}
+    with getattr(trainers, name)("CartPole-v1", out=out, progress=False, **settings) as trainer:
+        trainer.add_hook("update", note, every=200_000)
+        trainer.train()
+    return sizes
+
+
+def memory(folder):
+    header("MiB after", *(f"{n},000" for n in (200, 400, 600, 800, "1,000")), packages=("torch",))
+    replay = {"capacity": 100_000, "prioritized": True}
+    small = {"num_envs": 8, "frames_per_batch": 64, "updates_per_frame": 1 / 64, "replay": replay}
+    row("PPO", *apart(resident, folder / "ppo", "PPOTrainer", {}))
+    row("DQN, 100,000 prioritized rows", *apart(resident, folder / "dqn", "DQNTrainer", small))
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        {"kills": kills, "cost": cost, "memory": memory}[sys.argv[1]](Path(scratch))

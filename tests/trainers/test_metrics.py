@@ -1,0 +1,91 @@
+import csv
+
+import pytest
+import torch
+from toys import Counting, counting
+
+from canter import _clock
+from canter._errors import UsageError
+from canter.collectors import Collector
+from canter.data import LazyTensorStorage, ReplayBuffer
+from canter.trainers import PPOTrainer, Trainer, recipe
+from canter.trainers._progress import breakdown
+from canter.trainers.resuming import resume
+
+TINY = {"num_envs": 1, "frames_per_batch": 8, "hidden": 4, "epochs": 1, "progress": False}
+
+
+def test_rows_go_by_frames_and_include_evaluations_and_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "_ROWS", 4)
+    seen = []
+    with PPOTrainer(Counting, out=tmp_path, total_frames=130, eval_every=48, **TINY) as trainer:
+        trainer.add_hook("batch", lambda t: seen.append((t.frames, t.metrics.get("frames"))))
+        trainer.train()
+    assert seen[:3] == [(8, None), (16, 8), (24, 16)]
+    rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
+    assert [(int(row["frames"]), row["eval_return"]) for row in rows] == [
+        *[(40, ""), (48, "5"), (72, ""), (96, "5"), (104, ""), (136, "")]
+    ]
+
+
+def test_each_moment_counts_for_one_activity(monkeypatch):
+    now = [0.0]
+
+    def spend(seconds, result=None):
+        now[0] += seconds
+        return result
+
+    class Slow(Counting):
+        def step(self, action):
+            return spend(1, super().step(action))
+
+    @_clock.counted_as("evaluation", whole=True)
+    def evaluate(trainer):
+        counting().rollout(1, policy)
+
+    def policy(td):
+        return spend(10, td.set("action", torch.zeros(1)))
+
+    def update(batch):
+        buffer.extend(batch)
+        spend(1000, buffer.sample(1))
+
+    monkeypatch.setattr(_clock, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(_clock.CLOCK, "since", 0.0)
+    monkeypatch.setattr(_clock.CLOCK, "totals", _clock.defaultdict(float))
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9), transform=lambda rows: spend(100, rows))
+    env = type(counting())(Slow())
+    trainer = Trainer(Collector(env, policy, frames_per_batch=3, total_frames=6), update)
+    trainer.add_hook("update", evaluate)
+    trainer.train()
+    expected = {"env": 6, "policy": 60, "replay": 200, "update": 2000, "evaluation": 20}
+    assert trainer.timings == expected
+    assert breakdown(expected) == (
+        "time: env 6.0 s (0%), policy 60.0 s (3%), replay 200.0 s (9%), update 2000.0 s (87%), "
+        "evaluation 20.0 s (1%)"
+    )
+
+
+def test_loggers_get_every_row_across_a_resume(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    out, runs = tmp_path / "run", []
+
+    def train(trainer):
+        trainer.add_hook("end", lambda t: runs.append(t._sinks[1].experiment))
+        trainer.add_hook("end", lambda t: runs.append((runs[-1].id, runs.pop().summary["step"])))
+        with trainer:
+            trainer.train()
+
+    train(PPOTrainer("CartPole-v1", out=out, total_frames=16, loggers="wandb,tensorboard", **TINY))
+    train(resume(out, total_frames=24, progress=False))
+    assert runs == [(runs[0][0], 16), (runs[0][0], 24)]
+    events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss_critic")
+    rows = list(csv.DictReader((out / "metrics.csv").read_text().splitlines()))
+    assert [event.step for event in events] == [8, 16, 24]
+    assert [e.value for e in events] == pytest.approx([float(row["loss_critic"]) for row in rows])
+    with pytest.raises(UsageError, match="give one with out="):
+        PPOTrainer("CartPole-v1", loggers="tensorboard", **TINY).train()
