@@ -8,9 +8,8 @@ from canter import _clock
 from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, ReplayBuffer
-from canter.trainers import PPOTrainer, Trainer, recipe
+from canter.trainers import PPOTrainer, Trainer, recipe, resume
 from canter.trainers._progress import breakdown
-from canter.trainers.resuming import resume
 
 TINY = {"num_envs": 1, "frames_per_batch": 8, "hidden": 4, "epochs": 1, "progress": False}
 

@@ -15,15 +15,17 @@ from toys import Counting, Drift
 
 from canter._errors import UsageError
 from canter._storage.tree import load_tree
-from canter.trainers import _checkpoints, _signals, recipe
+from canter.trainers import _checkpoints, _signals, recipe, resume
 from canter.trainers._registry import RECIPES
-from canter.trainers.resuming import resume
 
 # An inexact resume warns, so no test may pass over one.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 COMMON = {"hidden": 8, "total_frames": 384, "checkpoint_every": 128, "progress": False}
-SETTINGS = {"ppo": {"num_envs": 4, "frames_per_batch": 64, "minibatch_size": 32, "epochs": 1}}
+ON_POLICY = {"num_envs": 4, "frames_per_batch": 64, "minibatch_size": 32, "epochs": 1}
+OFF_POLICY = {"num_envs": 2, "frames_per_batch": 16, "minibatch_size": 16, "warmup_frames": 160}
+OFF_POLICY |= {"updates_per_frame": 1 / 8}
+RANKED = {"replay": {"prioritized": True, "capacity": 200, "n_steps": 3}}
 
 
 class Killed(BaseException):
@@ -31,7 +33,8 @@ class Killed(BaseException):
 
 
 def new(out, algorithm="ppo", env="CartPole-v1", **settings):
-    return RECIPES[algorithm](env, out=out, **COMMON | SETTINGS[algorithm] | settings)
+    sizes = ON_POLICY if algorithm == "ppo" else OFF_POLICY
+    return RECIPES[algorithm](env, out=out, **COMMON | sizes | settings)
 
 
 def finish(trainer):
@@ -89,17 +92,24 @@ NORMALIZED = {"transforms": [{"name": "VecNorm", "in_keys": ["observation"]}]}
     ("algorithm", "env", "settings"),
     [
         case("ppo", "CartPole-v1", **EVALUATED, **NORMALIZED),
-        case("ppo", "Pendulum-v1", compile=True),
         case("ppo", "native/CartPole-v1", compile=True),
-        case("ppo", "Pendulum-v1", num_workers=2),
         case("ppo", "pettingzoo/mpe2.simple_spread_v4"),
-        case("ppo", "Taxi-v4"),
+        case("ppo", "CartPole-v1", recurrent="lstm", sequence_length=4),
+        case("ppo", "Pendulum-v1", recurrent="gru", sequence_length=4, compile=True),
+        case("ppo", "CartPole-v1", recurrent="lstm", sequence_length=4, num_workers=2),
+        case("dqn", "CartPole-v1", **RANKED),
+        case("dqn", "CartPole-v1", **RANKED, compile=True),
+        case("dqn", "CartPole-v1", **RANKED, recurrent="gru", sequence_length=4),
+        case("sac", "Pendulum-v1", **RANKED, num_workers=1),
+        case("td3", "Pendulum-v1", replay={"compact": True}),
+        case("ddpg", "Pendulum-v1"),
     ],
 )
 def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, algorithm, env, settings):
-    whole = finish(new(tmp_path / "a", algorithm, env, **settings))
-    assert whole.learner.captured == bool(settings.get("compile"))
-    kill(new(tmp_path / "b", algorithm, env, **settings), at=320)
+    """A copy of the folder between two checkpoints is what a kill there leaves."""
+    whole = new(tmp_path / "a", algorithm, env, **settings)
+    whole.add_hook("batch", lambda t: t.frames == 384 and shutil.copytree(t.out, tmp_path / "b"))
+    assert finish(whole).learner.captured == bool(settings.get("compile"))
     trainer = again(tmp_path / "b")
     assert trainer.frames == 256
     finish(trainer)
@@ -213,6 +223,26 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, alone, damag
     with pytest.raises(UsageError, match="has no whole checkpoint"):
         again(tmp_path)
     assert_same_run(alone, tmp_path)
+
+
+def test_a_checkpoint_during_the_warm_up_loads_and_a_damaged_buffer_is_noticed(tmp_path):
+    sizes = {"warmup_frames": 1000, "total_frames": 1200, "frames_per_batch": 50}
+    whole = finish(new(tmp_path / "a", "dqn", **sizes, checkpoint_every=0))
+    kill(new(tmp_path / "b", "dqn", **sizes, checkpoint_every=300), at=700)
+    flip(max(tmp_path.glob("b/checkpoints/*/replay/*")))
+    with pytest.warns(UserWarning, match=r"replay\.canter is damaged"):
+        trainer = again(tmp_path / "b")
+    assert len(trainer.replay) == 300
+    assert len(finish(trainer).replay) == len(whole.replay) == 1200
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_an_extended_run_keeps_its_schedules(tmp_path):
+    finish(new(tmp_path / "a", "dqn", total_frames=512, schedule={"lr": "linear", "frames": 384}))
+    finish(new(tmp_path / "b", "dqn", schedule={"lr": "linear"}))
+    kill(again(tmp_path / "b", total_frames=512), at=400)  # before it has a checkpoint of its own
+    finish(again(tmp_path / "b"))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 def test_a_run_without_its_checkpoints_is_not_trained_over(tmp_path, alone):

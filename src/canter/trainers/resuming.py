@@ -24,8 +24,7 @@ def resume(
     again under their keys, or allow their import with `trust_code`. Hooks must be added again.
 
     >>> import tempfile
-    >>> from canter.trainers import PPOTrainer
-    >>> from canter.trainers.resuming import resume
+    >>> from canter.trainers import PPOTrainer, resume
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = PPOTrainer("CartPole-v1", total_frames=1024, out=folder, progress=False).train()
     ...     with resume(folder, total_frames=2048, progress=False) as trainer:
