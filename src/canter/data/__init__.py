@@ -1,6 +1,7 @@
 """How experience is described and kept."""
 
 from canter.data.datasets import MinariExperienceReplay, write_minari
+from canter.data.forest import MCTSForest, Tree
 from canter.data.replay_buffers import (
     CompressedListStorage,
     LazyMemmapStorage,
@@ -37,6 +38,7 @@ __all__ = [
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
+    "MCTSForest",
     "MinariExperienceReplay",
     "MultiCategorical",
     "MultiStep",
@@ -51,6 +53,7 @@ __all__ = [
     "SliceSampler",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
+    "Tree",
     "Unbounded",
     "write_minari",
 ]

@@ -21,10 +21,15 @@ from canter.envs.libs.dm_control import DMControlEnv, task_names
 from canter.envs.libs.envpool import MultiThreadedEnv, pool_names
 from canter.envs.libs.gym import GymEnv
 from canter.envs.libs.pettingzoo import PettingZooWrapper
-from canter.envs.native import CartPole, Pendulum
+from canter.envs.native import CartPole, ConnectFour, Pendulum, TicTacToe
 from canter.envs.transforms import RenameTransform
 
-NATIVE = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
+NATIVE = {
+    "CartPole-v1": CartPole,
+    "Pendulum-v1": Pendulum,
+    "TicTacToe": TicTacToe,
+    "ConnectFour": ConnectFour,
+}
 
 
 def make_env(name: str, **kwargs: Any) -> EnvBase:

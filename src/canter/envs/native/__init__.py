@@ -1,5 +1,6 @@
-"""Envs that are made of tensor operations. They run on any device, and inside a captured graph."""
+"""Envs that are made of tensor operations, and so run on any device."""
 
 from canter.envs.native.classic import CartPole, Pendulum
+from canter.envs.native.games import ConnectFour, TicTacToe
 
-__all__ = ["CartPole", "Pendulum"]
+__all__ = ["CartPole", "ConnectFour", "Pendulum", "TicTacToe"]

@@ -1,0 +1,161 @@
+"""The AlphaZero recipe: a search plays itself, and its network learns what the search found."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from tensordict import TensorDictBase
+from torch import nn
+
+from canter._errors import UsageError
+from canter.collectors import Collector, MultiSyncCollector
+from canter.data import LazyTensorStorage, TensorDictReplayBuffer
+from canter.envs import EnvBase
+from canter.search import GumbelSearch, PUCTSearch
+from canter.search._models import EnvModel
+from canter.trainers._episodes import EpisodeLog
+from canter.trainers._selfplay import Games, PolicyValue, SelfPlayLoss, side_of, value_targets
+from canter.trainers._sources import EnvSource
+from canter.trainers.config import Config, Count, Number
+from canter.trainers.learner import Learner
+from canter.trainers.recipe import Recipe
+
+
+class AlphaZeroConfig(Config):
+    """AlphaZero's settings. Those that are not given get defaults that fit the size of the game.
+
+    >>> from canter.trainers import AlphaZeroConfig
+    >>> AlphaZeroConfig(simulations="64").simulations
+    64
+    """
+
+    search: Literal["puct", "gumbel"] = "puct"
+    """The search that plays."""
+    simulations: Count = Field(32, ge=1, le=1_000_000)
+    """Simulations for each move, in training and in evaluation."""
+    frames_per_batch: Count = Field(4096, ge=1, le=2**26)
+    """Moves that are played between updates, in all games together."""
+    buffer_size: Count = Field(100_000, ge=1, le=10**9)
+    """The newest positions that are kept to learn from."""
+    minibatch_size: Count = Field(256, ge=1, le=2**20)
+    """Positions in each gradient step."""
+    updates_per_frame: Number = Field(1 / 64, gt=0, le=100)
+    """Gradient steps for each move played."""
+    lmbda: Number = Field(0.7, ge=0, le=1)
+    """The value's target: 0 is the next position's search value, and 1 the game's result."""
+    critic_coeff: Number = Field(1.0, ge=0)
+    """The weight of the value's squared error."""
+    weight_decay: Number = Field(0.01, ge=0)
+    """AdamW's weight decay."""
+    anneal_lr: bool = True
+    """Lower the learning rate in a straight line, to 0 at the end."""
+
+
+_ANY = {"num_envs": 256, "gamma": 1.0, "lr": 3e-3, "eval_episodes": 100}
+_SMALL = {"total_frames": 200_000, "hidden": (128, 128)}
+_LARGE = {"total_frames": 500_000, "hidden": (256, 256)}
+_SMALL_INPUTS = 40  # numbers in an observation
+
+
+class AlphaZeroTrainer(Recipe):
+    """Trains a search by self-play (Silver et al. 2018), in a stateless env.
+
+    Its `policy` is the search, and `policy.network` plays without one. A two-player game is
+    evaluated by a match against plain UCT with as many simulations. The arguments are those of
+    `PPOTrainer`.
+
+    >>> from canter.trainers import AlphaZeroTrainer
+    >>> trainer = AlphaZeroTrainer("native/TicTacToe", total_frames=4096, progress=False)
+    >>> trainer.train()["frames"]
+    4096
+    >>> trainer.evaluate(episodes=4).lengths[0] <= 9
+    True
+    """
+
+    _algorithm = "alphazero"
+    _config_class = AlphaZeroConfig
+    _columns = ("loss_policy", "loss_value", "entropy", "grad_norm", "lr")
+
+    @classmethod
+    def _settle(cls, config: Any, env: EnvBase) -> AlphaZeroConfig:
+        inputs = sum(shape.numel() for shape in EnvModel(env).shapes.values())
+        chosen, workers = set(config.model_fields_set), config.num_workers or 1
+        config = config._with_defaults(_ANY | (_SMALL if inputs <= _SMALL_INPUTS else _LARGE))
+        envs, frames = config.num_envs, config.frames_per_batch
+        if "num_envs" not in chosen:
+            envs = -(-min(envs, frames) // workers) * workers
+            while "frames_per_batch" in chosen and frames % envs and envs > workers:
+                envs -= workers
+        if "frames_per_batch" not in chosen:
+            frames = 16 * envs
+        if envs % workers:
+            raise UsageError(f"num_envs={envs} must be a multiple of num_workers={workers}")
+        if frames % envs:
+            raise UsageError(f"frames_per_batch={frames} must be a multiple of num_envs={envs}")
+        if "buffer_size" in chosen and config.buffer_size < frames:
+            raise UsageError(f"buffer_size={config.buffer_size} cannot hold a batch of {frames}")
+        settled = {"num_envs": envs, "frames_per_batch": frames, "compile": config.compile is True}
+        return config._updated(settled | {"buffer_size": max(config.buffer_size, frames)})
+
+    @classmethod
+    def _make_policy(cls, config: Any, env: EnvBase) -> nn.Module:
+        search = {"puct": PUCTSearch, "gumbel": partial(GumbelSearch, value_scale=0.1)}
+        network = PolicyValue(env, config.hidden)
+        return search[config.search](env, network, config.simulations, gamma=config.gamma)
+
+    def _assemble(self, env: EnvBase) -> tuple[Any, Callable[[Any], Any], Mapping[str, Any]]:
+        config = self.config
+        self.policy = self._make_policy(config, self._source.one()).to(config.device)
+        self._network: Any = self.policy.network
+        self._optimizer = torch.optim.AdamW(
+            self._network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
+        )
+        loss = SelfPlayLoss(self._network, config.critic_coeff)
+        self.learner = Learner(loss, self._optimizer, compile=config.compile)
+        self.replay_buffer = TensorDictReplayBuffer(
+            storage=LazyTensorStorage(config.buffer_size, device=config.device)
+        )
+        self._episodes, self._reward = EpisodeLog(config.num_envs), env.reward_key
+        options = {
+            "frames_per_batch": config.frames_per_batch,
+            "total_frames": config.total_frames,
+            "storing_device": config.device,
+        }
+        make = partial(_games, self._source, config.num_envs // (config.num_workers or 1))
+        collector: Any
+        if workers := config.num_workers:
+            collector = MultiSyncCollector(
+                make, self.policy, num_workers=workers, cat_results=0, **options
+            )
+        else:
+            collector = Collector(make(), self.policy, **options)
+        collector.set_seed(config.seed)
+        parts = {"learner": self.learner, "replay": self.replay_buffer, "episodes": self._episodes}
+        return collector, self._learn, parts
+
+    def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
+        config, network = self.config, self._network
+        reward = batch.get(("next", self._reward)).reshape(batch.shape)
+        ended = batch.get(("next", "done")).reshape(batch.shape)
+        self._episodes.add(reward * side_of(batch)[..., 0], ended, None)
+        targets = value_targets(batch, reward, network, config.gamma, config.lmbda)
+        positions = batch.select(*network.in_keys, "search_probs").set("value_target", targets)
+        self.replay_buffer.extend(positions.reshape(-1))
+
+        group = self._optimizer.param_groups[0]
+        if config.anneal_lr:
+            group["lr"] = config.lr * (1 - (self.frames - batch.numel()) / config.total_frames)
+        updates = max(round(config.updates_per_frame * batch.numel()), 1)
+        seen = [
+            self.learner.update(self.replay_buffer.sample(config.minibatch_size))
+            for _ in range(updates)
+        ]
+        self.collector.update_policy_weights_()
+        metrics = {name: sum(out[name] for out in seen) / updates for name in seen[0].keys()}  # noqa: SIM118
+        return {**self._episodes.metrics(), **metrics, "lr": group["lr"]}
+
+
+def _games(source: EnvSource, count: int) -> EnvBase:
+    return Games(source.one(), count)
