@@ -7,8 +7,7 @@ import argparse
 import logging
 import os
 import time
-
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+from functools import partial
 
 import numpy as np
 import torch
@@ -93,6 +92,12 @@ def searches():
         out = {"prior_logits": state @ logits, "value": state @ value, "reward": state @ reward}
         return mctx.RecurrentFnOutput(discount=discount, **out), state
 
+    def like_ours(tree, node):
+        """An untried action has its node's value. Under mctx's default it has the worst."""
+        values = tree.node_values
+        q = jnp.where(tree.children_visits[node] > 0, tree.qvalues(node), values[node])
+        return q / jnp.maximum(values.max() - values.min(), 1e-8)
+
     def jitted(policy):
         @jax.jit
         def search(weights, key, state):
@@ -115,6 +120,7 @@ def searches():
     header("Simulations/s", "canter", "mctx", *columns, packages=("torch", "jax", "mctx"))
     for label, kind, policy, target in (
         ("PUCT", PUCTSearch, mctx.muzero_policy, 3),
+        ("PUCT, alike in depth", PUCTSearch, partial(mctx.muzero_policy, qtransform=like_ours), 3),
         ("Gumbel", GumbelSearch, mctx.gumbel_muzero_policy, 1.2),
     ):
         search = kind(model, network, SIMULATIONS, gamma=GAMMA)
@@ -140,6 +146,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["forest", "search"])
     only = parser.parse_args().only
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if only != "search":

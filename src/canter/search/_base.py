@@ -26,6 +26,7 @@ from canter.search._models import (
     EnvModel,
     LatentModel,
     LearnedModel,
+    Model,
     Outcome,
 )
 from canter.search._simulate import Predict, Rule, Simulation
@@ -47,7 +48,7 @@ class Search(TensorDictModuleBase):
         gamma: float,
     ) -> None:
         super().__init__()
-        self._model: EnvModel | LatentModel
+        self._model: Model
         if isinstance(model, LearnedModel):
             self.model, self._model = model, LatentModel(model)
         elif isinstance(model, EnvBase):

@@ -101,6 +101,8 @@ def select(
                 action = _uct(edges[b, at], nodes[b, at], c1)
             elif rule == PUCT:
                 action = _puct(edges[b, at], nodes[b, at], scale, c1, c2)
+            elif at and nodes[b, at].visits == 1:  # the improved policy is still the prior
+                action = _uct(edges[b, at], nodes[b, at], 0.0)
             elif at:
                 _improve(edges[b, at], nodes[b, at], scale, c1, c2, weights)
                 action = _follow(edges[b, at], nodes[b, at], weights)
@@ -164,7 +166,9 @@ def _improve(edges: Any, node: Any, scale: float, c1: float, c2: float, out: np.
     shared = math.exp(sigma * (mixed - top)) if mixed < top else 1.0
     for a in range(len(edges)):
         edge = edges[a]
-        out[a] = edge.prior * (math.exp(sigma * (edge.value - top)) if edge.visits else shared)
+        out[a] = edge.prior if edge.visits else edge.prior * shared
+        if edge.visits and edge.value < top:
+            out[a] *= math.exp(sigma * (edge.value - top))
         total += out[a]
     for a in range(len(edges)):
         out[a] *= 1 / total

@@ -50,6 +50,7 @@ def play_match(
     True
     """
     model = EnvModel(env)
+    env = model.env
     if model.players != 2:
         raise UsageError('a match needs a two-player env, whose "player" says who is to move')
     if games < 1 or max_steps < 1 or random_moves < 0:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from canter._errors import SpecError, UsageError
 from canter._keys import Key, Leaves, Path, as_keys, as_path, build, leaves, show
 from canter.data.specs.discrete import Choice
-from canter.envs import EnvBase
+from canter.envs import EnvBase, SerialEnv
+from canter.envs.batched import _unbridged
 
 PLAYER, LEGAL, STATE, ACTION = ("player",), ("action_mask",), ("state",), ("action",)
 DONE, TERMINATED, TRUNCATED = ("done",), ("terminated",), ("truncated",)
@@ -37,6 +38,8 @@ class EnvModel:
     """A stateless env, stepped with any number of rows."""
 
     def __init__(self, env: EnvBase) -> None:
+        if isinstance(env, SerialEnv):  # its envs are alike, and one stateless env serves for all
+            env = env._each(_unbridged)[0]
         layout, name = env._step_layout, type(getattr(env, "base_env", env)).__name__
         if env.batch_locked:
             raise UsageError(
@@ -80,7 +83,7 @@ class EnvModel:
         count = len(action)
         # The env may write over its input.
         player = state[PLAYER].reshape(count).clone() if self.players == 2 else None
-        given = self.tensordict(state | {self.action: self.encode(action.to(self.device))}, count)
+        given = self.tensordict(state | {self.action: self.encode(action)}, count)
         out = leaves(self.env._next_of(given))
         return Outcome(
             {path: out.get(path, state[path]) for path in self.paths},
@@ -167,12 +170,12 @@ class LatentModel:
         state = self.model.representation(*inputs)
         if not isinstance(state, Tensor) or state.shape[:1] != inputs[0].shape[:1]:
             raise SpecError("the representation must return one tensor, with a row for each root")
-        self.dynamics, self.device = self.model.dynamics, state.device
+        self.dynamics = self.model.dynamics
         self.passes = torch.ones(len(state), dtype=torch.bool) if self.players == 2 else None
         return {STATE: state}
 
     def step(self, state: Leaves, action: Tensor) -> Outcome:
-        out: Any = self.dynamics(state[STATE], action.to(self.device))
+        out: Any = self.dynamics(state[STATE], action)
         if not isinstance(out, tuple | list) or len(out) not in (2, 3):
             raise SpecError(
                 "the dynamics must return (state, reward) or (state, reward, terminated)"
@@ -190,3 +193,6 @@ class LatentModel:
 
     def tensordict(self, entries: Leaves, count: int) -> TensorDict:
         return build(entries, (count,))
+
+
+Model = EnvModel | LatentModel

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter._keys import Leaves, build
-from canter.search._models import DONE, TERMINATED, TRUNCATED, EnvModel, LatentModel, Outcome
+from canter.search._models import DONE, TERMINATED, TRUNCATED, EnvModel, Model, Outcome
 from canter.search._trees import BAD_LOGITS, BAD_VALUE, NO_ACTION, Trees
 
 # Logits [rows, actions] and values [rows] for states, and the step that led to them if any.
@@ -27,15 +27,16 @@ class Simulation:
 
     def __init__(
         self,
-        model: EnvModel | LatentModel,
+        model: Model,
         predict: Predict,
         root: Leaves,
         rows: np.ndarray,
         simulations: int,
     ) -> None:
-        self.rows = rows  # where each root stood in the caller's flattened batch
-        self.legal_path, count = model.legal, len(rows)
-        state = model.start(root)
+        from canter.search import _kernels
+
+        self._kernels, self.rows = _kernels, rows  # each root's place in the caller's batch
+        count, state = len(rows), model.start(root)
         logits, value = predict(state, None)
         self.actions = model.actions if isinstance(model, EnvModel) else logits.shape[-1]
         size = sum(x.nbytes for x in state.values()) // count
@@ -48,24 +49,22 @@ class Simulation:
         zeros = np.zeros(count, np.float32)
         self._grow(0, logits, root.get(model.legal), value, zeros, np.zeros(count), self._none)
 
-    def run(
-        self, model: EnvModel | LatentModel, predict: Predict, rule: Rule, gamma: float
-    ) -> None:
-        from canter.search._kernels import select
-
-        trees, count = self.trees, len(self.rows)
+    def run(self, model: Model, predict: Predict, rule: Rule, gamma: float) -> None:
+        trees, count, select = self.trees, len(self.rows), self._kernels.select
         rows, actions = np.empty((2, count), np.int64)
-        row_tensor, action_tensor = torch.from_numpy(rows), torch.from_numpy(actions)
-        flat = {path: x.flatten(0, 1) for path, x in self.states.items()}
-        device, plain = next(iter(flat.values())).device, np.full(count, gamma)
-        for new in range(1, len(self.terminated)):
-            select(trees.edges, trees.nodes, trees.roots, trees.scores, *rule, rows, actions)
-            at = row_tensor if device.type == "cpu" else row_tensor.to(device)
-            out = model.step(
-                {path: x.index_select(0, at) for path, x in flat.items()}, action_tensor
-            )
-            for path, x in out.state.items():
-                self.states[path][new] = x
+        arguments = trees.edges, trees.nodes, trees.roots, trees.scores, *rule, rows, actions
+        chosen = torch.from_numpy(rows), torch.from_numpy(actions)
+        flat = [(path, x.flatten(0, 1)) for path, x in self.states.items()]
+        slots = [(path, x.unbind(0)) for path, x in self.states.items()]
+        device, plain = flat[0][1].device, np.full(count, gamma)
+        on_cpu = device.type == "cpu"
+
+        def simulate(new: int) -> None:
+            select(*arguments)
+            at, action = chosen if on_cpu else (x.to(device) for x in chosen)
+            out = model.step({path: x.index_select(0, at) for path, x in flat}, action)
+            for path, own in slots:
+                own[new].copy_(out.state[path])
             logits, value = predict(out.state, out)
             discount, done = plain, self._none
             if out.passes is not None:
@@ -75,18 +74,21 @@ class Simulation:
                 self.terminated[new] = self._array(out.terminated, "terminated flags", bool)
                 discount = np.where(self.terminated[new], 0.0, discount)
             reward = self._array(out.reward, "rewards", np.float32)
-            self._grow(new, logits, out.state.get(self.legal_path), value, reward, discount, done)
+            self._grow(new, logits, out.state.get(model.legal), value, reward, discount, done)
+
+        simulate(1)  # lazy layers must not make their weights in inference mode
+        with torch.inference_mode():
+            for new in range(2, len(self.terminated)):
+                simulate(new)
 
     def _grow(
         self, new: int, logits: Tensor, mask: Tensor | None, value: Tensor, *step: Any
     ) -> None:
-        from canter.search._kernels import grow
-
         trees, width = self.trees, self.actions
         legal = self._all if mask is None else self._array(mask, "action mask", bool, width)
         numbers = self._array(logits, "logits", np.float32, width)
         values = self._array(value, "values", np.float32)
-        fault, tree = grow(
+        fault, tree = self._kernels.grow(
             trees.edges, trees.nodes, trees.roots, new, numbers, legal, values, *step
         )
         if not fault:
@@ -106,7 +108,7 @@ class Simulation:
             "look for a learning rate that is too high, or inputs that are too large"
         )
 
-    def steps(self, model: EnvModel | LatentModel, tree: int) -> tuple[Any, ...]:
+    def steps(self, model: Model, tree: int) -> tuple[Any, ...]:
         """A tree's steps; the one that each follows; and visits and values, the root's first."""
         nodes, edges = self.trees.nodes[tree], self.trees.edges[tree]
         ids = nodes["visits"].nonzero()[0]

@@ -1,5 +1,6 @@
 """The AlphaZero recipe: a search plays itself, and its network learns what the search found."""
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -102,12 +103,13 @@ class AlphaZeroTrainer(Recipe):
     @classmethod
     def _make_policy(cls, config: Any, env: EnvBase) -> nn.Module:
         search = {"puct": PUCTSearch, "gumbel": partial(GumbelSearch, value_scale=0.1)}
-        network = PolicyValue(env, config.hidden)
-        return search[config.search](env, network, config.simulations, gamma=config.gamma)
+        game = copy.deepcopy(EnvModel(env).env)  # `env` is about to be closed
+        network = PolicyValue(game, config.hidden)
+        return search[config.search](game, network, config.simulations, gamma=config.gamma)
 
     def _assemble(self, env: EnvBase) -> tuple[Any, Callable[[Any], Any], Mapping[str, Any]]:
         config = self.config
-        self.policy = self._make_policy(config, self._source.one()).to(config.device)
+        self.policy = self._make_policy(config, env).to(config.device)
         self._network: Any = self.policy.network
         self._optimizer = torch.optim.AdamW(
             self._network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
