@@ -24,6 +24,7 @@ ROOTS, SIMULATIONS, ACTIONS, WIDTH, GAMMA = 64, 64, 7, 64, 0.99
 
 def rollouts():
     """Random walks from one root over three actions. An observation names its whole path."""
+    torch.manual_seed(0)
     actions = torch.randint(3, (ROLLOUTS, STEPS))
     places = torch.zeros(ROLLOUTS, STEPS + 1, dtype=torch.int64)
     for t in range(STEPS):
@@ -70,6 +71,7 @@ def searches():
     import jax.numpy as jnp
     import mctx
 
+    torch.manual_seed(0)
     # The model: state' = tanh(W state + E[action]), with linear logits, value and reward.
     w, e = torch.randn(WIDTH, WIDTH) / WIDTH**0.5, torch.randn(ACTIONS, WIDTH)
     heads = [torch.randn(WIDTH, *size) / WIDTH**0.5 for size in ((ACTIONS,), (), ())]
@@ -117,17 +119,19 @@ def searches():
 
     model = LearnedModel(lambda state: state, dynamics)
     columns = "Ratio", "Target", "Mean depths", "First call, s"
-    header("Simulations/s", "canter", "mctx", *columns, packages=("torch", "jax", "mctx"))
+    header(
+        "Simulations/s", "canter", "compiled", "mctx", *columns, packages=("torch", "jax", "mctx")
+    )
     for label, kind, policy, target in (
         ("PUCT", PUCTSearch, mctx.muzero_policy, 3),
         ("PUCT, alike in depth", PUCTSearch, partial(mctx.muzero_policy, qtransform=like_ours), 3),
         ("Gumbel", GumbelSearch, mctx.gumbel_muzero_policy, 1.2),
     ):
-        search = kind(model, network, SIMULATIONS, gamma=GAMMA)
-        calls = {
-            "canter": lambda search=search: search(TensorDict({"observation": states}, [ROOTS])),
-            "peer": jitted(policy),
-        }
+        both = [kind(model, network, SIMULATIONS, gamma=GAMMA, compile=on) for on in (False, True)]
+        eager, compiled = (
+            partial(own, TensorDict(observation=states, batch_size=ROOTS)) for own in both
+        )
+        calls = {"eager": eager, "canter": compiled, "peer": jitted(policy)}
         first = []
         with set_exploration_type(ExplorationType.RANDOM):
             for call in calls.values():
@@ -135,7 +139,7 @@ def searches():
                 call()
                 first.append(f"{time.perf_counter() - start:.1f}")
             times = race(calls, rounds=15, seconds=0.1)
-        parents = search._last.trees.nodes["parent"], np.asarray(calls["peer"]()[2])
+        parents = both[1]._last.trees.nodes["parent"], np.asarray(calls["peer"]()[2])
         speeds = (f"{ROOTS * SIMULATIONS / times[name] * 1e6:,.0f}" for name in times)
         depths = " / ".join(f"{depth(own):.1f}" for own in parents)
         ratio = verdict(times["peer"] / times["canter"], target)
@@ -148,7 +152,6 @@ if __name__ == "__main__":
     only = parser.parse_args().only
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     if only != "search":
         forests()
         print()

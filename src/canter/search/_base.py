@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, interaction_type
 from torch import Tensor
 
-from canter._capture import is_tracing
+from canter._capture import Capture, is_tracing
 from canter._capture.tracing import CannotCapture
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key, as_path, leaves, show
@@ -46,6 +46,7 @@ class Search(TensorDictModuleBase):
         network: Callable[..., Any] | None,
         simulations: int,
         gamma: float,
+        compile: bool,
     ) -> None:
         super().__init__()
         self._model: Model
@@ -64,6 +65,8 @@ class Search(TensorDictModuleBase):
         self.in_keys = [as_key(path) for path in self._model.paths]
         self.out_keys = [as_key(self._model.action), *OUTPUTS]
         self._last: Simulation | None = None
+        self._compile = compile
+        self._capture: tuple[int, Any, Capture] | None = None  # with its roots and its network
 
     def _rule(self) -> Rule:
         raise NotImplementedError
@@ -99,7 +102,7 @@ class Search(TensorDictModuleBase):
         self._last = None
         search = Simulation(model, predict, root, rows, whole("simulations", self.simulations))
         self._begin(search.trees, explore)
-        search.run(model, predict, self._rule(), float(self.gamma))
+        search.run(model, predict, self._rule(), float(self.gamma), self._capture_for(len(rows)))
         action, probs, value = self._choose(search.trees, explore)
         visits = search.trees.edges["visits"][:, 0]
         found = [model.encode(torch.from_numpy(action)), torch.tensor(probs, dtype=torch.float32)]
@@ -140,8 +143,18 @@ class Search(TensorDictModuleBase):
         forest._graft(steps, follows, visits=visits, value=values)
         return forest.get_tree(steps[0], max_depth=max_depth, compact=False)
 
+    def _capture_for(self, roots: int) -> Capture | None:
+        """Batches shrink as games end, and a graph for each size would cost more than it saves."""
+        if not self._compile:
+            return None
+        if self._capture is None or self._capture[1] is not self.network:
+            model = self._model.env if isinstance(self._model, EnvModel) else self.model
+            self._capture = roots, self.network, Capture("the search's model", model, self.network)
+        return self._capture[2] if self._capture[0] == roots else None
+
     def _predictor(self) -> Predict:
-        network, model, device = self.network, self._model, device_of(self.network)
+        network: Any = self.network
+        model, device = self._model, device_of(network)
 
         def on_device(state: Leaves) -> Leaves:
             return state if device is None else {path: x.to(device) for path, x in state.items()}
@@ -178,7 +191,7 @@ class Search(TensorDictModuleBase):
         return list(zip(match.returns, match.lengths, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_last": None}
+        return super().__getstate__() | {"_last": None, "_capture": None}
 
 
 def _not_a_state(path: Path, state: Leaves) -> SpecError:

@@ -47,6 +47,8 @@ class EnvModel:
                 "stateless env, with batch_locked = False, or a LearnedModel"
             )
         actions = env.full_action_spec_unbatched.leaves()
+        self.action: Path
+        self.spec: Any
         self.action, self.spec = next(iter(actions.items()), (ACTION, None))
         if (
             len(actions) != 1
@@ -104,7 +106,6 @@ class EnvModel:
 
     def encode(self, index: Tensor) -> Tensor:
         """Actions as the env takes them."""
-        assert self.spec is not None
         return self.spec._from_index(index.reshape(index.shape + self.spec._choices_shape))
 
     def tensordict(self, entries: Leaves, count: int) -> TensorDict:
@@ -117,7 +118,7 @@ class EnvModel:
             first = self.env.reset(TensorDict(batch_size=[count], device=self.env.device))
             parts.append(first.reshape(-1)[:count])
             count -= len(parts[-1])
-        return torch.cat(parts)  # type: ignore[return-value]
+        return torch.cat(parts)
 
 
 class LearnedModel(nn.Module):

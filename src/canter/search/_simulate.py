@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter._capture import Capture, Program
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter._keys import Leaves, build
 from canter.search._models import DONE, TERMINATED, TRUNCATED, EnvModel, Model, Outcome
@@ -49,37 +50,51 @@ class Simulation:
         zeros = np.zeros(count, np.float32)
         self._grow(0, logits, root.get(model.legal), value, zeros, np.zeros(count), self._none)
 
-    def run(self, model: Model, predict: Predict, rule: Rule, gamma: float) -> None:
-        trees, count, select = self.trees, len(self.rows), self._kernels.select
-        rows, actions = np.empty((2, count), np.int64)
-        arguments = trees.edges, trees.nodes, trees.roots, trees.scores, *rule, rows, actions
-        chosen = torch.from_numpy(rows), torch.from_numpy(actions)
-        flat = [(path, x.flatten(0, 1)) for path, x in self.states.items()]
+    def run(
+        self, model: Model, predict: Predict, rule: Rule, gamma: float, capture: Capture | None
+    ) -> None:
+        trees, count, paths = self.trees, len(self.rows), list(self.states)
+        rows, actions = np.zeros((2, count), np.int64)
+        selection = trees.edges, trees.nodes, trees.roots, trees.scores, *rule, rows, actions
+        chosen = [torch.from_numpy(rows), torch.from_numpy(actions)]
+        flat = [x.flatten(0, 1) for x in self.states.values()]
         slots = [(path, x.unbind(0)) for path, x in self.states.items()]
-        device, plain = flat[0][1].device, np.full(count, gamma)
-        on_cpu = device.type == "cpu"
+        arguments, plain = [*(x.to(flat[0].device) for x in chosen), *flat], np.full(count, gamma)
 
-        def simulate(new: int) -> None:
-            select(*arguments)
-            at, action = chosen if on_cpu else (x.to(device) for x in chosen)
-            out = model.step({path: x.index_select(0, at) for path, x in flat}, action)
+        def call_model(at: Tensor, action: Tensor, *states: Tensor) -> dict[Any, Tensor]:
+            parents = {path: x.index_select(0, at) for path, x in zip(paths, states, strict=True)}
+            step = model.step(parents, action)
+            logits, value = predict(step.state, step)
+            out = {**step.state, "logits": logits, "value": value, "reward": step.reward}
+            if step.done is not None:
+                out["done"], out["terminated"] = step.done, step.terminated
+            if step.passes is not None:
+                out["passes"] = step.passes
+            return out
+
+        def simulate(new: int, program: Program | None) -> None:
+            self._kernels.select(*selection)
+            if arguments[0] is not chosen[0]:
+                for there, here in zip(arguments, chosen, strict=False):
+                    there.copy_(here)
+            out = call_model(*arguments) if program is None else program(arguments)
             for path, own in slots:
-                own[new].copy_(out.state[path])
-            logits, value = predict(out.state, out)
+                own[new].copy_(out[path])
             discount, done = plain, self._none
-            if out.passes is not None:
-                discount = np.where(self._array(out.passes, "player", bool), -gamma, gamma)
-            if out.done is not None:
-                done = self._array(out.done, "done flags", bool)
-                self.terminated[new] = self._array(out.terminated, "terminated flags", bool)
+            if "passes" in out:
+                discount = np.where(self._array(out["passes"], "players", bool), -gamma, gamma)
+            if "done" in out:
+                done = self._array(out["done"], "done flags", bool)
+                self.terminated[new] = self._array(out["terminated"], "done flags", bool)
                 discount = np.where(self.terminated[new], 0.0, discount)
-            reward = self._array(out.reward, "rewards", np.float32)
-            self._grow(new, logits, out.state.get(model.legal), value, reward, discount, done)
+            step = self._array(out["reward"], "rewards", np.float32), discount, done
+            self._grow(new, out["logits"], out.get(model.legal), out["value"], *step)
 
-        simulate(1)  # lazy layers must not make their weights in inference mode
-        with torch.inference_mode():
+        simulate(1, None)  # lazy layers make their weights neither in a graph nor in inference mode
+        program = capture and capture.program(call_model, arguments, ())
+        with torch.inference_mode(program is None), torch.no_grad():
             for new in range(2, len(self.terminated)):
-                simulate(new)
+                simulate(new, program)
 
     def _grow(
         self, new: int, logits: Tensor, mask: Tensor | None, value: Tensor, *step: Any
@@ -118,7 +133,9 @@ class Simulation:
         ids, own = np.append(0, ids[1:][order]), own[order]
         done, terminated = own["final"] > 0, self.terminated[ids[1:], tree]
         flags = {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
-        entries = {model.action: model.encode(torch.tensor(own["action"], dtype=torch.int64))}
+        entries: Leaves = {
+            model.action: model.encode(torch.tensor(own["action"], dtype=torch.int64))
+        }
         entries["next", *model.reward] = torch.tensor(own["reward"][:, None], dtype=torch.float32)
         for path, flag in flags.items():
             entries["next", *path] = torch.tensor(flag[:, None])

@@ -33,6 +33,7 @@ class PUCTSearch(Search):
         exploration: the weight of the prior.
         dirichlet_alpha: the concentration of the noise, which has the share `noise_fraction`.
         temperature: actions are drawn in proportion to visits ** (1 / temperature).
+        compile: capture the model and the network as one graph, for the first number of roots.
 
     >>> import torch
     >>> from canter.envs.native import TicTacToe
@@ -54,8 +55,9 @@ class PUCTSearch(Search):
         dirichlet_alpha: float = 0.3,
         noise_fraction: float = 0.25,
         temperature: float = 1.0,
+        compile: bool = False,
     ) -> None:
-        super().__init__(model, _callable(network), simulations, gamma)
+        super().__init__(model, _callable(network), simulations, gamma, compile)
         self.exploration = within("exploration", exploration, 0)
         self.dirichlet_alpha = within("dirichlet_alpha", dirichlet_alpha, 1e-6)
         self.noise_fraction = within("noise_fraction", noise_fraction, 0, 1)
@@ -105,8 +107,9 @@ class GumbelSearch(Search):
         max_actions: int = 16,
         visit_offset: float = 50.0,
         value_scale: float = 1.0,
+        compile: bool = False,
     ) -> None:
-        super().__init__(model, _callable(network), simulations, gamma)
+        super().__init__(model, _callable(network), simulations, gamma, compile)
         self.max_actions = whole("max_actions", max_actions)
         self.visit_offset = within("visit_offset", visit_offset, 0)
         self.value_scale = within("value_scale", value_scale, 0)
@@ -165,7 +168,7 @@ class UCTSearch(Search):
     ) -> None:
         if not isinstance(env, EnvBase):
             raise TypeError(f"UCT plays its episodes out in an env, not in a {type(env).__name__}")
-        super().__init__(env, None, simulations, gamma)
+        super().__init__(env, None, simulations, gamma, False)
         self.exploration = within("exploration", exploration, 0)
         self.max_playout = whole("max_playout", max_playout)
 

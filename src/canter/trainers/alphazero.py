@@ -102,15 +102,14 @@ class AlphaZeroTrainer(Recipe):
 
     @classmethod
     def _make_policy(cls, config: Any, env: EnvBase) -> nn.Module:
-        search = {"puct": PUCTSearch, "gumbel": partial(GumbelSearch, value_scale=0.1)}
         game = copy.deepcopy(EnvModel(env).env)  # `env` is about to be closed
-        network = PolicyValue(game, config.hidden)
-        return search[config.search](game, network, config.simulations, gamma=config.gamma)
+        return _search(config, game, PolicyValue(game, config.hidden), compile=False)
 
     def _assemble(self, env: EnvBase) -> tuple[Any, Callable[[Any], Any], Mapping[str, Any]]:
         config = self.config
-        self.policy = self._make_policy(config, env).to(config.device)
-        self._network: Any = self.policy.network
+        search: Any = self._make_policy(config, env).to(config.device)
+        self.policy, self._network = search, search.network
+        player = _search(config, search._model.env, search.network, config.compile)
         self._optimizer = torch.optim.AdamW(
             self._network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
         )
@@ -129,10 +128,10 @@ class AlphaZeroTrainer(Recipe):
         collector: Any
         if workers := config.num_workers:
             collector = MultiSyncCollector(
-                make, self.policy, num_workers=workers, cat_results=0, **options
+                make, player, num_workers=workers, cat_results=0, **options
             )
         else:
-            collector = Collector(make(), self.policy, **options)
+            collector = Collector(make(), player, **options)
         collector.set_seed(config.seed)
         parts = {"learner": self.learner, "replay": self.replay_buffer, "episodes": self._episodes}
         return collector, self._learn, parts
@@ -161,3 +160,8 @@ class AlphaZeroTrainer(Recipe):
 
 def _games(source: EnvSource, count: int) -> EnvBase:
     return Games(source.one(), count)
+
+
+def _search(config: AlphaZeroConfig, game: EnvBase, network: nn.Module, compile: bool) -> nn.Module:
+    kind: Any = PUCTSearch if config.search == "puct" else partial(GumbelSearch, value_scale=0.1)
+    return kind(game, network, config.simulations, gamma=config.gamma, compile=compile)

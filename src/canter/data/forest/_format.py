@@ -91,7 +91,7 @@ class Format:
 
     def ended(self, rows: np.ndarray) -> list[bool]:
         flags = [rows[:, :0], *(rows[:, self.spans[path]] for path in self.ends)]
-        return np.concatenate(flags, 1).any(1).tolist()
+        return (np.concatenate(flags, 1).sum(1) > 0).tolist()
 
     def root(self, row: np.ndarray) -> np.ndarray:
         """The row of a root: it leads to where the step `row` starts, and holds nothing else."""

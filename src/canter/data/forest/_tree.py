@@ -210,7 +210,8 @@ def view(
     trie: Trie, root: int, max_depth: int | None, compact: bool, device: torch.device | None
 ) -> Tree:
     """The tree below the node `root`. The top vertex takes in the steps that all paths share."""
-    children, made = trie.children, []
+    children = trie.children
+    made: list[Tree] = []
     lone = len(children[root]) == 1
     stack: list[tuple[int, Tree | None, int]] = [(children[root][0] if lone else root, None, 0)]
     while stack:

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from canter._capture import is_tracing
 from canter._errors import SpecError
 from canter._keys import unchecked
 from canter.data import Binary, Bounded, Categorical, Composite
@@ -67,7 +68,7 @@ class InARow(EnvBase):
         refused = (place[:, 0] != action) | ~legal.gather(1, place)[:, 0]
         if (rows := chosen(tensordict, "_step")) is not None:
             refused &= rows.reshape(-1).to(refused.device)
-        if refused.any():
+        if not is_tracing() and refused.any():  # only a search traces it, with legal actions
             row = int(refused.nonzero()[0])
             options = legal[row].nonzero()[:, 0].tolist()
             raise SpecError(
