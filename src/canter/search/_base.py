@@ -13,6 +13,7 @@ from torch import Tensor
 
 from canter._capture import Capture, is_tracing
 from canter._capture.tracing import CannotCapture
+from canter._clock import counted_as
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key, as_path, leaves, show
 from canter.data import MCTSForest, Tree
@@ -77,6 +78,7 @@ class Search(TensorDictModuleBase):
     def _choose(self, trees: Trees, explore: bool) -> Choice:
         raise NotImplementedError
 
+    @counted_as("search")
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if is_tracing():

@@ -80,6 +80,12 @@ class AlphaZeroTrainer(Recipe):
     _columns = ("loss_policy", "loss_value", "entropy", "grad_norm", "lr")
 
     @classmethod
+    def _open_source(cls, env: Any, config: Any) -> EnvSource:
+        if config.transforms:
+            raise UsageError("alphazero takes no transforms: make them part of the stateless env")
+        return super()._open_source(env, config)
+
+    @classmethod
     def _settle(cls, config: Any, env: EnvBase) -> AlphaZeroConfig:
         inputs = sum(shape.numel() for shape in EnvModel(env).shapes.values())
         chosen, workers = set(config.model_fields_set), config.num_workers or 1

@@ -1,0 +1,105 @@
+import json
+
+import pytest
+import torch
+from board_games import as_roots, games_lost, is_best, positions
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from toys import ROOT
+
+from canter._errors import UsageError
+from canter._storage.tree import load_tree
+from canter.cli import main
+from canter.trainers import AlphaZeroTrainer, load_policy
+from canter.trainers._selfplay import value_targets
+from canter.trainers.resuming import resume
+
+NIM = f"{ROOT}/examples/my_game.py:Nim"
+TINY = {"num_envs": 4, "frames_per_batch": 16, "total_frames": 64, "simulations": 3, "hidden": 8}
+
+
+def trained(env, **settings):
+    with AlphaZeroTrainer(env, progress=False, **settings) as trainer:
+        trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("lmbda", "expected"),
+    [(1, [0.25, -0.5, -1, 1.5, 3.0]), (0, [-10, 15, -1, 1.5, 3.0]), (0.5, [-6.8125, 7.25, -1, 1.5, 3.0])],
+)
+def test_value_targets_take_the_side_of_the_mover(lmbda, expected):
+    """Player 1 moves twice and loses 1. Then a truncated episode, and one that the batch cuts."""
+
+    def column(*values):
+        return torch.tensor(values).view(1, -1, 1)
+
+    after = {"player": column(1, 1, 0, 0, 1), "guess": column(9.0, 9, 9, 3, -2)}
+    after |= {"done": column(0, 0, 1, 1, 0) > 0, "terminated": column(0, 0, 1, 0, 0) > 0}
+    steps = {"player": column(0, 1, 1, 0, 0), "search_value": column(9.0, 20, 30, 9, 9)}
+    batch = TensorDict(steps | {"next": after, "done": column(0, 0, 0, 0, 0) > 0}, [1, 5])
+    network = TensorDictModule(lambda x: x, ["guess"], ["state_value"])
+    reward = column(0.0, 0, -1, 0, 2)[..., 0]
+    assert value_targets(batch, reward, network, 0.5, lmbda).flatten().tolist() == expected
+
+
+def test_it_learns_tic_tac_toe():
+    trainer = trained("native/TicTacToe", total_frames=60_000)
+    assert games_lost(trainer.policy) == [0, 0]
+    alone = trainer.policy.network(as_roots(positions()))["action"].tolist()
+    assert sum(map(is_best, positions(), alone)) > 0.9 * len(alone)  # random moves get 58%
+    assert trainer.evaluate().mean_return > 0.2
+
+
+def test_the_commands_on_a_game_of_the_users(tmp_path, capsys):
+    def run(*words):
+        with pytest.raises(SystemExit) as exit:
+            main([*map(str, words)])
+        assert exit.value.code == 0, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    settings = ["env_kwargs.stones=9", "total_frames=6144", "frames_per_batch=512", "simulations=8"]
+    assert "mean return" in run("train", "alphazero", NIM, *settings, "--out", tmp_path)
+    returns = json.loads(run("eval", tmp_path, "--json", "--trust-code", "--episodes", 20))["returns"]
+    assert returns[::2] == [1] * 10  # whoever starts can force a win
+    policy, heaps = load_policy(tmp_path, trust_code=True), torch.tensor([9, 7, 6, 5, 3, 2, 1])
+    roots = policy._model.env._position(heaps, (heaps != 9).long())
+    assert torch.equal(policy(roots)["action"] + 1, heaps % 4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("native/TicTacToe", {"eval_every": 16, "eval_episodes": 2}),
+        ("native/ConnectFour", {"search": "gumbel", "compile": True}),
+        (NIM, {"buffer_size": 20}),
+        pytest.param("native/TicTacToe", {"num_workers": 2}, marks=pytest.mark.processes),
+    ],
+    ids=["evaluated", "captured", "own", "workers"],
+)
+def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, env, settings):
+    trained(env, out=tmp_path / "a", **TINY, **settings)
+    assert len(interpreted) == 2 * ("compile" in settings)
+    with AlphaZeroTrainer(env, out=tmp_path / "b", progress=False, **TINY, **settings) as trainer:
+        trainer.add_hook("update", lambda t: t.stop(), every=32)
+        trainer.train()
+    with resume(tmp_path / "b", progress=False, trust_code=True) as trainer:
+        assert trainer.frames == 32
+        trainer.train()
+    weights = (load_tree(tmp_path / x / "policy.safetensors", "canter.policy") for x in "ab")
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "text"),
+    [
+        ("CartPole-v1", {}, "keeps its state to itself"),
+        ("native/TicTacToe", {"num_envs": 3, "frames_per_batch": 8}, "multiple of num_envs"),
+        ("native/TicTacToe", {"buffer_size": 10}, "cannot hold a batch"),
+        ("native/TicTacToe", {"transforms": [{"name": "RewardSum"}]}, "takes no transforms"),
+    ],
+)
+def test_mistakes_are_named(env, settings, text):
+    with pytest.raises(UsageError, match=text):
+        AlphaZeroTrainer(env, **settings)
