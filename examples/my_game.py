@@ -1,6 +1,6 @@
 """A two-player game of your own. Train on it with
 
-    canter train alphazero examples/my_game.py:Nim total_frames=5e4
+canter train alphazero examples/my_game.py:Nim total_frames=5e4
 """
 
 import torch

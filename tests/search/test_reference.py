@@ -28,8 +28,13 @@ class Table(EnvBase):
         self.legal[torch.arange(STATES), torch.randint(actions, (STATES,))] = True
         self.mover = torch.randint(players, (STATES,))
         self.logits, self.values = 2 * torch.randn(STATES, actions), torch.randn(STATES)
-        specs = {"observation": Categorical(STATES), "action_mask": Binary(actions, dtype=torch.bool)}
-        self.observation_spec = Composite(specs | ({"player": Categorical(2)} if players > 1 else {}))
+        specs = {
+            "observation": Categorical(STATES),
+            "action_mask": Binary(actions, dtype=torch.bool),
+        }
+        self.observation_spec = Composite(
+            specs | ({"player": Categorical(2)} if players > 1 else {})
+        )
         self.action_spec = Categorical(actions)
 
     def at(self, state):
@@ -115,7 +120,9 @@ class Reference:
 
     def completed(self, node):
         n, mass = sum(map(node.n, node.prior)), sum(node.prior[a] for a in node.children)
-        mixed = (node.guess + n * sum(node.prior[a] * node.q(a) / mass for a in node.children)) / (1 + n)
+        mixed = (node.guess + n * sum(node.prior[a] * node.q(a) / mass for a in node.children)) / (
+            1 + n
+        )
         return {a: node.q(a, mixed) for a in node.prior}
 
     def improved_logits(self, node):
@@ -158,7 +165,9 @@ def assert_alike(found, reference, expected):
     actions = range(len(found["search_probs"]))
     assert found["search_visits"].tolist() == [reference.root.n(a) for a in actions]
     assert found["action"] == action
-    assert found["search_probs"].tolist() == pytest.approx([probs.get(a, 0) for a in actions], abs=1e-5)
+    assert found["search_probs"].tolist() == pytest.approx(
+        [probs.get(a, 0) for a in actions], abs=1e-5
+    )
     assert found["search_value"].item() == pytest.approx(value, abs=1e-5)
 
 
@@ -172,7 +181,9 @@ def assert_alike(found, reference, expected):
     gamma=st.sampled_from([0.0, 0.9, 1.0]),
     width=st.sampled_from([1, 3, 16]),
 )
-def test_a_search_agrees_with_the_reference(kind, seed, actions, players, simulations, gamma, width):
+def test_a_search_agrees_with_the_reference(
+    kind, seed, actions, players, simulations, gamma, width
+):
     torch.manual_seed(seed)
     env = Table(actions, players)
     roots = env.at(torch.arange(ROOTS))

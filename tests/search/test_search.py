@@ -60,14 +60,20 @@ def test_with_no_knowledge_it_plays_as_minimax_in_every_position(kind):
 def test_with_exact_values_one_visit_for_each_action_finds_minimax_and_its_value():
     digits = 3 ** torch.arange(9)
     table = torch.full((3**9,), math.nan)  # so a finished game's value must not be read
-    table[(torch.tensor(positions()) % 3) @ digits] = torch.tensor([*map(minimax, positions())]).float()
+    table[(torch.tensor(positions()) % 3) @ digits] = torch.tensor(
+        [*map(minimax, positions())]
+    ).float()
 
     def oracle(board):
-        return torch.randn(len(board), 9), table[(board[:, 0] + 2 * board[:, 1]).flatten(1).long() @ digits]
+        return torch.randn(len(board), 9), table[
+            (board[:, 0] + 2 * board[:, 1]).flatten(1).long() @ digits
+        ]
 
     found = GumbelSearch(GAME, oracle, 9, value_scale=100)(as_roots(positions()))
     assert all(map(is_best, positions(), found["action"].tolist()))
-    assert torch.equal(found["search_value"][:, 0].round(), torch.tensor([*map(minimax, positions())]).float())
+    assert torch.equal(
+        found["search_value"][:, 0].round(), torch.tensor([*map(minimax, positions())]).float()
+    )
 
 
 def test_uct_solves_a_game_of_the_users():
@@ -162,12 +168,16 @@ class Walk(EnvBase):
     def _step(self, tensordict):
         x = tensordict["seen", "x"].add_(2 * tensordict["action"][..., 1:].float() - 1)
         there = x == tensordict["goal"]
-        return TensorDict({("seen", "x"): x, "reward": there.float(), "done": there}, tensordict.shape)
+        return TensorDict(
+            {("seen", "x"): x, "reward": there.float(), "done": there}, tensordict.shape
+        )
 
 
 def test_one_player_with_keys_of_its_own_and_a_transform():
     env = Walk().append_transform(StepCounter(4))
-    network = TensorDictModule(lambda x: (0 * x.expand(-1, 2), 0 * x), [("seen", "x")], ["logits", "state_value"])
+    network = TensorDictModule(
+        lambda x: (0 * x.expand(-1, 2), 0 * x), [("seen", "x")], ["logits", "state_value"]
+    )
     for search in (PUCTSearch(env, network, 40, gamma=0.9), UCTSearch(env, 60, gamma=0.9)):
         played = env.rollout(9, search)
         assert played["next", "seen", "x"].flatten().tolist() == [-1, -2, -3]
@@ -207,7 +217,9 @@ def test_the_tree_goes_to_the_forest():
     value = sum(child.visits * child.value for child in tree.subtree) / 60
     assert value == pytest.approx(found["search_value"].item(), abs=1e-6)
     for vertex in tree.vertices().values():
-        assert vertex.is_terminal or vertex.visits == 1 + sum(c.visits for c in vertex.subtree or ())
+        assert vertex.is_terminal or vertex.visits == 1 + sum(
+            c.visits for c in vertex.subtree or ()
+        )
     for path in tree.valid_paths():
         steps = tree.rollout_from_path(path)
         assert (GAME.step(steps.exclude("next")) == steps).all()

@@ -26,7 +26,11 @@ def trained(env, **settings):
 
 @pytest.mark.parametrize(
     ("lmbda", "expected"),
-    [(1, [0.25, -0.5, -1, 1.5, 3.0]), (0, [-10, 15, -1, 1.5, 3.0]), (0.5, [-6.8125, 7.25, -1, 1.5, 3.0])],
+    [
+        (1, [0.25, -0.5, -1, 1.5, 3.0]),
+        (0, [-10, 15, -1, 1.5, 3.0]),
+        (0.5, [-6.8125, 7.25, -1, 1.5, 3.0]),
+    ],
 )
 def test_value_targets_take_the_side_of_the_mover(lmbda, expected):
     """Player 1 moves twice and loses 1. Then a truncated episode, and one that the batch cuts."""
@@ -60,7 +64,9 @@ def test_the_commands_on_a_game_of_the_users(tmp_path, capsys):
 
     settings = ["env_kwargs.stones=9", "total_frames=6144", "frames_per_batch=512", "simulations=8"]
     assert "mean return" in run("train", "alphazero", NIM, *settings, "--out", tmp_path)
-    returns = json.loads(run("eval", tmp_path, "--json", "--trust-code", "--episodes", 20))["returns"]
+    returns = json.loads(run("eval", tmp_path, "--json", "--trust-code", "--episodes", 20))[
+        "returns"
+    ]
     assert returns[::2] == [1] * 10  # whoever starts can force a win
     policy, heaps = load_policy(tmp_path, trust_code=True), torch.tensor([9, 7, 6, 5, 3, 2, 1])
     roots = policy._model.env._position(heaps, (heaps != 9).long())

@@ -1,6 +1,7 @@
 """Training: single updates, the loop around them, and ready-made recipes."""
 
 from canter.trainers.a2c import A2CConfig, A2CTrainer
+from canter.trainers.alphazero import AlphaZeroConfig, AlphaZeroTrainer
 from canter.trainers.cql import CQLConfig, CQLTrainer
 from canter.trainers.ddpg import DDPGConfig, DDPGTrainer
 from canter.trainers.dqn import DQNConfig, DQNTrainer
@@ -20,6 +21,8 @@ from canter.trainers.trainer import Trainer
 __all__ = [
     "A2CConfig",
     "A2CTrainer",
+    "AlphaZeroConfig",
+    "AlphaZeroTrainer",
     "CQLConfig",
     "CQLTrainer",
     "DDPGConfig",

@@ -2,6 +2,7 @@
 
 from canter._errors import UsageError, nearest
 from canter.trainers.a2c import A2CTrainer
+from canter.trainers.alphazero import AlphaZeroTrainer
 from canter.trainers.cql import CQLTrainer
 from canter.trainers.ddpg import DDPGTrainer
 from canter.trainers.dqn import DQNTrainer
@@ -24,6 +25,7 @@ _ALL: tuple[type[Recipe], ...] = (
     REDQTrainer,
     IQLTrainer,
     CQLTrainer,
+    AlphaZeroTrainer,
 )
 RECIPES = {recipe._algorithm: recipe for recipe in _ALL}
 
