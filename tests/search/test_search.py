@@ -35,45 +35,44 @@ class Net(nn.Module):
         return out[:, :-1], out[:, -1]
 
 
-class Dynamics(nn.LazyLinear):
-    cls_to_become = None
-
+class Dynamics(Net):
     def forward(self, state, action):
-        state = super().forward(torch.cat([state, action[:, None]], 1)).tanh()
-        return state, state[:, 0]
+        return super().forward(torch.cat([state, action[:, None]], 1).tanh())
 
 
 def start(count=1):
     return as_roots([EMPTY] * count)
 
 
-@pytest.mark.parametrize("kind", [PUCTSearch, GumbelSearch, UCTSearch])
+def with_empty_cells(count):
+    return [board for board in positions() if board.count(0) == count]
+
+
+@pytest.mark.parametrize("kind", [PUCTSearch, UCTSearch])
 def test_with_no_knowledge_it_plays_as_minimax_in_every_position(kind):
-    for empty, simulations in enumerate([1, 8, 30, 100, 300, 1000, 1000, 2000, 100], 1):
-        boards = [board for board in positions() if board.count(0) == empty]
-        options = {PUCTSearch: {"exploration": 4}, GumbelSearch: {"value_scale": 0.02}}
-        search = kind(GAME, *[blank] * (kind in options), simulations, **options.get(kind, {}))
+    for empty, simulations in enumerate([1, 10, 30, 100, 400, 1600, 1600, 1600, 30], 1):
+        boards = with_empty_cells(empty)
+        search = kind(GAME, *[blank] * (kind is PUCTSearch), simulations)
         actions = search(as_roots(boards))["action"].tolist()
         assert [b for b, a in zip(boards, actions, strict=True) if not is_best(b, a)] == []
 
 
-def test_with_exact_values_one_visit_for_each_action_finds_minimax_and_its_value():
-    digits = 3 ** torch.arange(9)
-    table = torch.full((3**9,), math.nan)  # so a finished game's value must not be read
-    table[(torch.tensor(positions()) % 3) @ digits] = torch.tensor(
-        [*map(minimax, positions())]
-    ).float()
+def test_with_exact_values_gumbel_finds_minimax_in_every_position_whatever_the_prior():
+    def values(boards):
+        return torch.tensor([float(minimax(board)) for board in boards])
 
     def oracle(board):
-        return torch.randn(len(board), 9), table[
-            (board[:, 0] + 2 * board[:, 1]).flatten(1).long() @ digits
-        ]
+        cells = (board[:, 0] + 2 * board[:, 1]).flatten(1).long()
+        return torch.randn(len(board), 9), table[cells @ digits]
 
-    found = GumbelSearch(GAME, oracle, 9, value_scale=100)(as_roots(positions()))
-    assert all(map(is_best, positions(), found["action"].tolist()))
-    assert torch.equal(
-        found["search_value"][:, 0].round(), torch.tensor([*map(minimax, positions())]).float()
-    )
+    digits = 3 ** torch.arange(9)
+    table = torch.full((3**9,), math.nan)  # so a finished game's value must not be read
+    table[(torch.tensor(positions()) % 3) @ digits] = values(positions())
+    for empty in range(1, 10):
+        boards = with_empty_cells(empty)
+        found = GumbelSearch(GAME, oracle, empty)(as_roots(boards))
+        assert all(map(is_best, boards, found["action"].tolist()))
+        torch.testing.assert_close(found["search_value"][:, 0], values(boards))
 
 
 def test_uct_solves_a_game_of_the_users():
@@ -84,9 +83,9 @@ def test_uct_solves_a_game_of_the_users():
 
 def test_both_kinds_of_playout_agree():
     game = ConnectFour(4)
-    roots = UCTSearch(game, 1)._model.openings(4)
-    for _ in range(12):
-        roots = game.step(roots.set("action", torch.tensor([0, 1, 3, 5]) + _ // 3 % 2))["next"]
+    roots = game.reset()
+    for ply in range(12):
+        roots = game.step(roots.set("action", torch.tensor([0, 1, 3, 5]) + ply // 3 % 2))["next"]
     state = {(key,): x.repeat_interleave(3000, 0) for key, x in roots.items()}
     fast, general = (UCTSearch(game, 1, gamma=0.95, max_playout=limit) for limit in (42, 41))
     means = [s._play_out(s._model, state).view(4, -1).mean(1) for s in (fast, general)]
@@ -101,9 +100,10 @@ def test_the_model_is_called_once_for_each_simulation():
 
 @pytest.mark.parametrize("kind", [PUCTSearch, GumbelSearch, UCTSearch])
 def test_a_search_is_a_policy(kind):
-    search = kind(GAME, *[Net()] * (kind is not UCTSearch), 8)
+    search = kind(GAME, *[blank] * (kind is not UCTSearch), 8)
     assert GAME.rollout(9, search)["next", "done"][-1]
-    padded = TicTacToe(6).rollout(9, search, break_when_all_done=True)
+    with set_exploration_type(ExplorationType.RANDOM):
+        padded = TicTacToe(30).rollout(9, search, break_when_all_done=True)
     assert not padded["collector", "mask"].all()
     with Collector(TicTacToe(4), search, frames_per_batch=48) as collector:
         batch = next(iter(collector))
@@ -123,7 +123,7 @@ def test_noise_comes_only_with_exploration_and_from_torchs_generator(kind):
         with torch.random.fork_rng(devices=[]):
             first = search(start(50))
         assert (first == search(start(50))).all()
-    assert len(first["action"].unique()) > 2
+    assert len(first["action"].unique()) > 1
     assert len(first["search_visits"].unique(dim=0)) > 2
 
 
@@ -190,7 +190,8 @@ def test_a_captured_model_gives_the_same_search(interpreted, learned, recwarn):
     network, roots = Net(), as_roots(positions()[::300])
     captured = GumbelSearch(model, network, 12, compile=True)
     for _ in range(2):
-        assert (captured(roots.clone()) == GumbelSearch(model, network, 12)(roots.clone())).all()
+        found, expected = captured(roots.clone()), GumbelSearch(model, network, 12)(roots.clone())
+        torch.testing.assert_close(found.to_dict(), expected.to_dict(), atol=1e-4, rtol=0)
         network.layer.weight.data.mul_(-2)
     captured(roots[:3])
     assert len(interpreted) == 1

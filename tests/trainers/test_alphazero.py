@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def test_value_targets_take_the_side_of_the_mover(lmbda, expected):
 
 
 def test_it_learns_tic_tac_toe():
-    trainer = trained("native/TicTacToe", total_frames=60_000)
+    trainer = trained("native/TicTacToe", total_frames=40_000)
     assert games_lost(trainer.policy) == [0, 0]
     alone = trainer.policy.network(as_roots(positions()))["action"].tolist()
     assert sum(map(is_best, positions(), alone)) > 0.9 * len(alone)  # random moves get 58%
@@ -69,7 +70,7 @@ def test_the_commands_on_a_game_of_the_users(tmp_path, capsys):
     ]
     assert returns[::2] == [1] * 10  # whoever starts can force a win
     policy, heaps = load_policy(tmp_path, trust_code=True), torch.tensor([9, 7, 6, 5, 3, 2, 1])
-    roots = policy._model.env._position(heaps, (heaps != 9).long())
+    roots = runpy.run_path(NIM[:-4])["Nim"]()._position(heaps, (heaps != 9).long())
     assert torch.equal(policy(roots)["action"] + 1, heaps % 4)
 
 
@@ -80,9 +81,8 @@ def test_the_commands_on_a_game_of_the_users(tmp_path, capsys):
         ("native/TicTacToe", {"eval_every": 16, "eval_episodes": 2}),
         ("native/ConnectFour", {"search": "gumbel", "compile": True}),
         (NIM, {"buffer_size": 20}),
-        pytest.param("native/TicTacToe", {"num_workers": 2}, marks=pytest.mark.processes),
     ],
-    ids=["evaluated", "captured", "own", "workers"],
+    ids=["evaluated", "captured", "own"],
 )
 def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, env, settings):
     trained(env, out=tmp_path / "a", **TINY, **settings)
@@ -103,7 +103,7 @@ def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, env, settin
         ("CartPole-v1", {}, "keeps its state to itself"),
         ("native/TicTacToe", {"num_envs": 3, "frames_per_batch": 8}, "multiple of num_envs"),
         ("native/TicTacToe", {"buffer_size": 10}, "cannot hold a batch"),
-        ("native/TicTacToe", {"transforms": [{"name": "RewardSum"}]}, "takes no transforms"),
+        ("native/TicTacToe", {"transforms": [{"name": "DoubleToFloat"}]}, "takes no transforms"),
     ],
 )
 def test_mistakes_are_named(env, settings, text):

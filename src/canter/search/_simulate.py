@@ -65,7 +65,8 @@ class Simulation:
             parents = {path: x.index_select(0, at) for path, x in zip(paths, states, strict=True)}
             step = model.step(parents, action)
             logits, value = predict(step.state, step)
-            out = {**step.state, "logits": logits, "value": value, "reward": step.reward}
+            out: dict[Any, Any] = {"logits": logits, "value": value, "reward": step.reward}
+            out.update(step.state)
             if step.done is not None:
                 out["done"], out["terminated"] = step.done, step.terminated
             if step.passes is not None:
@@ -91,7 +92,7 @@ class Simulation:
             self._grow(new, out["logits"], out.get(model.legal), out["value"], *step)
 
         simulate(1, None)  # lazy layers make their weights neither in a graph nor in inference mode
-        program = capture and capture.program(call_model, arguments, ())
+        program = None if capture is None else capture.program(call_model, arguments, ())
         with torch.inference_mode(program is None), torch.no_grad():
             for new in range(2, len(self.terminated)):
                 simulate(new, program)
@@ -132,7 +133,7 @@ class Simulation:
         order = np.lexsort((own["action"], own["parent"]))
         ids, own = np.append(0, ids[1:][order]), own[order]
         done, terminated = own["final"] > 0, self.terminated[ids[1:], tree]
-        flags = {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
+        flags: Leaves = {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
         entries: Leaves = {
             model.action: model.encode(torch.tensor(own["action"], dtype=torch.int64))
         }

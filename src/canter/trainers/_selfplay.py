@@ -94,7 +94,7 @@ class SelfPlayLoss(LossModule):
         terms = {
             "loss_policy": self.reduce(-(batch.get("search_probs") * log_probs).sum(-1), batch),
             "loss_value": self.critic_coeff * self.reduce(error.square(), batch),
-            "entropy": self._average(-(log_probs.exp() * log_probs).sum(-1), batch, None),
+            "entropy": self._average(-(log_probs.exp() * log_probs).sum(-1), batch),
         }
         return unchecked(terms, torch.Size())
 

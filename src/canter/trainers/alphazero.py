@@ -55,8 +55,8 @@ class AlphaZeroConfig(Config):
 
 
 _ANY = {"num_envs": 256, "gamma": 1.0, "lr": 3e-3, "eval_episodes": 100}
-_SMALL = {"total_frames": 200_000, "hidden": (128, 128)}
-_LARGE = {"total_frames": 500_000, "hidden": (256, 256)}
+_SMALL = {"total_frames": 100_000, "hidden": (128, 128)}
+_LARGE = {"total_frames": 400_000, "hidden": (256, 256)}
 _SMALL_INPUTS = 40  # numbers in an observation
 
 

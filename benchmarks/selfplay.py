@@ -1,0 +1,57 @@
+"""What `canter train alphazero` learns with its defaults, and in how many CPU seconds."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+import torch
+from common import header, row
+
+from canter.envs.native import ConnectFour
+from canter.search import UCTSearch, play_match
+from canter.trainers import AlphaZeroTrainer
+from canter.trainers.config import parse_settings
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from board_games import games_lost
+
+GAMES = 200
+
+
+def tic_tac_toe(policy):
+    """Games lost as first / as second player, over every line that an opponent can play."""
+    return [" / ".join(map(str, games_lost(own))) for own in (policy, policy.network)]
+
+
+def connect_four(policy):
+    """Wins / draws / losses against UCT with 1 and with 10 times the simulations."""
+    game = ConnectFour()
+    opponents = (UCTSearch(game, factor * policy.simulations) for factor in (1, 10))
+    matches = (play_match(game, policy, opponent, GAMES) for opponent in opponents)
+    return [f"{match.wins} / {match.draws} / {match.losses}" for match in matches]
+
+
+TESTS = {
+    "TicTacToe": (tic_tac_toe, "Lines lost, first / second", "By the network alone"),
+    "ConnectFour": (connect_four, "Against UCT, won / drawn / lost", "With 10x the simulations"),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("game", choices=TESTS)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    arguments = parser.parse_args()
+    test, *columns = TESTS[arguments.game]
+    torch.set_num_threads(1)
+    header("Seed", "Frames", "CPU seconds", *columns, packages=("torch", "numba"))
+    for seed in arguments.seeds:
+        settings = parse_settings(arguments.settings) | {"seed": seed}
+        start = time.process_time()
+        with AlphaZeroTrainer(f"native/{arguments.game}", progress=False, **settings) as trainer:
+            trainer.train()
+        seconds = time.process_time() - start
+        torch.manual_seed(seed)
+        with torch.no_grad():
+            row(seed, f"{trainer.frames:,}", f"{seconds:.0f}", *test(trainer.policy))
