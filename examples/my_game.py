@@ -1,7 +1,4 @@
-"""A two-player game of your own. Train on it with
-
-canter train alphazero examples/my_game.py:Nim total_frames=5e4
-"""
+"""A two-player game of your own: `canter train alphazero examples/my_game.py:Nim`."""
 
 import torch
 from tensordict import TensorDict

@@ -50,7 +50,7 @@ def with_empty_cells(count):
 
 @pytest.mark.parametrize("kind", [PUCTSearch, UCTSearch])
 def test_with_no_knowledge_it_plays_as_minimax_in_every_position(kind):
-    for empty, simulations in enumerate([1, 10, 30, 100, 400, 1600, 1600, 1600, 30], 1):
+    for empty, simulations in enumerate([1, 10, 50, 250, 400, 800, 1600, 1600, 30], 1):
         boards = with_empty_cells(empty)
         search = kind(GAME, *[blank] * (kind is PUCTSearch), simulations)
         actions = search(as_roots(boards))["action"].tolist()
