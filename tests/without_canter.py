@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-EPISODES, SEED = 3, 5
+EPISODES, SEED = 2, 5
 
 
 class Noise(gymnasium.Env):

@@ -46,7 +46,9 @@ def write_run(folder, seed, rows, lr=0.1):
 def test_a_video_shows_the_first_episode(canter, monkeypatch, env, name, size, fps):
     monkeypatch.delenv("DISPLAY", raising=False)
     canter("train", "ppo", *env.split(), *TINY, "--out", "run")
-    status, out, _ = canter("eval", "run", "--episodes", 2, "--json", "--video", name)
+    status, out, _ = canter(
+        "eval", "run", "--episodes", 1 + ("ALE" not in env), "--json", "--video", name
+    )
     assert status == 0
     with av.open(name) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]

@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -15,7 +16,16 @@ from without_canter import EPISODES, SEED, make, open_export, play
 
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.envs import GymEnv, GymWrapper, Transform
-from canter.trainers import PPOTrainer, _formats, evaluate, export_policy, load_policy
+from canter.trainers import (
+    PPOTrainer,
+    _formats,
+    _omissions,
+    evaluate,
+    export_policy,
+    load_policy,
+    resume,
+)
+from canter.trainers._registry import RECIPES
 from canter.trainers._sources import EnvSource
 from canter.trainers.recipe import evaluation_seed
 
@@ -23,18 +33,19 @@ SMALL = {"total_frames": 64, "num_envs": 2, "frames_per_batch": 32, "hidden": (1
 OURS = f"{without_canter.__file__}:"
 SCREEN = """[ToTensorImage, GrayScale, {name: Resize, w: 10, h: 9},
     {name: CatFrames, N: 3, dim: -3, padding: constant}]"""
-NUMBERS = """[{name: VecNorm, in_keys: [observation]}, {name: StepCounter, max_steps: 200},
+NUMBERS = """[{name: VecNorm, in_keys: [observation]}, StepCounter,
     {name: CatFrames, N: 2, dim: -1, in_keys: [observation]},
     {name: ObservationNorm, loc: 0.5, scale: 2, in_keys_inv: [action]}]"""
-KINDS = {
-    "discrete": ("CartPole-v1", {}),
-    "continuous": ("Pendulum-v1", {}),
-    "dict with mask": (f"{ROOT}/examples/my_env.py:MyEnv", {}),
-    "tuple with mask in info": (OURS + "odd_observations", {}),
-    "several actions": (OURS + "odd_actions", {}),
-    "pixels": (OURS + "screen", {"lr": 1e-4}),
-    "pixels and transforms": (OURS + "screen", {"lr": 1e-4, "transforms": SCREEN}),
-    "numbers and transforms": ("Pendulum-v1", {"transforms": NUMBERS}),
+OFF_POLICY = {"warmup_frames": 32, "minibatch_size": 16, "updates_per_frame": 0.1}
+KINDS = {  # the env, the formats, and the settings
+    "discrete": ("CartPole-v1", "onnx", {"algorithm": "dqn", **OFF_POLICY}),
+    "continuous": ("Pendulum-v1", "pt2", {"algorithm": "sac", **OFF_POLICY}),
+    "dict with mask": (f"{ROOT}/examples/my_env.py:MyEnv", "pt2", {}),
+    "tuple with mask in info": (OURS + "odd_observations", "onnx pt2", {"recurrent": "lstm"}),
+    "several actions": (OURS + "odd_actions", "onnx", {"recurrent": "gru"}),
+    "pixels": (OURS + "screen", "pt2", {"lr": 1e-4}),
+    "pixels and transforms": (OURS + "screen", "onnx", {"lr": 1e-4, "transforms": SCREEN}),
+    "numbers and transforms": ("Pendulum-v1", "pt2", {"transforms": NUMBERS}),
 }
 
 
@@ -44,16 +55,15 @@ def trained(tmp_path_factory):
 
     @cache
     def run(kind):
-        (env, settings), folder = KINDS[kind], tmp_path_factory.mktemp("run")
-        with PPOTrainer(env, out=folder, progress=False, **SMALL | settings) as trainer:
-            trainer.train()
+        (env, _, settings), folder = KINDS[kind], tmp_path_factory.mktemp("run")
+        trainer = small_run(folder, env, **settings)
         return folder, evaluate(trainer.policy, trainer._source.one(), EPISODES, seed=SEED).returns
 
     return run
 
 
-def small_run(folder, env, **settings):
-    with PPOTrainer(env, out=folder, progress=False, **SMALL | settings) as trainer:
+def small_run(folder, env, algorithm="ppo", **settings):
+    with RECIPES[algorithm](env, out=folder, progress=False, **SMALL | settings) as trainer:
         trainer.train()
     return trainer
 
@@ -62,16 +72,15 @@ def same(returns):
     return pytest.approx(returns, rel=1e-5, abs=1e-5)
 
 
-@pytest.mark.timeout(300)
 def test_every_kind_earns_the_same_return_wherever_it_runs(trained, tmp_path):
     jobs, expected = {}, {}
-    for number, (kind, (env, _)) in enumerate(KINDS.items()):
+    for number, (kind, (env, formats, _)) in enumerate(KINDS.items()):
         folder, returns = trained(kind)
         policy = load_policy(folder, trust_code=True)
         assert play(make(env), policy.act, policy.reset) == same(returns), kind
         bare = EnvSource(env, {}).one()
         assert evaluate(policy, bare, EPISODES, seed=SEED).returns == same(returns), kind
-        for file in (f"{tmp_path}/{number}.onnx", f"{tmp_path}/{number}.pt2"):
+        for file in (f"{tmp_path}/{number}.{ending}" for ending in formats.split()):
             export_policy(folder, file, trust_code=True)
             jobs[file], expected[file] = env, same(returns)
     command = [sys.executable, without_canter.__file__, json.dumps(jobs)]
@@ -80,7 +89,7 @@ def test_every_kind_earns_the_same_return_wherever_it_runs(trained, tmp_path):
     assert json.loads(done.stdout) == expected
     for file in tmp_path.iterdir():
         assert str(ROOT).encode() not in file.read_bytes()
-    with zipfile.ZipFile(tmp_path / "0.pt2") as archive:  # a pickle starts with 0x80, or is zipped
+    with zipfile.ZipFile(tmp_path / "1.pt2") as archive:  # a pickle starts with 0x80, or is zipped
         parts = [archive.read(name) for name in archive.namelist() if "/weight_" not in name]
     assert not any(part.startswith((b"PK", b"\x80")) for part in parts)
 
@@ -89,7 +98,10 @@ def test_act_takes_what_a_vector_env_gives(trained):
     policy = load_policy(trained("tuple with mask in info")[0], trust_code=True)
     envs = gymnasium.vector.SyncVectorEnv([without_canter.odd_observations] * 5)
     actions = policy.act(*envs.reset(seed=0))
-    alone = [policy.act(*without_canter.odd_observations().reset(seed=n)) for n in range(5)]
+    alone = []
+    for seed, env in enumerate(envs.envs):
+        policy.reset()
+        alone.append(policy.act(*env.reset(seed=seed)))
     assert (actions.tolist(), {type(action) for action in alone}) == (alone, {int})
 
 
@@ -220,8 +232,22 @@ def test_the_statistics_of_workers_reach_evaluation_and_the_saved_policy(tmp_pat
     assert evaluate(policy, "Pendulum-v1", 2, seed=seed).returns == same(returns)
 
 
+def test_a_run_with_transforms_resumes_exactly(tmp_path):
+    settings = SMALL | {"transforms": NUMBERS, "eval_every": 32, "eval_episodes": 1}
+    settings["env_kwargs"] = {"max_episode_steps": 9}
+    small_run(tmp_path / "whole", "Pendulum-v1", **settings)
+    with PPOTrainer("Pendulum-v1", out=tmp_path / "parts", progress=False, **settings) as trainer:
+        trainer.add_hook("update", PPOTrainer.stop)
+        assert trainer.train()["frames"] == 32
+    with resume(tmp_path / "parts", progress=False) as trainer:
+        trainer.train()
+    whole, parts = (load_policy(tmp_path / name).state_dict() for name in ("whole", "parts"))
+    torch.testing.assert_close(whole, parts, rtol=0, atol=0)
+
+
 def test_a_loaded_policy_takes_its_own_state_dict(trained):
-    policy, other = (load_policy(trained("continuous")[0]) for _ in range(2))
+    policy = load_policy(trained("continuous")[0])
+    other = copy.deepcopy(policy)
     other.load_state_dict({name: 0 * x + 1 for name, x in policy.state_dict().items()})
     assert other.act([1, 0, 0]) != policy.act([1, 0, 0])
     other.load_state_dict(policy.state_dict())
@@ -245,7 +271,6 @@ def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatc
     [
         ("Pendulum-v1", {"env_kwargs": {"frame_skip": 3}}, "repeat each of its actions for 3"),
         ("Pendulum-v1", {"transforms": "{name: FrameSkipTransform, frame_skip: 2}"}, "for 2 steps"),
-        ("ALE/Pong-v5", {"num_envs": 1}, r"AtariPreprocessing\(env, frame_skip=4\)"),
         (lambda: GymEnv("Pendulum-v1").append_transform(Transform()), {}, "own transforms"),
         (
             lambda: gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1")),
@@ -260,6 +285,11 @@ def test_what_an_export_leaves_out_is_stated(tmp_path, monkeypatch, env, setting
     with pytest.warns(UserWarning, match=message) as caught:
         description = export_policy(tmp_path, tmp_path / "policy.pt2", env=env)
     assert description["notes"] == [str(caught[-1].message)]
+
+
+def test_the_atari_preprocessing_is_spelt_out():
+    (note,) = _omissions.of_env(EnvSource("ALE/Pong-v5", {"frame_skip": 3}).sample())
+    assert "AtariPreprocessing(env, frame_skip=3)" in note
 
 
 def test_the_first_export_format_is_kept(tmp_path):

@@ -56,7 +56,7 @@ def test_text_and_objects_are_saved_alike():
         ("[RewardSum]", "leave RewardSum out"),
         ("[StepCounter, NoopResetEnv]", "put NoopResetEnv before StepCounter"),
         ("[{name: mine.py}]", "file.py:Name"),
-        ("[{name: ", "write it as"),
+        ("[{name: ", "expected the node content"),
         ("[{name: CatFrames, N: 4, dim: -1}]", 'needs "pixels".*nearest is "observation"'),
         ("[{name: 'builtins:dict'}]", "made a dict, not a"),
     ],

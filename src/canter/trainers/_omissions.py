@@ -9,7 +9,7 @@ from gymnasium import wrappers
 
 from canter.envs import EnvBase, MultiThreadedEnv, PettingZooWrapper, TransformedEnv
 from canter.envs.libs._gym_single import FrameSkip
-from canter.envs.transforms import FrameSkipTransform, NoopResetEnv
+from canter.envs.transforms import FrameSkipTransform, NoopResetEnv, StepCounter
 from canter.trainers._ports import innermost
 from canter.trainers._preprocessed import Preprocessed
 
@@ -27,6 +27,8 @@ def of_transforms(env: EnvBase) -> Iterator[str]:
             yield _repeat(transform.frame_skip)
         elif isinstance(transform, NoopResetEnv) and transform.noops:
             yield f"the policy does not take the up to {transform.noops} random first steps"
+        elif isinstance(transform, StepCounter) and transform.max_steps:
+            yield f"the policy counts steps, but does not end an episode at {transform.max_steps}"
 
 
 def of_env(env: EnvBase) -> Iterator[str]:

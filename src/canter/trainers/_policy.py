@@ -68,8 +68,8 @@ class Policy(nn.Module):
         call: `reset` it when an episode ends.
         """
         ports, device = self._step.ports, device_of(self)
-        if len(ports) == 1 and ports[0].route and isinstance(observation, np.ndarray):
-            observation = {ports[0].route[0]: observation} if ports[0].name == "pixels" else None
+        if [port.route for port in ports] == [("pixels",)] and isinstance(observation, np.ndarray):
+            observation = {"pixels": observation}  # it is canter that puts Atari's frames in a Dict
         arrays = [port.read(observation, info) for port in ports]
         batches = {x.shape[: x.ndim - len(p.shape)] for p, x in zip(ports, arrays, strict=True)}
         if len(batches) > 1:

@@ -8,7 +8,6 @@ from typing import Annotated, Any, get_args
 
 import pydantic
 import torch
-import yaml
 from torch import Tensor
 
 from canter._errors import UsageError, nearest
@@ -32,10 +31,9 @@ _MAX_TRANSFORMS = 64
 def _checked(value: Any) -> tuple[dict[str, Any], ...]:
     """Nothing of the user's is imported here, so their classes' arguments are checked later."""
     if isinstance(value, str):
-        try:
-            value = yaml.safe_load(value)
-        except (yaml.YAMLError, RecursionError):
-            raise ValueError("write it as [{name: CatFrames, N: 4, dim: -3}]") from None
+        from canter.trainers._settings import parse_settings  # it imports the configs
+
+        value = parse_settings([f"transforms={value.strip() or '[]'}"])["transforms"]
     items = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if len(items) > _MAX_TRANSFORMS:
         raise ValueError(f"there may be at most {_MAX_TRANSFORMS}")

@@ -153,7 +153,8 @@ def _check(run: Callable[[Tensors], Tensors], cases: list[tuple[Tensors, Tensors
         wrong = rows = sum(map(len, ours))
         if [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in theirs]:
             a, b = (torch.cat(parts).reshape(rows, -1).double() for parts in (ours, theirs))
-            slack = 1e-4 * a.abs().max().clamp(min=1).item() if ours[0].is_floating_point() else 0
+            largest = a.nan_to_num(0, 0, 0).abs().max().item()
+            slack = 1e-4 * max(largest, 1) if ours[0].is_floating_point() else 0
             wrong = int((~((a - b).abs() <= slack) & (a != b)).any(1).sum())
         # Rounding may tip one choice between two that are as good as equal.
         if wrong > (not ours[0].is_floating_point()):

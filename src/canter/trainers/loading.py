@@ -65,11 +65,15 @@ def open_run(
     recipe, env, config = _run.open_config(
         folder, trust_code=trust_code, env=env, unused=("loss",), **objects
     )
+    if not isinstance(config, Config):
+        raise UsageError(
+            f"{folder} is a run of {recipe._algorithm}, which has no policy for an env"
+        )
     file = folder / ("best.safetensors" if best else "policy.safetensors")
     if not file.is_file():
         raise UsageError(f"{folder} has no {file.name}")
     weights = load_tree(file, _run._POLICY)
-    source = EnvSource(env, config.env_kwargs, config.transforms)
+    source = recipe._open_source(env, config)
     source.statistics = {name: weights.pop(name) for name in [*weights] if name.startswith(PREFIX)}
     with forked(), source.sample() as sample:
         policy = recipe._make_policy(config, sample)
