@@ -180,3 +180,15 @@ def test_captured_updates_equal_eager_ones(name, interpreted):
         results.append([outs, seen["td_error"], loss.state_dict()])
     assert len(interpreted) == 1
     assert_close(*results)
+
+
+def test_torch_compile_takes_it_whole(name):
+    loss, batch = make(name), batch_for(name)
+    batch[MASK], batch["priority_weight"] = torch.arange(6) < 5, torch.rand(6)
+    torch.compiler.reset()
+    twin, seen = copy.deepcopy(loss), batch.copy()
+    expected = call(loss, batch)
+    out = call(torch.compile(twin, fullgraph=True, backend="eager"), seen)
+    assert_close(dict(out), dict(expected))
+    assert_close(seen["td_error"], batch["td_error"])
+    assert_close(gradients(total(out), twin), gradients(total(expected), loss))

@@ -1,19 +1,29 @@
-"""Running a loss's networks: on the following step, on other actions, and without training them."""
+"""Running a loss's networks: on the following step, on other actions, and without training them.
+
+A TensorDict costs more to copy and to write into than a small layer does to run. So a plain
+TensorDictModule is called on its tensors, and only other modules get a TensorDict.
+"""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
+from canter._capture.tracing import MODES
 from canter._errors import UsageError
-from canter._keys import MASK, TRAJ_IDS, Key, as_key
-from canter.modules._sampling import required
+from canter._keys import MASK, TRAJ_IDS, Key, show
+from canter.modules._sampling import Sampler, required
+from canter.modules.actors import Actor, ProbabilisticActor, ValueOperator, _Behind
+from canter.modules.qvalue import QValueActor
+
+Held = nn.Module | bool | None  # no gradient reaches this module's parameters, or any if True
+_SEQUENCES = (TensorDictSequential, ProbabilisticActor, _Behind, QValueActor)
 
 
 def checked(network: Any, name: str) -> Any:
@@ -32,20 +42,95 @@ def duplicate(network: nn.Module, memo: dict[int, Any]) -> Any:
     return copy.deepcopy(network, memo)
 
 
-def shared_names(network: nn.Module, other: nn.Module) -> tuple[str, ...]:
-    """The parameters of `network` that `other` has too."""
-    theirs = set(other.parameters())
-    return tuple(name for name, weight in network.named_parameters() if weight in theirs)
-
-
 def following(batch: TensorDictBase) -> TensorDictBase:
-    """What a network reads at the following step."""
-    return required(batch, "next")
+    """What a network reads at the following step. Sequences start where they do in the batch."""
+    after = required(batch, "next")
+    if MODES.recurrent:
+        after = after.copy().update(batch.select("is_init", MASK, TRAJ_IDS, strict=False))
+    return after
 
 
 def repeated(batch: TensorDictBase, network: Any, count: int) -> TensorDictBase:
     """What `network` reads of the batch, `count` times along a new first dimension."""
-    return batch.select(*network.in_keys, MASK, TRAJ_IDS, strict=False).expand(count, *batch.shape)
+    kept = batch.select(*network.in_keys, MASK, TRAJ_IDS, ("next", "done"), strict=False)
+    return kept.expand(count, *batch.shape)
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but run its class's `forward`."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
+
+
+def is_plain(step: Any) -> bool:
+    """Whether the step only passes its `in_keys` to its `module`, in order."""
+    kind = type(step)
+    return (
+        (kind is TensorDictModule or kind is ValueOperator or (kind is Actor and not step.safe))
+        and step._kwargs is None
+        and step.method is None
+        and step.inplace is True
+        and not step.method_kwargs
+        and is_bare(step)
+    )
+
+
+def steps(network: Any) -> list[Any]:
+    """The modules that `network` runs one after another."""
+    if type(network) not in _SEQUENCES or network.partial_tolerant or not is_bare(network):
+        return [network]
+    return [step for part in network.module._modules.values() for step in steps(part)]
+
+
+class View:
+    """A batch, behind the entries that networks have made. Neither is ever changed."""
+
+    def __init__(self, batch: TensorDictBase, made: Mapping[Key, Any] | None = None) -> None:
+        self.batch, self.made = batch, dict(made or {})
+
+    def get(self, key: Key, default: None = None) -> Any:
+        return self.made[key] if key in self.made else self.batch.get(key, default)
+
+    def keys(self, *options: bool) -> list[Key]:
+        return [*self.batch.keys(*options), *self.made]
+
+    def tensordict(self) -> TensorDictBase:
+        out = self.batch.copy()
+        for key, value in self.made.items():
+            out.set(key, value)
+        return out
+
+    def inputs(self, step: Any) -> list[Tensor] | None:
+        """The arguments of a plain step. None if it needs a TensorDict, if only to complain."""
+        found = [self.get(key) for key in step.in_keys] if is_plain(step) else [None]
+        return found if all(isinstance(x, Tensor) for x in found) else None  # type: ignore[return-value]
+
+    def after(self, sequence: Iterable[Any], held: Held = None) -> "View":
+        view = self
+        for step in sequence:
+            if (inputs := view.inputs(step)) is None:
+                given = view.tensordict()
+                out = _call(step, [given], held)
+                view = View(given if out is None else out)
+            else:
+                written = _named(_call(step.module, inputs, held), step.out_keys)
+                view = View(view.batch, view.made | written)
+        return view
+
+    def output(self, network: Any, key: Key) -> Tensor:
+        """The entry `key`, which `network` should have written."""
+        if (found := self.get(key)) is None or (network.out_keys and key not in network.out_keys):
+            raise KeyError(
+                f"a network writes {network.out_keys}, but the loss reads {show(key)}: "
+                "tell it with set_keys"
+            )
+        return found
 
 
 def read(
@@ -53,42 +138,58 @@ def read(
     batch: TensorDictBase,
     key: Key,
     given: Mapping[Key, Tensor] | None = None,
-    held: Collection[str] | bool = False,
+    held: Held = None,
 ) -> Tensor:
-    """The entry `key` that `network` writes, with `given` in place of the batch's own entries.
-
-    No gradient reaches the parameters named in `held`, or any if that is True.
-    """
-    view = batch.copy()
-    for name, value in (given or {}).items():
-        view.set(name, value)
-    before = view.get(key, None)
-    if held and torch.compiler.is_compiling():
-        weights = {
-            n: p.detach() for n, p in network.named_parameters() if held is True or n in held
-        }  # type: ignore[operator]
-        view = functional_call(network, weights, (view,))
-    elif held:
-        with _holding(network, held):
-            view = network(view)
-    else:
-        view = network(view)
-    if (found := view.get(key, None)) is None or (found is before and key not in network.out_keys):
-        raise KeyError(
-            f"a network writes {network.out_keys}, but the loss reads {as_key(key)!r}: "
-            "tell it with set_keys"
-        )
-    return found
+    """The entry `key` that `network` writes, with `given` in place of the batch's own entries."""
+    return View(batch, given).after(steps(network), held).output(network, key)
 
 
-@contextmanager
-def _holding(network: nn.Module, held: Any) -> Iterator[None]:
-    found = network.parameters() if held is True else map(network.get_parameter, held)
-    weights = [weight for weight in found if weight.requires_grad]
+def distribution(actor: Any, batch: TensorDictBase) -> tuple[Any, View]:
+    """The actor's distribution, and what its network made on the way."""
+    sequence = steps(actor)
+    if type(sequence[-1]) is Sampler:
+        view = View(batch).after(sequence[:-1])
+        return sequence[-1].get_dist(view), view
+    own = batch.copy()
+    return actor.get_dist(own), View(own)
+
+
+def _named(out: Any, keys: Sequence[Key]) -> dict[Key, Any]:
+    if not isinstance(out, Tensor | tuple) and all(key in (out or ()) for key in keys):
+        return {key: out[key] for key in keys}
+    values = out if isinstance(out, tuple) else (out,)
+    if len(values) != len(keys):
+        raise ValueError(f"a network gave {len(values)} output(s) for the out_keys {keys}")
+    return dict(zip(keys, values, strict=True))
+
+
+def _call(module: Callable[..., Any], inputs: list[Any], held: Held) -> Any:
+    if held is None or held is False or not isinstance(module, nn.Module):
+        return module(*inputs)
+    if torch.compiler.is_compiling():
+        fixed = {name: x.detach() for name, x in module.named_parameters() if is_held(x, held)}
+        return functional_call(module, fixed, tuple(inputs))
+    found = [x for layer in layers(module) for x in layer._parameters.values() if x is not None]
+    weights = [x for x in found if x.requires_grad and is_held(x, held)]
     try:
         for weight in weights:
             weight.requires_grad = False
-        yield
+        return module(*inputs)
     finally:
         for weight in weights:
             weight.requires_grad = True
+
+
+def is_held(weight: Tensor, held: Held) -> bool:
+    if not isinstance(held, nn.Module):
+        return bool(held)
+    return any(weight is x for layer in layers(held) for x in layer._parameters.values())
+
+
+def layers(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, in a fifth of the time."""
+    found = [module]
+    for child in module._modules.values():
+        if child is not None:
+            found += layers(child)
+    return found

@@ -13,7 +13,7 @@ from canter._keys import Key, as_path, show
 from canter.modules._sampling import required
 from canter.objectives._base import shaped
 from canter.objectives._ensemble import Ensemble
-from canter.objectives._networks import checked, duplicate, read, shared_names
+from canter.objectives._networks import Held, checked, duplicate, read
 from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
 
 
@@ -40,13 +40,12 @@ class OffPolicyLoss(LossModule):
         if weights not in (True, False, "auto"):
             raise UsageError(f'use_prioritized_weights is True, False or "auto", not {weights!r}')
         self.use_prioritized_weights = weights
-        self._actors_only: tuple[str, ...] = ()  # parameters of a critic that it does not train
+        self.separate_losses = False
 
     def _set_networks(self, actor: Any, critics: Any, count: int, separate_losses: bool) -> None:
         self.actor_network = checked(actor, "actor_network")
         self.qvalue_network, self.num_qvalue_nets = Ensemble.of(critics, count, actor), count
-        if separate_losses:
-            self._actors_only = shared_names(self.qvalue_network[0], actor)
+        self.separate_losses = separate_losses
 
     def _make_targets(self, **delayed: bool) -> None:
         """Add `target_<name>` for each delayed network. What they share, their copies share."""
@@ -71,7 +70,7 @@ class OffPolicyLoss(LossModule):
             return read(actor, batch, self.tensor_keys.action)
 
     def _q(
-        self, critic: Any, batch: TensorDictBase, action: Tensor, held: Any = False, **options: Any
+        self, critic: Any, batch: TensorDictBase, action: Tensor, held: Held = None, **options: Any
     ) -> Tensor:
         """Q(s, action) from one critic, or from each member of an ensemble."""
         keys = self.tensor_keys
@@ -98,18 +97,20 @@ class OffPolicyLoss(LossModule):
         return column(target.detach(), batch.ndim)
 
     def _bellman(
-        self, q: Tensor, target: Tensor, batch: TensorDictBase, out: TensorDictBase, power: int
+        self, q: Tensor, target: Tensor, batch: TensorDictBase, out: TensorDictBase, kind: str
     ) -> Tensor:
-        """The term of critics `q`, [members, ...], summed over them.
+        """The term of a critic, or the sum of those of an ensemble.
 
-        The largest of their errors, to the given power, is written into `out` as the priority.
+        Their largest error, as a distance of that `kind`, is written into `out` as the priority.
         """
-        error = q - shaped(target, q.shape[1:], "the critic's target")
-        worst = error.detach().abs().amax(0)
-        out.set(
-            self.tensor_keys.priority, self._per_row(worst if power == 1 else worst**power, batch)
-        )
-        return self._term(distance(error, self.loss_function).sum(0), batch)
+        several = "qvalue_network" in self._modules
+        error = q - shaped(target, q.shape[several:], "the critic's target")
+        loss = distance(error, self.loss_function)
+        size = loss.detach() if kind == self.loss_function else distance(error.detach(), kind)
+        if several:
+            loss, size = loss.sum(0), size.amax(0)
+        out.set(self.tensor_keys.priority, self._per_row(size, batch))
+        return self._term(loss, batch)
 
 
 def column(values: Tensor, batch_dims: int) -> Tensor:
@@ -118,15 +119,18 @@ def column(values: Tensor, batch_dims: int) -> Tensor:
     return values if is_column else values.unsqueeze(-1)
 
 
-def chosen(values: Tensor, action: Tensor, space: str, key: Key) -> Tensor:
-    """Of `values`, [members, ..., actions], those of the action taken: [members, ..., 1]."""
+def chosen(values: Tensor, action: Tensor, space: str, key: Key, members: int = 0) -> Tensor:
+    """The `values` of the action taken. Their first `members` dimensions are an ensemble's."""
+    shape = values.shape[members:]
     if space == "one_hot":
-        if action.shape != values.shape[1:]:
+        if action.shape != shape:
             raise ValueError(
                 f"{show(key)} has shape {list(action.shape)}, where a one-hot action has "
-                f'{list(values.shape[1:])}; indices need action_space="categorical"'
+                f'{list(shape)}; indices need action_space="categorical"'
             )
         index = action.to(torch.float32).argmax(-1, keepdim=True)
+    elif action.is_floating_point():
+        raise ValueError(f"{show(key)} holds floats, but a categorical action is an index")
     else:
-        index = shaped(action, torch.Size((*values.shape[1:-1], 1)), key).long()
-    return values.gather(-1, index.expand(len(values), *index.shape))
+        index = shaped(action, torch.Size((*shape[:-1], 1)), key).long()
+    return values.gather(-1, index.expand(*values.shape[:-1], 1) if members else index)

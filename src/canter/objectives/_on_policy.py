@@ -13,7 +13,7 @@ from canter._keys import Key, align, unchecked
 from canter.modules import _sampling
 from canter.modules._sampling import required
 from canter.objectives._base import real_rows, shaped, standardize, stochastic
-from canter.objectives._networks import checked, read, shared_names
+from canter.objectives._networks import checked, distribution, read
 from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
 from canter.objectives.value import TD0Estimator
 
@@ -73,7 +73,6 @@ class OnPolicyLoss(LossModule):
         made = set(actor.out_keys) - set(actor.in_keys)
         self._from_actor = [] if critic is None else [k for k in critic.in_keys if k in made]
         self.separate_losses = separate_losses
-        self._actors_only = shared_names(critic, actor) if critic and separate_losses else ()
 
     @property
     def _action(self) -> Key:
@@ -102,14 +101,12 @@ class OnPolicyLoss(LossModule):
         return batch if old is None else batch.set(self.tensor_keys.value, old)  # for `clip_value`
 
     def _prepared(self, tensordict: TensorDictBase, needed: Key | None = None) -> TensorDictBase:
-        return self.fill_padding(self._in_order(tensordict, needed))
+        return self._filled(self._in_order(tensordict, needed))
 
     def _heads(self, batch: TensorDictBase) -> tuple[Heads, dict[Key, Tensor]]:
         """The distributions, and what the actor made for a critic that is only a head on it."""
-        view = batch.copy()
-        heads = _sampling.heads(
-            self.actor_network.get_dist(view), [self._action, *self._actions[1:]]
-        )
+        dist, view = distribution(self.actor_network, batch)
+        heads = _sampling.heads(dist, [self._action, *self._actions[1:]])
         made = {key: required(view, key) for key in self._from_actor}
         return heads, {k: x.detach() for k, x in made.items()} if self.separate_losses else made
 
@@ -206,7 +203,7 @@ class ActorCriticLoss(OnPolicyLoss):
         return self._objective(self._heads(batch)[0], batch, None)
 
     def loss_entropy(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         return -self.entropy_coeff * self._term(self._entropy(self._heads(batch)[0]), batch)
 
     def loss_critic(self, tensordict: TensorDictBase) -> Tensor:

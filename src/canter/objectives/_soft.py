@@ -13,6 +13,7 @@ from canter.modules import _sampling
 from canter.modules.actors import action_spec_of
 from canter.modules.distributions import TanhNormal
 from canter.objectives._base import shaped, stochastic
+from canter.objectives._networks import distribution
 from canter.objectives._off_policy import OffPolicyLoss, column
 
 
@@ -102,7 +103,7 @@ class SoftLoss(OffPolicyLoss):
         return self.log_alpha
 
     def _dist(self, actor: Any, batch: TensorDictBase) -> Any:
-        (dist,) = _sampling.heads(actor.get_dist(batch.copy()), actor.dist_sample_keys).values()
+        (dist,) = _sampling.heads(distribution(actor, batch)[0], actor.dist_sample_keys).values()
         return dist
 
     def _policy(self, dist: Any, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
@@ -124,13 +125,13 @@ class SoftLoss(OffPolicyLoss):
         return self._term(temperature_loss(log_alpha, log_prob, target), batch)
 
     def loss_alpha(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         with torch.no_grad():
             _, log_prob = self._policy(self._dist(self.actor_network, batch), batch)
         return self._temperature(log_prob, batch)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         return self._actor(*self._policy(self._dist(self.actor_network, batch), batch), batch)
 
     def _actor(self, action: Tensor, log_prob: Tensor, batch: TensorDictBase) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from canter._errors import nearest
-from canter._keys import Key, align, as_path, show, sibling
+from canter._keys import MASK, Key, align, show, sibling
 from canter.data.specs.base import Device
 from canter.objectives._base import Keyed, fill_padding, real_rows, shaped
 from canter.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
@@ -113,7 +113,12 @@ class LossModule(Keyed):
 
     def _per_row(self, values: Tensor, batch: TensorDictBase) -> Tensor:
         """The mean of each row, and 0 on padding."""
-        return _reduce(values.detach(), batch, self._present(batch, values), "none", None)
+        return _reduce(values, batch, self._present(batch, values), "none", None)
+
+    @property
+    def _actors_only(self) -> nn.Module | None:
+        """The network whose parameters the critics' terms leave alone, even if they share them."""
+        return self.actor_network if self.separate_losses else None
 
     @property
     def _action(self) -> Key:
@@ -121,7 +126,7 @@ class LossModule(Keyed):
 
     def _agents(self, batch: TensorDictBase) -> torch.Size:
         """The dimensions that the action's group has beyond the batch's."""
-        path = as_path(self._action)[:-1]
+        path = () if isinstance(action := self._action, str) else action[:-1]
         group = batch.get(path, None) if path else None
         return torch.Size() if group is None else group.batch_size[batch.ndim :]
 
@@ -140,6 +145,10 @@ class LossModule(Keyed):
         self.make_value_estimator()
 
     fill_padding = staticmethod(fill_padding)
+
+    def _filled(self, batch: TensorDictBase) -> TensorDictBase:
+        """`fill_padding` for code that writes nothing into the result, and so needs no copy."""
+        return batch if batch.get(MASK, None) is None else fill_padding(batch)
 
     def _in_order(self, batch: TensorDictBase) -> TensorDictBase:
         """Add what must be worked out while the steps are still in order."""

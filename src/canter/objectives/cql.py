@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import UsageError
-from canter._keys import unchecked
+from canter._keys import align, unchecked
 from canter.data import Bounded
 from canter.data.specs.base import Device
 from canter.modules import _sampling
@@ -38,8 +38,8 @@ class CQLLoss(SoftLoss):
     `loss_alpha_prime`, which learns the penalty's weight so that it stays near `lagrange_thresh`.
 
     `loss_actor_bc` imitates the data. It is meant in place of `loss_actor` in the first updates,
-    so name the terms that you want in a `Phase`. The largest squared error is added to the batch
-    as `"td_error"`.
+    so `Learner` leaves it out unless a `Phase` names it. The largest squared error is added to the
+    batch as `"td_error"`.
 
     >>> from tensordict.nn import TensorDictModule
     >>> from torch import nn
@@ -55,6 +55,7 @@ class CQLLoss(SoftLoss):
     >>> (out["loss_qvalue"] + out["loss_cql"]).backward()
     """
 
+    _spare_terms = ("loss_actor_bc",)
     temperature: Tensor
     min_q_weight: Tensor
     lagrange_thresh: Tensor
@@ -106,7 +107,7 @@ class CQLLoss(SoftLoss):
         self._finish(device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         dist, next_dist = self._dist(self.actor_network, batch), self._next_dist(batch)
         action, log_prob = self._policy(dist, batch)
         q = self._stored_q(self.qvalue_network, batch)
@@ -126,25 +127,25 @@ class CQLLoss(SoftLoss):
         return unchecked(out, torch.Size())
 
     def loss_actor_bc(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         dist = self._dist(self.actor_network, batch)
         return self._cloning(dist, self._policy(dist, batch)[1], batch)
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         skip_draw(next_dist := self._next_dist(batch))
         return self._critics(
             self._stored_q(self.qvalue_network, batch), next_dist, batch, tensordict
         )
 
     def loss_cql(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         return self._penalty(self._gap_alone(batch), batch)
 
     def loss_alpha_prime(self, tensordict: TensorDictBase) -> Tensor:
         if not self.with_lagrange:
             raise UsageError("loss_alpha_prime needs with_lagrange=True")
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         with torch.no_grad():
             gap = self._gap_alone(batch)
         return self._multiplier(gap, batch)
@@ -171,7 +172,7 @@ class CQLLoss(SoftLoss):
                 if not self.deterministic_backup:
                     later = soft_value(later, log_prob, self.alpha)
             target = self._returns(batch, later)
-        return self._bellman(q, target, batch, out, power=2)
+        return self._bellman(q, target, batch, out, kind="l2")
 
     def _gap_alone(self, batch: TensorDictBase) -> Tensor:
         with torch.no_grad():
@@ -185,6 +186,11 @@ class CQLLoss(SoftLoss):
         with torch.no_grad():
             (now, log_now), (later, log_later) = (
                 draw(d, self.num_random) for d in (dist, next_dist)
+            )
+            known = log_later.isfinite()  # behind a termination, the observation may be NaN
+            later, log_later = (
+                later.where(align(known, later), now),
+                log_later.where(known, log_now),
             )
             own = (getattr(dist, "low", -1.0), getattr(dist, "high", 1.0))
             low, high = own if self._bounds is None else self._bounds.to(now)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from canter._keys import unchecked
 from canter.data.specs.base import Device
-from canter.objectives._networks import checked, following, shared_names
+from canter.objectives._networks import checked, following
 from canter.objectives._off_policy import OffPolicyLoss
 
 
@@ -42,13 +42,12 @@ class DDPGLoss(OffPolicyLoss):
         self.actor_network = checked(actor_network, "actor_network")
         self.value_network = checked(value_network, "value_network")
         self.delay_actor, self.delay_value = delay_actor, delay_value
-        if separate_losses:
-            self._actors_only = shared_names(value_network, actor_network)
+        self.separate_losses = separate_losses
         self._make_targets(actor_network=delay_actor, value_network=delay_value)
         self._finish(device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         out = {"loss_actor": self._actor(batch)}
         out["loss_value"], q, target = self._critic(batch, tensordict)
         out["td_error"] = self._average(tensordict.get(self.tensor_keys.priority), batch)
@@ -60,10 +59,10 @@ class DDPGLoss(OffPolicyLoss):
         return unchecked(out, torch.Size())
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        return self._actor(self.fill_padding(tensordict))
+        return self._actor(self._filled(tensordict))
 
     def loss_value(self, tensordict: TensorDictBase) -> Tensor:
-        return self._critic(self.fill_padding(tensordict), tensordict)[0]
+        return self._critic(self._filled(tensordict), tensordict)[0]
 
     def _actor(self, batch: TensorDictBase) -> Tensor:
         action = self._act(self.actor_network, batch)
@@ -76,4 +75,4 @@ class DDPGLoss(OffPolicyLoss):
             action = self._act(self._target("actor_network"), after)
             target = self._returns(batch, self._q(self._target("value_network"), after, action))
         q = self._stored_q(self.value_network, batch)
-        return self._bellman(q.unsqueeze(0), target, batch, out, power=2), q, target
+        return self._bellman(q, target, batch, out, kind="l2"), q, target

@@ -14,7 +14,7 @@ from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules.actors import action_spec_of
 from canter.modules.qvalue import action_space_of
-from canter.objectives._networks import following
+from canter.objectives._networks import Held, following
 from canter.objectives._off_policy import chosen
 from canter.objectives._soft import SoftLoss
 
@@ -93,7 +93,7 @@ class DiscreteSACLoss(SoftLoss):
         self._finish(device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         log_probs = self._log_probs(batch)
         q = self._values(self.qvalue_network, batch, self._actors_only)
         out = {
@@ -105,18 +105,18 @@ class DiscreteSACLoss(SoftLoss):
         return unchecked(out, torch.Size())
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         with torch.no_grad():
             q = self._values(self.qvalue_network, batch)
         return self._improvement(self._log_probs(batch), q, batch)
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         q = self._values(self.qvalue_network, batch, self._actors_only)
         return self._critics(q, batch, tensordict)
 
     def loss_alpha(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         with torch.no_grad():
             log_probs = self._log_probs(batch)
         return self._entropy_term(log_probs, batch)[0]
@@ -131,7 +131,7 @@ class DiscreteSACLoss(SoftLoss):
             raise ValueError(f"num_actions is {self.num_actions}, but the policy has {count}")
         return log_probs
 
-    def _values(self, critics: Any, batch: TensorDictBase, held: Any = False) -> Tensor:
+    def _values(self, critics: Any, batch: TensorDictBase, held: Held = None) -> Tensor:
         return critics.read(batch, self.tensor_keys.action_value, held=held)
 
     def _improvement(self, log_probs: Tensor, q: Tensor, batch: TensorDictBase) -> Tensor:
@@ -144,8 +144,8 @@ class DiscreteSACLoss(SoftLoss):
             target = self._returns(
                 batch, expected_soft_value(self._log_probs(after), later, self.alpha)
             )
-        q = chosen(q, required(batch, key), self.action_space, key)
-        return self._bellman(q, target, batch, out, power=1)
+        q = chosen(q, required(batch, key), self.action_space, key, members=1)
+        return self._bellman(q, target, batch, out, kind="l1")
 
     def _entropy_term(self, log_probs: Tensor, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The temperature's term, and the entropy of each row."""

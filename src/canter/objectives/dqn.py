@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictSequential
 from torch import Tensor
 
 from canter._errors import UsageError
@@ -14,14 +13,16 @@ from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules.distributions import masked
 from canter.modules.qvalue import QValueActor, QValueModule, action_space_of
-from canter.objectives._networks import following, read
+from canter.objectives._networks import View, following, steps
 from canter.objectives._off_policy import OffPolicyLoss, chosen
 
 
 def greedy_value(values: Tensor, chooser: Tensor, legal: Tensor | None) -> Tensor:
     """The entry of `values` at the legal action that `chooser` rates highest."""
-    best = (chooser if legal is None else masked(chooser, legal)).argmax(-1, keepdim=True)
-    return values.gather(-1, best)
+    rating = chooser if legal is None else masked(chooser, legal)
+    if chooser is values:
+        return rating.amax(-1, keepdim=True)
+    return values.gather(-1, rating.argmax(-1, keepdim=True))
 
 
 class DQNLoss(OffPolicyLoss):
@@ -80,34 +81,21 @@ class DQNLoss(OffPolicyLoss):
         return unchecked({"loss": self.loss(tensordict)}, torch.Size())
 
     def loss(self, tensordict: TensorDictBase) -> Tensor:
-        batch, keys = self.fill_padding(tensordict), self.tensor_keys
+        batch, keys = self._filled(tensordict), self.tensor_keys
         with torch.no_grad():
             after, mask = following(batch), keys.action_mask or self._mask
             later = self._values(self._target("value_network"), after)
             chooser = self._values(self.value_network, after) if self.double_dqn else later
             legal = None if mask is None else required(after, mask)
             target = self._returns(batch, greedy_value(later, chooser, legal))
-        values = self._values(self.value_network, batch).unsqueeze(0)
+        values = self._values(self.value_network, batch)
         q = chosen(values, required(batch, keys.action), self.action_space, keys.action)
-        return self._bellman(q, target, batch, tensordict, power=2)
+        return self._bellman(q, target, batch, tensordict, kind="l2")
 
     def _values(self, network: Any, batch: TensorDictBase) -> Tensor:
-        *layers, last = _before_head(network)
-        batch = batch.copy() if layers else batch
-        for layer in layers:
-            batch = layer(batch)
-        return read(last, batch, self.tensor_keys.action_value)
-
-
-def _before_head(network: Any) -> list[Any]:
-    """The steps of a network up to its QValueModule, whose choice the loss does not need."""
-    if type(network) not in (QValueActor, TensorDictSequential):
-        return [network]
-    steps = []
-    for step in network.module._modules.values():
-        if isinstance(step, QValueModule):
-            break
-        steps += _before_head(step)
-        if isinstance(step, QValueActor):
-            break
-    return steps
+        sequence = []
+        for step in steps(network):
+            if isinstance(step, QValueModule):
+                break
+            sequence.append(step)
+        return View(batch).after(sequence).output(network, self.tensor_keys.action_value)

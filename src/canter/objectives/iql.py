@@ -11,7 +11,7 @@ from canter._keys import unchecked
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.objectives._base import shaped, stochastic
-from canter.objectives._networks import checked, following, read, shared_names
+from canter.objectives._networks import checked, distribution, following, read
 from canter.objectives._off_policy import OffPolicyLoss, column
 
 _MAX_WEIGHT = 100
@@ -71,7 +71,6 @@ class IQLLoss(OffPolicyLoss):
         actor = stochastic(actor_network, "IQLLoss")
         self._set_networks(actor, qvalue_network, num_qvalue_nets, separate_losses)
         self.value_network = checked(value_network, "value_network")
-        self._not_values = shared_names(value_network, actor) if separate_losses else ()
         self._setting("temperature", temperature, 0, math.inf)
         self._setting("expectile", expectile, 0, 1)
         self._make_targets(qvalue_network=True)
@@ -79,7 +78,7 @@ class IQLLoss(OffPolicyLoss):
         self.set_keys(action=actor.dist_sample_keys[0])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         advantage, log_prob = self._advantage(batch), self._log_prob(batch)
         out = {
             "loss_actor": self._actor(log_prob, advantage, batch),
@@ -90,20 +89,20 @@ class IQLLoss(OffPolicyLoss):
         return unchecked(out, torch.Size())
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         with torch.no_grad():
             advantage = self._advantage(batch)
         return self._actor(self._log_prob(batch), advantage, batch)
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
-        return self._critics(self.fill_padding(tensordict), tensordict)
+        return self._critics(self._filled(tensordict), tensordict)
 
     def loss_value(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         return self._term(expectile_loss(self._advantage(batch), self.expectile), batch)
 
     def _value(self, batch: TensorDictBase) -> Tensor:
-        value = read(self.value_network, batch, self.tensor_keys.value, held=self._not_values)
+        value = read(self.value_network, batch, self.tensor_keys.value, held=self._actors_only)
         return column(value, batch.ndim)
 
     def _advantage(self, batch: TensorDictBase) -> Tensor:
@@ -114,7 +113,7 @@ class IQLLoss(OffPolicyLoss):
 
     def _log_prob(self, batch: TensorDictBase) -> Tensor:
         keys = [self.tensor_keys.action, *self.actor_network.dist_sample_keys[1:]]
-        heads = _sampling.heads(self.actor_network.get_dist(batch.copy()), keys)
+        heads = _sampling.heads(distribution(self.actor_network, batch)[0], keys)
         first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
         return sum(rest, first)
 
@@ -126,4 +125,4 @@ class IQLLoss(OffPolicyLoss):
         with torch.no_grad():
             target = self._returns(batch, self._value(following(batch)))
         q = self._stored_q(self.qvalue_network, batch)
-        return self._bellman(q, target, batch, out, power=2)
+        return self._bellman(q, target, batch, out, kind="l2")

@@ -65,7 +65,7 @@ class REDQLoss(SoftLoss):
         self._finish(device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         action, log_prob = self._policy(self._dist(self.actor_network, batch), batch)
         out, seen = {}, {"action_log_prob_actor": log_prob}
         out["loss_actor"], seen["state_action_value_actor"] = self._mean(action, log_prob, batch)
@@ -77,7 +77,7 @@ class REDQLoss(SoftLoss):
         return unchecked(out, torch.Size())
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
-        return self._critics(self.fill_padding(tensordict), tensordict, alone=True)[0]
+        return self._critics(self._filled(tensordict), tensordict, alone=True)[0]
 
     def _actor(self, action: Tensor, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         return self._mean(action, log_prob, batch)[0]
@@ -109,4 +109,4 @@ class REDQLoss(SoftLoss):
             later = soft_value(later, log_prob, self.alpha)
             target = self._returns(batch, later)
         q = self._stored_q(self.qvalue_network, batch)
-        return self._bellman(q, target, batch, out, power=2) / len(q), later, target
+        return self._bellman(q, target, batch, out, kind="l2") / len(q), later, target

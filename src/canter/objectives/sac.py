@@ -64,7 +64,7 @@ class SACLoss(SoftLoss):
         self._finish(device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         action, log_prob = self._policy(self._dist(self.actor_network, batch), batch)
         out = {
             "loss_actor": self._actor(action, log_prob, batch),
@@ -76,7 +76,7 @@ class SACLoss(SoftLoss):
         return unchecked(out, torch.Size())
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
-        return self._critics(self.fill_padding(tensordict), tensordict, alone=True)
+        return self._critics(self._filled(tensordict), tensordict, alone=True)
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase, alone: bool) -> Tensor:
         """The soft Bellman error (eq. 5)."""
@@ -89,4 +89,4 @@ class SACLoss(SoftLoss):
             later = self._q(self._target("qvalue_network"), after, action).amin(0)
             target = self._returns(batch, soft_value(later, log_prob, self.alpha))
         q = self._stored_q(self.qvalue_network, batch)
-        return self._bellman(q, target, batch, out, power=1)
+        return self._bellman(q, target, batch, out, kind="l1")

@@ -76,25 +76,25 @@ class TD3Loss(OffPolicyLoss):
         self._finish(device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        batch = self.fill_padding(tensordict)
+        batch = self._filled(tensordict)
         (actor, seen), (critics, more) = self._actor(batch), self._critics(batch, tensordict)
         out = {"loss_actor": actor, "loss_qvalue": critics} | self._averages(seen | more, batch)
         return unchecked(out, torch.Size())
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        return self._actor(self.fill_padding(tensordict))[0]
+        return self._actor(self._filled(tensordict))[0]
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
-        return self._critics(self.fill_padding(tensordict), tensordict)[0]
+        return self._critics(self._filled(tensordict), tensordict)[0]
 
     def actor_loss(self, tensordict: TensorDictBase) -> Term:
         """`loss_actor`, and a dict of its diagnostics."""
-        term, seen = self._actor(batch := self.fill_padding(tensordict))
+        term, seen = self._actor(batch := self._filled(tensordict))
         return term, self._averages(seen, batch)
 
     def value_loss(self, tensordict: TensorDictBase) -> Term:
         """`loss_qvalue`, and a dict of its diagnostics."""
-        term, seen = self._critics(batch := self.fill_padding(tensordict), tensordict)
+        term, seen = self._critics(batch := self._filled(tensordict), tensordict)
         return term, self._averages(seen, batch)
 
     def _actor(self, batch: TensorDictBase) -> Term:
@@ -111,4 +111,4 @@ class TD3Loss(OffPolicyLoss):
             target = self._returns(batch, later)
         q = self._stored_q(self.qvalue_network, batch)
         seen = {"pred_value": q.detach().mean(0), "next_state_value": later, "target_value": target}
-        return self._bellman(q, target, batch, out, power=2), seen
+        return self._bellman(q, target, batch, out, kind="l2"), seen

@@ -28,6 +28,11 @@ def cuts(batch: TensorDictBase, done: Tensor, time: int) -> Tensor:
     return done
 
 
+def _flag(flag: Tensor, reward: Tensor) -> Tensor:
+    flag = flag if flag.dtype is torch.bool else flag.bool()
+    return flag if flag.ndim == reward.ndim else align(flag, reward)
+
+
 class ValueEstimator(Keyed):
     """Writes `"advantage"` and `"value_target"`, and the critic's values around each step.
 
@@ -119,7 +124,7 @@ class ValueEstimator(Keyed):
         gamma = self.gamma.to(reward.device)
         if (steps := batch.get(keys.steps_to_next_obs, None)) is not None:
             gamma = gamma ** align(steps, reward)
-        return gamma, reward, align(done.bool(), reward), align(terminated.bool(), reward)
+        return gamma, reward, _flag(done, reward), _flag(terminated, reward)
 
     def _time(self, batch: TensorDictBase, time_dim: int | None) -> int:
         """The dimension to sum along."""

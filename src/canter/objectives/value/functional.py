@@ -117,7 +117,7 @@ def vtrace_advantage_estimate(
     flags = {"done": done, "terminated": done if terminated is None else terminated}
     done, terminated = checked(reward, values, flags, {})
     ratio = (log_pi - log_mu).exp()
-    rho, c = ratio.clamp(max=rho_thresh), ratio.clamp(max=c_thresh)  # type: ignore[arg-type]
+    rho, c = ratio.clamp(max=rho_thresh), ratio.clamp(max=c_thresh)
     step = rho * (td0_return_estimate(gamma, next_state_value, reward, terminated) - state_value)
     zero = torch.zeros_like(step)
     gain = scan(gamma, c, zero, zero, step, done, terminated, time_dim)  # v - V
