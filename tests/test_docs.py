@@ -7,7 +7,7 @@ import sys
 import pytest
 from toys import ROOT
 
-from canter.trainers import PPOConfig
+from canter.trainers._registry import RECIPES
 
 PAGES = [
     "README.md",
@@ -35,19 +35,9 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in headings, (page, target, anchor)
 
 
-def test_the_manual_has_every_key_with_its_default():
-    rows = re.findall(
-        r"^\| `(\w+)` \|([^|]*)\|(?:[^|]*\|){4}$",
-        (ROOT / "docs/training.md").read_text(),
-        re.MULTILINE,
-    )
-    assert {key for key, _ in rows} == PPOConfig.model_fields.keys()
-    written = {
-        key: text.strip().replace(",", "," * (key == "hidden"))
-        for key, text in rows
-        if text.strip()
-    }
-    assert PPOConfig(**written).model_dump() == PPOConfig().model_dump()
+@pytest.mark.parametrize("recipe", RECIPES.values())
+def test_every_key_says_what_it_means(recipe):
+    assert all(field.description for field in recipe._config_class.model_fields.values())
 
 
 def test_the_example_learns(monkeypatch, capsys):

@@ -11,7 +11,7 @@ from canter.trainers._on_policy import OnPolicy, OnPolicyConfig
 from canter.trainers.config import Number
 
 
-@defaults(total_frames=300_000, frames_per_batch=256)
+@defaults(total_frames=200_000, frames_per_batch=256)
 class A2CConfig(OnPolicyConfig):
     """A2C's settings.
 

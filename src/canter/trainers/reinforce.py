@@ -9,7 +9,7 @@ from canter.trainers._agent import defaults
 from canter.trainers._on_policy import OnPolicy, OnPolicyConfig
 
 
-@defaults(total_frames=500_000, frames_per_batch=4096, lr=5e-3)
+@defaults(total_frames=250_000, frames_per_batch=4096, lr=5e-3)
 class ReinforceConfig(OnPolicyConfig):
     """REINFORCE's settings.
 
