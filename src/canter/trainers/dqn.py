@@ -55,7 +55,7 @@ class DQNTrainer(OffPolicy):
     (256, 256, 32)
     """
 
-    _algorithm, _config_class, _update_seconds = "dqn", DQNConfig, 1.2e-3
+    _algorithm, _config_class, _update_seconds = "dqn", DQNConfig, 2.5e-3
     _columns = ("loss", "epsilon", "grad_norm", "lr")
     _defaults: ClassVar[Any] = {
         "small": {"total_frames": 80_000, "warmup_frames": 1000, "hidden": (64, 64)},
