@@ -10,7 +10,7 @@ import os
 import statistics
 import time
 import warnings
-from functools import partial
+from unittest import mock
 
 import torch
 from common import header, race, row, verdict
@@ -94,7 +94,8 @@ def batch_for(name):
 
 
 def total(out):
-    return sum(value for key, value in out.items() if key.startswith("loss"))
+    """Like `Learner`, without the term of CQL's that only stands in for another."""
+    return sum(x for key, x in out.items() if key.startswith("loss") and key != "loss_actor_bc")
 
 
 def passes(loss, batch, backward=True):
@@ -152,7 +153,7 @@ def eager(names):
         row(name, f"{theirs:,.0f}", f"{ours:,.0f}", *verdict(theirs / ours, 1.3))
 
 
-def update(names, compile_torchrl=True):
+def update(names):
     header(
         *("Whole update, us", "TorchRL", "compiled", "canter", "captured"),
         *("Over TorchRL", "Over compiled", "Start-up s: TorchRL", "canter"),
@@ -160,7 +161,7 @@ def update(names, compile_torchrl=True):
     ratios = []
     for name in names:
         torch.compiler.reset()
-        steps = [torchrl_update(name, False), torchrl_update(name, compile_torchrl)]
+        steps = [torchrl_update(name, False), torchrl_update(name, True)]
         steps += [canter_update(name, False), canter_update(name, True)]
         start_up = warm(steps[1]), warm(steps[3])
         times = list(race(dict(enumerate(steps))).values())
@@ -189,18 +190,20 @@ def compiled(names):
 
 def main():
     parts = {"eager": eager, "update": update, "compiled": compiled}
-    parts["update-eager-peer"] = partial(update, compile_torchrl=False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("losses", nargs="*", metavar="LOSS", help=" ".join(ALL))
-    arguments = parser.parse_args()
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
+    arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.losses) - set(ALL):
         parser.error(f"no loss is named {unknown.pop()}; there are {' '.join(ALL)}")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "benchmarks")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    parts[arguments.part](arguments.losses or TEN)
+    with mock.patch("common.time", wraps=time) as clock:
+        clock.perf_counter = time.process_time if arguments.cpu_time else time.perf_counter
+        parts[arguments.part](arguments.losses or TEN)
 
 
 if __name__ == "__main__":

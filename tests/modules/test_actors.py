@@ -18,8 +18,9 @@ from canter.modules import (
 )
 
 
-@pytest.mark.parametrize("actor", [discrete_actor(3), continuous_actor()])
-def test_the_exploration_type_decides_whether_actions_vary(actor):
+@pytest.mark.parametrize("make", [discrete_actor, continuous_actor])
+def test_the_exploration_type_decides_whether_actions_vary(make):
+    actor = make(3)
     td = TensorDict(observation=torch.zeros(200, 3), batch_size=[200])
     assert len(actor(td.copy())["action"].unique()) == 1
     with set_exploration_type(ExplorationType.RANDOM):

@@ -28,12 +28,12 @@ def zeros(*shape, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int8])
-def test_epsilon_greedy_draws_legal_actions_at_its_rate(one_hot, dtype):
+@pytest.mark.parametrize(("dtype", "key"), [(torch.bool, None), (torch.int8, ("info", "legal"))])
+def test_epsilon_greedy_draws_legal_actions_at_its_rate(one_hot, dtype, key):
     spec = OneHot(4) if one_hot else Categorical(4)
-    explore = EGreedyModule(spec, eps_init=0.3, action_mask_key=("info", "legal"))
+    explore = EGreedyModule(spec, eps_init=0.3, action_mask_key=key)
     batch = TensorDict(action=spec.encode(torch.zeros(MANY)).long(), batch_size=[MANY])
-    batch["info", "legal"] = torch.tensor([1, 0, 1, 1], dtype=dtype).expand(MANY, 4)
+    batch[key or "action_mask"] = torch.tensor([1, 0, 1, 1], dtype=dtype).expand(MANY, 4)
     action = explore(batch)["action"]
     assert action.dtype == torch.long
     shares = (action.argmax(-1) if one_hot else action).bincount() / MANY
@@ -97,8 +97,8 @@ def test_ornstein_uhlenbeck_noise_restarts_with_each_episode_without_a_tracker()
 
 @pytest.mark.parametrize("kind", NOISES)
 def test_the_schedule_is_linear_saved_and_exact_over_tiny_steps(kind):
-    explore, name = kind(Bounded(-1, 1, (1,)), 1.0, 0.2, 10**9), "eps"
-    name = "sigma" if kind is AdditiveGaussianModule else name
+    explore = kind(Bounded(-1, 1, (1,)), 1.0, 0.2, 10**9)
+    name = "sigma" if kind is AdditiveGaussianModule else "eps"
     held = getattr(explore, name)
     explore.step(10**9 // 2)
     assert held.item() == pytest.approx(0.6)

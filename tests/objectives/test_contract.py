@@ -129,7 +129,11 @@ def test_a_shared_encoder_is_one_network(name, separate):
     encoder = TensorDictModule(nn.Linear(3, 3), ["observation"], ["features"])
     loss = make(name, encoder=encoder, **({"separate_losses": True} if separate else {}))
     assert sum(weight.shape == (3, 3) for weight in loss.parameters()) == 1
-    for term, value in terms(loss(batch_for(name))).items():
+    calls = []
+    encoder.module.register_forward_hook(lambda *_: calls.append(1))
+    out = loss(batch_for(name))
+    assert len(calls) == 1 + separate or name in OFF_POLICY
+    for term, value in terms(out).items():
         trains = TRAINS[term] == "actor_network" or not (separate or "alpha" in term)
         assert gradients(value, encoder)["module.weight"].any() == trains, term
 
@@ -167,7 +171,7 @@ def test_it_runs_on_another_device_and_in_double(name):
 
 
 def test_captured_updates_equal_eager_ones(name, interpreted):
-    first, batch = make(name), batch_for(name)
+    first, batch = make(name, hidden=()), batch_for(name)
     batch[MASK], batch["priority_weight"] = torch.arange(6) < 5, torch.rand(6)
     batch["td_error"], results = torch.zeros(6), []
     for loss, compile in ((first, False), (copy.deepcopy(first), True)):
@@ -183,8 +187,9 @@ def test_captured_updates_equal_eager_ones(name, interpreted):
 
 
 def test_torch_compile_takes_it_whole(name):
-    loss, batch = make(name), batch_for(name)
-    batch[MASK], batch["priority_weight"] = torch.arange(6) < 5, torch.rand(6)
+    loss, batch = make(name, hidden=()), batch_for(name)
+    if name in ("DQN", "ClipPPO"):  # the losses share this code, which is slow to trace
+        batch[MASK], batch["priority_weight"] = torch.arange(6) < 5, torch.rand(6)
     torch.compiler.reset()
     twin, seen = copy.deepcopy(loss), batch.copy()
     expected = call(loss, batch)

@@ -37,6 +37,12 @@ def test_targets_are_real_copies_that_no_optimiser_gets(name):
     state, trained = loss.state_dict(), {weight.data_ptr() for weight in loss.parameters()}
     targets = [key for key in state if key.startswith("target_") and "network" in key]
     assert targets
+    for part in {key.split(".")[0].removeprefix("target_") for key in targets}:
+        online, target = (
+            getattr(loss, f"{x}{part}_params").flatten_keys() for x in ("", "target_")
+        )
+        assert {weight.data_ptr() for weight in online.values()} <= trained
+        assert not any(weight.requires_grad for weight in target.values())
     for key in targets:
         assert torch.equal(state[key], state[key.removeprefix("target_")])
         assert state[key].data_ptr() not in trained

@@ -23,7 +23,7 @@ DISCRETE = ["DQN", "DiscreteSAC"]
 LOW, HIGH = -1.0, 2.0
 
 
-def make(name, *, encoder=None, group=(), **options):
+def make(name, *, encoder=None, group=(), hidden=(8,), **options):
     """`encoder` turns "observation" into 3 "features" for all networks. Keys lie under `group`."""
 
     def key(name):
@@ -31,7 +31,7 @@ def make(name, *, encoder=None, group=(), **options):
 
     def network(reads, writes, size, *after):
         first = "features" if encoder else key("observation")
-        layers = MLP(3 + 2 * len(reads), size, num_cells=[8])
+        layers = MLP(3 + 2 * len(reads), size, num_cells=hidden)
         layers = nn.Sequential(layers, *after) if after else layers
         head = TensorDictModule(layers, [first, *map(key, reads)], list(map(key, writes)))
         return TensorDictSequential(encoder, head) if encoder else head
@@ -72,7 +72,7 @@ def make(name, *, encoder=None, group=(), **options):
     elif name in ("SAC", "REDQ", "CQL"):
         networks = [stochastic(), q()]
         defaults = {"action_spec": Bounded(LOW, HIGH, (2,)), "alpha_init": 0.5}
-        defaults |= {"num_qvalue_nets": 4} if name == "REDQ" else {}
+        defaults |= {"num_qvalue_nets": 4 if hidden else 3} if name == "REDQ" else {}
         defaults |= {"with_lagrange": True, "num_random": 3} if name == "CQL" else {}
     else:
         networks = [stochastic(), q(), v()] if name == "IQL" else [stochastic(), v()]

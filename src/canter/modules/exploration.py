@@ -79,9 +79,10 @@ class _Exploration(TensorDictModuleBase):
 
 
 class EGreedyModule(_Exploration):
-    """With probability `eps`, replaces the action by a random one, legal under the mask.
+    """With probability `eps`, replaces the action by a random one.
 
-    Each env decides for itself, and so does each agent in the action's group.
+    It is legal under `action_mask_key`, or under an `"action_mask"` beside the action. Each env
+    decides for itself, and so does each agent in the action's group.
 
     >>> from tensordict.nn import TensorDictSequential
     >>> from torch import nn
@@ -122,8 +123,9 @@ class EGreedyModule(_Exploration):
     def _explore(self, action: Tensor, tensordict: TensorDictBase) -> Tensor:
         spec, group = self.spec, as_path(self.action_key)[:-1]
         lead = action.shape[: action.ndim - spec.ndim]
-        if self.action_mask_key is not None:
-            mask = required(tensordict, self.action_mask_key).bool().to(spec.device)
+        key = self.action_mask_key or sibling(self.action_key, "action_mask")
+        if self.action_mask_key or (isinstance(spec, Choice) and key in tensordict.keys(True)):
+            mask = required(tensordict, key).bool().to(spec.device)
             shape = (*lead, *spec._choices_shape, spec.n)
             if mask.shape[-1] != spec.n or mask.numel() != math.prod(shape):
                 raise ValueError(f"a mask of shape {list(mask.shape)} does not fit {list(shape)}")

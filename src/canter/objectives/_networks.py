@@ -6,7 +6,7 @@ TensorDictModule is called on its tensors, and only other modules get a TensorDi
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -22,7 +22,7 @@ from canter.modules._sampling import Sampler, required
 from canter.modules.actors import Actor, ProbabilisticActor, ValueOperator, _Behind
 from canter.modules.qvalue import QValueActor
 
-Held = nn.Module | bool | None  # no gradient reaches this module's parameters, or any if True
+Held = nn.Module | Literal[True] | None  # no gradient reaches its parameters, or any if True
 _SEQUENCES = (TensorDictSequential, ProbabilisticActor, _Behind, QValueActor)
 
 
@@ -89,10 +89,14 @@ def steps(network: Any) -> list[Any]:
 
 
 class View:
-    """A batch, behind the entries that networks have made. Neither is ever changed."""
+    """A batch, behind the entries that networks have made. Neither is ever changed.
+
+    Networks that start from one view, with the same step, run that step only once.
+    """
 
     def __init__(self, batch: TensorDictBase, made: Mapping[Key, Any] | None = None) -> None:
         self.batch, self.made = batch, dict(made or {})
+        self._onward: list[tuple[Any, View]] = []  # the steps taken from here
 
     def get(self, key: Key, default: None = None) -> Any:
         return self.made[key] if key in self.made else self.batch.get(key, default)
@@ -114,13 +118,20 @@ class View:
     def after(self, sequence: Iterable[Any], held: Held = None) -> "View":
         view = self
         for step in sequence:
-            if (inputs := view.inputs(step)) is None:
-                given = view.tensordict()
-                out = _call(step, [given], held)
-                view = View(given if out is None else out)
-            else:
-                written = _named(_call(step.module, inputs, held), step.out_keys)
-                view = View(view.batch, view.made | written)
+            known = [later for taken, later in view._onward if taken is step and held is None]
+            view = known[0] if known else view._step(step, held)
+        return view
+
+    def _step(self, step: Any, held: Held) -> "View":
+        if (inputs := self.inputs(step)) is None:
+            given = self.tensordict()
+            out = _call(step, [given], held)
+            view = View(given if out is None else out)
+        else:
+            written = _named(_call(step.module, inputs, held), step.out_keys)
+            view = View(self.batch, self.made | written)
+        if held is None:
+            self._onward.append((step, view))
         return view
 
     def output(self, network: Any, key: Key) -> Tensor:
@@ -144,13 +155,13 @@ def read(
     return View(batch, given).after(steps(network), held).output(network, key)
 
 
-def distribution(actor: Any, batch: TensorDictBase) -> tuple[Any, View]:
+def distribution(actor: Any, view: View) -> tuple[Any, View]:
     """The actor's distribution, and what its network made on the way."""
     sequence = steps(actor)
     if type(sequence[-1]) is Sampler:
-        view = View(batch).after(sequence[:-1])
+        view = view.after(sequence[:-1])
         return sequence[-1].get_dist(view), view
-    own = batch.copy()
+    own = view.tensordict()
     return actor.get_dist(own), View(own)
 
 
@@ -164,7 +175,7 @@ def _named(out: Any, keys: Sequence[Key]) -> dict[Key, Any]:
 
 
 def _call(module: Callable[..., Any], inputs: list[Any], held: Held) -> Any:
-    if held is None or held is False or not isinstance(module, nn.Module):
+    if held is None or not isinstance(module, nn.Module):
         return module(*inputs)
     if torch.compiler.is_compiling():
         fixed = {name: x.detach() for name, x in module.named_parameters() if is_held(x, held)}

@@ -13,7 +13,7 @@ from canter._keys import Key, align, unchecked
 from canter.modules import _sampling
 from canter.modules._sampling import required
 from canter.objectives._base import real_rows, shaped, standardize, stochastic
-from canter.objectives._networks import checked, distribution, read
+from canter.objectives._networks import View, checked, distribution, steps
 from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
 from canter.objectives.value import TD0Estimator
 
@@ -103,12 +103,15 @@ class OnPolicyLoss(LossModule):
     def _prepared(self, tensordict: TensorDictBase, needed: Key | None = None) -> TensorDictBase:
         return self._filled(self._in_order(tensordict, needed))
 
-    def _heads(self, batch: TensorDictBase) -> tuple[Heads, dict[Key, Tensor]]:
-        """The distributions, and what the actor made for a critic that is only a head on it."""
-        dist, view = distribution(self.actor_network, batch)
-        heads = _sampling.heads(dist, [self._action, *self._actions[1:]])
-        made = {key: required(view, key) for key in self._from_actor}
-        return heads, {k: x.detach() for k, x in made.items()} if self.separate_losses else made
+    def _heads(self, batch: TensorDictBase) -> tuple[Heads, View]:
+        """The distributions, and the view from which the critic reuses the actor's work."""
+        start = View(batch)
+        dist, end = distribution(self.actor_network, start)
+        if made := {key: required(end, key) for key in self._from_actor}:  # it is only a head
+            start = View(
+                batch, {k: x.detach() if self.separate_losses else x for k, x in made.items()}
+            )
+        return _sampling.heads(dist, [self._action, *self._actions[1:]]), start
 
     def _log_prob(self, heads: Heads, batch: TensorDictBase) -> Tensor:
         first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
@@ -140,14 +143,13 @@ class OnPolicyLoss(LossModule):
 
     def _critic_alone(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._prepared(tensordict, self.tensor_keys.value_target)
-        return self._critic(batch, self._heads(batch)[1] if self._from_actor else {})[0]
+        return self._critic(self._heads(batch)[1] if self._from_actor else View(batch))[0]
 
-    def _critic(
-        self, batch: TensorDictBase, made: dict[Key, Tensor], out: TensorDictBase | None = None
-    ) -> tuple[Tensor, Entries]:
+    def _critic(self, start: View, out: TensorDictBase | None = None) -> tuple[Tensor, Entries]:
         """The term. Given `out`, also its diagnostics, and the priority is written there."""
-        keys, kind = self.tensor_keys, self.loss_critic_type
-        value = read(self.critic_network, batch, keys.value, made, self._actors_only)
+        keys, kind, batch = self.tensor_keys, self.loss_critic_type, start.batch
+        end = start.after(steps(self.critic_network), self._actors_only)
+        value = end.output(self.critic_network, keys.value)
         target = shaped(required(batch, keys.value_target).detach(), value.shape, keys.value_target)
         error, seen = value - target, {}
         if self.clip_value is None:
@@ -186,7 +188,7 @@ class ActorCriticLoss(OnPolicyLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._prepared(tensordict)
-        heads, made = self._heads(batch)
+        heads, start = self._heads(batch)
         out: Entries = {}
         seen: Entries = {}
         out["loss_objective"] = self._objective(heads, batch, seen)
@@ -194,7 +196,7 @@ class ActorCriticLoss(OnPolicyLoss):
             entropy = self._entropy(heads)
             out["loss_entropy"] = -self.entropy_coeff * self._term(entropy, batch)
             out["entropy"] = self._average(entropy, batch)
-        term, fit = self._critic(batch, made, tensordict)
+        term, fit = self._critic(start, tensordict)
         out["loss_critic"] = self.critic_coeff * term
         return unchecked(out | seen | fit, torch.Size())
 

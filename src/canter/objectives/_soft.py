@@ -8,12 +8,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import UsageError
+from canter._keys import Key
 from canter.data import Composite
 from canter.modules import _sampling
 from canter.modules.actors import action_spec_of
 from canter.modules.distributions import TanhNormal
 from canter.objectives._base import shaped, stochastic
-from canter.objectives._networks import distribution
+from canter.objectives._networks import View, distribution
 from canter.objectives._off_policy import OffPolicyLoss, column
 
 
@@ -46,7 +47,18 @@ def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
     return q - alpha * shaped(log_prob, q.shape, "the action's log-probability")
 
 
+def _size(spec: Any, key: Key) -> int:
+    """The numbers in one action. The dimensions of a Composite are those of envs and agents."""
+    group = spec
+    if isinstance(spec, Composite) and key in spec and not isinstance(key, str):
+        group = spec[key[:-1]]
+    lead = group.ndim if isinstance(group, Composite) else 0
+    return action_spec_of(spec, key).shape[lead:].numel()
+
+
 class SoftLoss(OffPolicyLoss):
+    """The temperature, with the terms of SAC's actor and of alpha."""
+
     log_alpha: Tensor
     target_entropy: Tensor
 
@@ -73,22 +85,15 @@ class SoftLoss(OffPolicyLoss):
 
     def _set_target_entropy(self, target: float | str, spec: Any) -> None:
         """By default, minus the number of dimensions of an action."""
+        spec = getattr(self.actor_network, "spec", None) if spec is None else spec
+        if isinstance(target, str) and (
+            target != "auto" or (spec is None and not self.fixed_alpha)
+        ):
+            raise UsageError('target_entropy must be a number, or "auto" with an action_spec')
         self._action_size = None
-        if isinstance(target, str):
-            spec = getattr(self.actor_network, "spec", None) if spec is None else spec
-            if target != "auto" or (spec is None and not self.fixed_alpha):
-                raise UsageError('target_entropy must be a number, or "auto" with an action_spec')
-            target = 0
-            if spec is not None:
-                key = self.tensor_keys.action
-                group = (
-                    spec[key[:-1]]
-                    if isinstance(spec, Composite) and key in spec and not isinstance(key, str)
-                    else spec
-                )
-                lead = group.ndim if isinstance(group, Composite) else 0
-                self._action_size = action_spec_of(spec, key).shape[lead:].numel()
-                target = -self._action_size
+        if target == "auto" and spec is not None:
+            self._action_size = _size(spec, self.tensor_keys.action)
+        target = -(self._action_size or 0) if target == "auto" else target
         self._setting("target_entropy", float(target), -math.inf, math.inf)
 
     @property
@@ -103,7 +108,9 @@ class SoftLoss(OffPolicyLoss):
         return self.log_alpha
 
     def _dist(self, actor: Any, batch: TensorDictBase) -> Any:
-        (dist,) = _sampling.heads(distribution(actor, batch)[0], actor.dist_sample_keys).values()
+        (dist,) = _sampling.heads(
+            distribution(actor, View(batch))[0], actor.dist_sample_keys
+        ).values()
         return dist
 
     def _policy(self, dist: Any, batch: TensorDictBase) -> tuple[Tensor, Tensor]:

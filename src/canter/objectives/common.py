@@ -177,7 +177,7 @@ class LossModule(Keyed):
         start = f"{prefix}." if prefix else ""
         targets = tuple(f"{start}target_{name}." for name in self._modules)
         found = super().named_parameters(prefix, *args, **kwargs)
-        return ((name, weight) for name, weight in found if not name.startswith(targets))
+        return ((name, x) for name, x in found if x.requires_grad or not name.startswith(targets))
 
     def set_keys(self, **keys: Key | None) -> Self:
         super().set_keys(**keys)

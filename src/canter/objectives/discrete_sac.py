@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, distributions
 
 from canter._errors import UsageError
 from canter._keys import Key, unchecked
@@ -123,13 +123,13 @@ class DiscreteSACLoss(SoftLoss):
 
     def _log_probs(self, batch: TensorDictBase) -> Tensor:
         dist = self._dist(self.actor_network, batch)
-        if (log_probs := getattr(dist, "logits", None)) is None:
+        if not isinstance(dist, distributions.Categorical | distributions.OneHotCategorical):
             raise TypeError(
                 f"DiscreteSACLoss needs a categorical policy, not a {type(dist).__name__}"
             )
-        if self.num_actions not in (None, count := log_probs.shape[-1]):
+        if self.num_actions not in (None, count := dist.logits.shape[-1]):
             raise ValueError(f"num_actions is {self.num_actions}, but the policy has {count}")
-        return log_probs
+        return dist.logits
 
     def _values(self, critics: Any, batch: TensorDictBase, held: Held = None) -> Tensor:
         return critics.read(batch, self.tensor_keys.action_value, held=held)

@@ -11,7 +11,7 @@ from canter._keys import unchecked
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.objectives._base import shaped, stochastic
-from canter.objectives._networks import checked, distribution, following, read
+from canter.objectives._networks import View, checked, distribution, following, read
 from canter.objectives._off_policy import OffPolicyLoss, column
 
 _MAX_WEIGHT = 100
@@ -113,7 +113,7 @@ class IQLLoss(OffPolicyLoss):
 
     def _log_prob(self, batch: TensorDictBase) -> Tensor:
         keys = [self.tensor_keys.action, *self.actor_network.dist_sample_keys[1:]]
-        heads = _sampling.heads(distribution(self.actor_network, batch)[0], keys)
+        heads = _sampling.heads(distribution(self.actor_network, View(batch))[0], keys)
         first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
         return sum(rest, first)
 

@@ -58,10 +58,10 @@ class ReinforceLoss(OnPolicyLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._prepared(tensordict)
-        heads, made = self._heads(batch)
+        heads, start = self._heads(batch)
         out = {"loss_actor": self._actor(heads, batch)}
         if self.critic_network is not None:
-            out["loss_value"], seen = self._critic(batch, made, tensordict)
+            out["loss_value"], seen = self._critic(start, tensordict)
             out |= seen
         return unchecked(out, torch.Size())
 
