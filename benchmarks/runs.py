@@ -25,13 +25,18 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["canter.cli", "canter.trainers", "torch._dynamo", "numba"])
 KILLS = 30
 KILLED = [
-    *("dqn", "CartPole-v1", "total_frames=4000", "warmup_frames=1000", "replay.capacity=2500"),
-    *("replay.prioritized=true", "replay.n_steps=3", "checkpoint_every=100", "eval_every=1000"),
+    *("dqn", "CartPole-v1", "total_frames=2000", "warmup_frames=500", "replay.capacity=1200"),
+    *("replay.prioritized=true", "replay.n_steps=3", "checkpoint_every=64", "eval_every=500"),
     "eval_episodes=1",
 ]
 # Updates are rare here, so that the time goes to filling the buffer and saving weighs the most.
 FULL = {"total_frames": 1_500_000, "warmup_frames": 1_000_000, "num_envs": 16}
-FULL |= {"frames_per_batch": 256, "updates_per_frame": 1 / 256, "replay": {"capacity": 10**6}}
+FULL |= {
+    "compile": False,
+    "frames_per_batch": 256,
+    "updates_per_frame": 1 / 256,
+    "replay": {"capacity": 10**6},
+}
 
 
 def command(words):
@@ -126,7 +131,7 @@ def resident(out, name, settings):
         sizes.append(f"{pages * os.sysconf('SC_PAGE_SIZE') / 2**20:.1f}")
 
     sizes = []
-    settings |= {"total_frames": 1e6, "checkpoint_every": 2e4, "eval_every": 5e4}
+    settings |= {"total_frames": 1e6, "checkpoint_every": 2e4, "eval_every": 1e5, "compile": False}
     with getattr(trainers, name)("CartPole-v1", out=out, progress=False, **settings) as trainer:
         trainer.add_hook("update", note, every=200_000)
         trainer.train()
@@ -136,8 +141,13 @@ def resident(out, name, settings):
 def memory(folder):
     header("MiB after", *(f"{n},000" for n in (200, 400, 600, 800, "1,000")), packages=("torch",))
     replay = {"capacity": 100_000, "prioritized": True}
-    small = {"num_envs": 8, "frames_per_batch": 64, "updates_per_frame": 1 / 64, "replay": replay}
-    row("PPO", *apart(resident, folder / "ppo", "PPOTrainer", {}))
+    small = {
+        "num_envs": 32,
+        "frames_per_batch": 256,
+        "updates_per_frame": 1 / 256,
+        "replay": replay,
+    }
+    row("PPO", *apart(resident, folder / "ppo", "PPOTrainer", {"epochs": 1, "num_envs": 32}))
     row("DQN, 100,000 prioritized rows", *apart(resident, folder / "dqn", "DQNTrainer", small))
 
 

@@ -47,7 +47,7 @@ def counted_as(activity: str, *, whole: bool = False) -> Callable[[Callable[P, R
         def counted_whole(*args: P.args, **kwargs: P.kwargs) -> R:
             totals = CLOCK.read()
             try:
-                return function(*args, **kwargs)
+                return counted(*args, **kwargs)
             finally:
                 seconds = sum(CLOCK.read().values()) - sum(totals.values())
                 CLOCK.totals = defaultdict(float, totals)

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -123,3 +124,13 @@ def test_per_worker_arguments_joined_batches_and_shutdown():
     assert [process.poll() for process in processes] == [0, 0]
     with pytest.raises(UsageError, match="shut down"):
         collector.next()
+
+
+def test_an_asynchronous_collector_says_that_it_resumes_with_new_episodes():
+    make = partial(GymEnv, "Pendulum-v1")
+    with MultiAsyncCollector([make], frames_per_batch=5) as collector:
+        first = collector.next()
+        with pytest.warns(UserWarning, match="starts new episodes"):
+            collector.load_state_dict(collector.state_dict())
+        assert collector.frames == 5
+        assert (collector.next()[IDS] > first[IDS]).all()

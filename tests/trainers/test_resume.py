@@ -112,6 +112,7 @@ def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, algorithm, 
     assert finish(whole).learner.captured == bool(settings.get("compile"))
     trainer = again(tmp_path / "b")
     assert trainer.frames == 256
+    assert 0 < trainer.timings["update"] < whole.timings["update"]
     finish(trainer)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     states = (x.learner.state_dict()["loss"] for x in (whole, trainer))

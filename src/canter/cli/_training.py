@@ -96,7 +96,7 @@ def resume(
 
 
 def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) -> None:
-    """Print every setting as commented YAML, with the defaults that fit ENV."""
+    """Print every setting as commented YAML. With ENV, the defaults fit it."""
     algorithm, env, words = _sorted_out(algorithm, env, words)
     if algorithm is None:
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")

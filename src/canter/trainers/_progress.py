@@ -65,6 +65,6 @@ def breakdown(timings: Mapping[str, float]) -> str:
     total = sum(timings.values())
     rest = sorted(timings.keys() - set(_ACTIVITIES), key=lambda name: (name == "other", name))
     names = [name for name in _ACTIVITIES if name in timings]
-    names += [name for name in rest if timings[name] >= total / 1000]
+    names += [name for name in rest if timings[name] >= total / 200]
     shares = (f"{name} {timings[name]:.1f} s ({timings[name] / total:.0%})" for name in names)
     return f"time: {', '.join(shares)}"

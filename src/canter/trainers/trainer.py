@@ -88,8 +88,9 @@ class Trainer:
 
     def _loop(self) -> dict[str, float]:
         with self._own_random_state():
+            self._clock = CLOCK.read()
             self._fire("start", self.frames)
-            began, self._clock = time.perf_counter() - self.seconds, CLOCK.read()
+            began = time.perf_counter() - self.seconds
             update = counted_as("update")(self._update)
             for self.batch in self.collector:  # noqa: B020
                 if self._hooks["batch"]:
@@ -145,6 +146,8 @@ class Trainer:
         return copy.deepcopy(self._state(self._parts))
 
     def _state(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        if self._training:
+            self._count_time()
         return {
             "parts": {name: part.state_dict() for name, part in parts.items()},
             "random": random_state() if self._training else self._random,
