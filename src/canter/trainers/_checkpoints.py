@@ -90,7 +90,7 @@ class Checkpoints:
                 warnings.warn(f"{damage[0]}; going back to frame {frames:,}", stacklevel=4)
             return state
         run = self.folder.parent
-        if damage or (run / "policy.safetensors").exists():
+        if damage or any(run.glob("policy*")):
             raise UsageError(
                 f"{run} has no whole checkpoint{f' ({damage[0]})' if damage else ''}; "
                 f"`canter train --config {run / 'config.yaml'}` repeats the run from its start"

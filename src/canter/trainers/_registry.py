@@ -1,5 +1,7 @@
 """The recipes, by the names that the command line and a run's folder use."""
 
+import importlib
+
 from canter._errors import UsageError, nearest
 from canter.trainers.a2c import A2CTrainer
 from canter.trainers.alphazero import AlphaZeroTrainer
@@ -31,6 +33,8 @@ RECIPES = {recipe._algorithm: recipe for recipe in _ALL}
 
 
 def recipe_named(name: str) -> type[Recipe]:
+    if name == "grpo":  # which lives above this package
+        return importlib.import_module("canter.llm").GRPOTrainer
     if name not in RECIPES:
         raise UsageError(f'unknown algorithm "{name}"{nearest(name, RECIPES)}')
     return RECIPES[name]

@@ -1,0 +1,112 @@
+"""Reading and writing models in the forms of transformers and peft."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter._errors import UsageError, require
+from canter._storage.atomic import sync_folder
+
+
+def located(name: str | os.PathLike[str]) -> str:
+    """A folder as an absolute path, which an adapter can find again. A name stays as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() else os.fspath(name)
+
+
+def load_model(name: str, dtype: torch.dtype, lora: bool, trust_remote_code: bool) -> Any:
+    """A model, or an adapter on its base. Weights that will be trained come as float32."""
+    transformers = require("transformers", "llm")
+    options = {"trust_remote_code": trust_remote_code, "use_safetensors": True}
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    try:
+        if transformers.utils.find_adapter_config_file(name) is None:
+            return load(name, dtype=dtype if lora else torch.float32, **options)
+        peft = require("peft", "llm")
+        transformers.utils.cached_file(name, "adapter_model.safetensors")  # or peft reads a pickle
+        base = load(
+            peft.PeftConfig.from_pretrained(name).base_model_name_or_path, dtype=dtype, **options
+        )
+        return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
+    except (OSError, ValueError) as error:
+        raise _refused("model", name, error) from error
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    if not name:
+        raise UsageError("the model was not loaded by name, so pass its tokenizer too")
+    try:
+        return require("transformers", "llm").AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise _refused("tokenizer", name, error) from error
+
+
+def _refused(what: str, name: str, error: Exception) -> UsageError:
+    cause = " ".join(str(error).split())
+    if "trust_remote_code" in cause:
+        cause = "it comes with code of its own; if you trust that, set trust_remote_code=True"
+    return UsageError(f'cannot load the {what} "{name}": {cause:.400}')
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return hasattr(model, "disable_adapter")
+
+
+def with_lora(model: Any, lora: Any) -> Any:
+    """`lora` is a rank, for every linear layer but the head, or a `peft.LoraConfig`."""
+    peft = require("peft", "llm")
+    if has_adapter(model):
+        raise UsageError("the model already has an adapter, which will be trained: leave out lora")
+    if type(lora) is int and lora > 0:
+        lora = peft.LoraConfig(
+            r=lora, lora_alpha=2 * lora, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+    if not isinstance(lora, peft.LoraConfig):
+        raise UsageError(f"lora must be a rank or a peft.LoraConfig, not {lora!r:.60}")
+    return peft.get_peft_model(model, lora)
+
+
+def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, Tensor] | None) -> None:
+    """Write the model, with `weights` in place of its own. A kill leaves the old or the new.
+
+    A folder cannot be replaced by one rename. But the weights are one file, and the other files
+    are the same at each save.
+    """
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    for left in folder.parent.glob(".canter-model.*.tmp"):
+        if (left / folder.name).exists():
+            shutil.rmtree(left, ignore_errors=True)
+    draft = folder.parent / f".canter-model.{uuid.uuid4().hex}.tmp" / folder.name
+    state = model.state_dict()
+    if weights is not None:  # tied weights have several names, and must stay one tensor
+        names = {id(p): name for name, p in model.named_parameters()}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if names[id(parameter)] in weights:
+                state[name] = weights[names[id(parameter)]]
+    options = {"save_embedding_layers": False} if has_adapter(model) else {"max_shard_size": 2**60}
+    try:
+        draft.mkdir(parents=True)
+        model.save_pretrained(draft, state_dict=state, **options)
+        tokenizer.save_pretrained(draft)
+        files = sorted(path for path in draft.rglob("*") if path.is_file())
+        for path in files:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        if folder.exists():
+            for path in files:
+                (target := folder / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+                os.replace(path, target)
+        else:
+            draft.rename(folder)
+        sync_folder(folder)
+        sync_folder(folder.parent)
+    finally:
+        shutil.rmtree(draft.parent, ignore_errors=True)
