@@ -25,20 +25,26 @@ CASES = [
     ("DiscreteSAC", {"alpha_init": 0.3}),
     ("CQL", {"temperature": 2.0, "min_q_weight": 3.0, "deterministic_backup": False}),
     ("CQL", {"max_q_backup": True}),
+    ("CQL", {"delay_actor": True}),
     ("CQL", {"with_lagrange": True, "lagrange_thresh": 2.0}),
     ("IQL", {"expectile": 0.8, "temperature": 3.0}),
     ("ClipPPO", {"normalize_advantage": True, "clip_value": True}),
     ("A2C", {"estimator": "GAE"}),
     ("A2C", {"estimator": "VTrace"}),
 ]
+
+
+def both(*terms):
+    return {f"{term}{part}" for term in terms for part in ("", " gradient")}
+
+
 EXPECTED = {
-    ("REDQ",): {"loss_alpha", "loss_alpha gradient"},
+    ("REDQ",): both("loss_alpha"),
     ("KLPENPPO",): {"loss_objective gradient"},
-    ("DQN", ("weights", True)): {"loss", "loss gradient"},
-    ("SAC", ("delay_actor", True)): {"td_error", "loss_qvalue", "loss_qvalue gradient"},
-    ("A2C", ("estimator", "VTrace")): {
-        f"loss_{term}{part}" for term in ("objective", "critic") for part in ("", " gradient")
-    },
+    ("DQN", ("weights", True)): both("loss"),
+    ("SAC", ("delay_actor", True)): {"td_error", *both("loss_qvalue")},
+    ("CQL", ("delay_actor", True)): {"td_error", *both("loss_qvalue", "loss_cql")},
+    ("A2C", ("estimator", "VTrace")): both("loss_objective", "loss_critic"),
 }
 
 

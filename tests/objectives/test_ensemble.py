@@ -99,6 +99,25 @@ def test_however_it_runs_it_equals_its_members_one_by_one(critic, rows, way, use
     assert_close(action.grad, torch.autograd.grad(expected.sum(), action)[0], **close)
 
 
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.parametrize(
+    ("critic", "way"), [(perceptron, "products"), (lambda: own(nn.BatchNorm1d(4)), "mapped")]
+)
+def test_the_batching_of_other_devices_can_be_captured(critic, way, used, interpreted, monkeypatch):
+    monkeypatch.setattr(_batched, "is_on_cpu", lambda _: False)
+    ensemble, data = Ensemble.of(critic(), 2, nn.Identity()), batch()
+    twin = copy.deepcopy(ensemble)
+
+    def results(values, network):
+        return {Q: values, **gradients(values.sin(), network)}
+
+    step = lambda: results(ensemble.read(data, Q), ensemble)  # noqa: E731
+    out = Capture("critics", ensemble).program(step, [], None)([])
+    assert set(used) == {way}
+    assert_close(out, results(twin(data)[Q], twin), rtol=1e-4, atol=1e-5)
+    assert_close(ensemble.state_dict(), twin.state_dict())
+
+
 def test_members_that_differ_or_have_hooks_run_themselves(used):
     slopes = [{"activation_kwargs": {"negative_slope": x}} for x in (0.1, 0.9)]
     unlike = Ensemble([perceptron(activation_class=nn.LeakyReLU, **slope) for slope in slopes])

@@ -67,7 +67,8 @@ def mapped(members: Sequence[Any], view: View, key: Key, held: Held) -> Tensor:
     def one(tensors: dict[str, Tensor]) -> Tensor:
         return _run(members[0], tensors | shared, view, key)
 
-    out = torch.vmap(one)(own)
+    # A CPU's graph runs the members one by one, and must draw the same dropout masks.
+    out = torch.vmap(one, randomness="error" if is_on_cpu(members[0]) else "different")(own)
     for index, member in enumerate(members):  # such as running statistics, which may have moved
         for name, buffer in member.named_buffers():
             if name in own:
@@ -87,6 +88,11 @@ def all_bare(members: Sequence[nn.Module]) -> bool:
     """Whether no layer has a hook, or a mode of its own, which one network for all would miss."""
     mode = members[0].training
     return all(is_bare(x) and x.training == mode for member in members for x in layers(member))
+
+
+def is_on_cpu(network: nn.Module) -> bool:
+    found = [x for layer in layers(network) for x in layer._parameters.values() if x is not None]
+    return not found or found[0].is_cpu
 
 
 def _run(network: Any, tensors: dict[str, Tensor], view: View, key: Key) -> Tensor:

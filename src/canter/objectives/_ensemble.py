@@ -83,7 +83,7 @@ class Ensemble(nn.ModuleList):
             shared += 1
         encoded = view.after(sequences[0][:shared], held)  # once, for all of them
         heads = [sequence[shared:] for sequence in sequences]
-        on_cpu = _is_on_cpu(members[0])
+        on_cpu = _batched.is_on_cpu(members[0])
         work = view.batch.batch_size.numel() * self._size if on_cpu else 0
         # In a CPU's graph, calls cost nothing.
         if not (on_cpu and traced) and work <= _MOST_FOR_PRODUCTS and self._are_one(members):
@@ -97,12 +97,6 @@ class Ensemble(nn.ModuleList):
                     return _batched.mapped(members, view, key, held)
         pairs = zip(members, heads, strict=True)
         return torch.stack([encoded.after(head, held).output(m, key) for m, head in pairs])
-
-
-def _is_on_cpu(network: nn.Module) -> bool:
-    for weight in network.parameters():
-        return weight.is_cpu
-    return True
 
 
 def _fresh_copy(critic: nn.Module, actor: nn.Module) -> Any:

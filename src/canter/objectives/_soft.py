@@ -108,10 +108,8 @@ class SoftLoss(OffPolicyLoss):
         return self.log_alpha
 
     def _dist(self, actor: Any, batch: TensorDictBase) -> Any:
-        (dist,) = _sampling.heads(
-            distribution(actor, View(batch))[0], actor.dist_sample_keys
-        ).values()
-        return dist
+        dist, keys = distribution(actor, View(batch))[0], actor.dist_sample_keys
+        return _sampling.heads(dist, keys)[keys[0]]
 
     def _policy(self, dist: Any, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """A draw for each row, and its log-probability as a column."""
