@@ -64,6 +64,7 @@ def test_code_is_stored_as_a_reference_that_leads_back_to_it(tmp_path, monkeypat
     saved = plain(Nested(part=own, store={"judge": nn.Linear}))
     assert saved["part"] == plain(Nested(part="nets.py:Net"))["part"] == f"{tmp_path}/nets.py:Net"
     assert (_code.load(saved["part"]), _code.load(saved["store"]["judge"])) == (own, nn.Linear)
+    assert plain(Nested(env_kwargs={"name": own}))["env_kwargs"] == {"name": _code.UNNAMED}
     assert plain(Nested(part=lambda: 0))["part"] == _code.UNNAMED
     assert yaml.safe_load(yaml.safe_dump(plain(Nested(part="a.b:C"))))["part"] == "a.b:C"
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field
 
@@ -146,14 +147,21 @@ def merged(under: Group | Mapping[str, Any], over: Group | Mapping[str, Any]) ->
     return result
 
 
-def plain(value: Any) -> Any:
-    """Settings as YAML holds them, with references in place of code."""
-    if isinstance(value, Group | Mapping):
-        return {key: plain(item) for key, item in dict(value).items()}
+def plain(value: Any, is_code: bool = True) -> Any:
+    """Settings as YAML holds them, with references in place of code.
+
+    No reference would be followed among the arguments of an env or a loss, so none is made there.
+    """
+    if isinstance(value, Group):
+        return {key: plain(item, not key.endswith("kwargs")) for key, item in value}
+    if isinstance(value, Mapping):  # of a transform, the name is code
+        return {key: plain(item, is_code and key == "name") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, is_code) for item in value]
     if isinstance(value, Reference) or callable(value):
-        return reference_of(value) or UNNAMED
+        return (is_code and reference_of(value)) or UNNAMED
+    if isinstance(value, np.generic):
+        return value.item()
     if isinstance(value, PurePath):
         return str(value)
     return float(value) if isinstance(value, float) else value
