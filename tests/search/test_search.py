@@ -12,7 +12,7 @@ from toys import ROOT
 
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.collectors import Collector
-from canter.data import Composite, MCTSForest, OneHot, Unbounded
+from canter.data import Categorical, Composite, MCTSForest, OneHot, Unbounded
 from canter.envs import EnvBase, ExplorationType, StepCounter, set_exploration_type
 from canter.envs.native import CartPole, ConnectFour, TicTacToe
 from canter.search import GumbelSearch, LearnedModel, PUCTSearch, UCTSearch, play_match
@@ -311,6 +311,10 @@ def test_bad_roots_and_settings_are_named():
         UCTSearch(GAME, 10**7)(start(100))
     with pytest.raises(UsageError, match="CartPole keeps its state to itself"):
         UCTSearch(CartPole(1), 4)
+    three = Nim()
+    three.observation_spec = Composite(player=Categorical(3))
+    with pytest.raises(UsageError, match=r"must be a Categorical\(2\)"):
+        UCTSearch(three, 4)
     for bad in ({"simulations": 0}, {"gamma": 1.5}, {"temperature": math.nan}):
         with pytest.raises(ValueError, match=next(iter(bad))):
             PUCTSearch(GAME, blank, **{"simulations": 1} | bad)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from canter._errors import SpecError, UsageError
 from canter._keys import Key, Leaves, Path, as_keys, as_path, build, leaves, show
-from canter.data.specs.discrete import Choice
+from canter.data.specs.discrete import Categorical, Choice
 from canter.envs import EnvBase, SerialEnv
 from canter.envs.batched import _unbridged
 
@@ -65,8 +65,14 @@ class EnvModel:
         self.shapes = {path: spec.shape[len(env.batch_size) :] for path, spec in specs.items()}
         self.paths = list(specs)
         self.players = 2 if PLAYER in self.paths else 1
-        if getattr(layout.observations.get(PLAYER), "n", 2) > 2:
-            raise UsageError(f"a search takes one player or two, but {name} has more")
+        if PLAYER in specs and not (
+            isinstance(specs[PLAYER], Categorical)
+            and (specs[PLAYER].n, self.shapes[PLAYER].numel()) == (2, 1)
+        ):
+            raise UsageError(
+                f'"player" tells a search which of two players is to move, so it must be a '
+                f"Categorical(2); that of {name} is {specs[PLAYER]}"
+            )
         self.device = env.device or torch.device("cpu")
 
     def check(self, root: Leaves, size: torch.Size) -> None:
