@@ -11,7 +11,7 @@ from common import header, row
 from canter.envs.native import ConnectFour
 from canter.search import UCTSearch, play_match
 from canter.trainers import AlphaZeroTrainer
-from canter.trainers.config import parse_settings
+from canter.trainers._settings import parse_settings
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from board_games import games_lost
@@ -25,16 +25,18 @@ def tic_tac_toe(policy):
 
 
 def connect_four(policy):
-    """Wins / draws / losses against UCT with 1 and with 10 times the simulations."""
-    game = ConnectFour()
-    opponents = (UCTSearch(game, factor * policy.simulations) for factor in (1, 10))
-    matches = (play_match(game, policy, opponent, GAMES) for opponent in opponents)
-    return [f"{match.wins} / {match.draws} / {match.losses}" for match in matches]
+    """Wins / draws / losses against UCT, for each pair of the agent's and UCT's simulations."""
+    game, own, cells = ConnectFour(), policy.simulations, []
+    for mine, theirs in (own, own), (10 * own, 10 * own), (own, 10 * own):
+        policy.simulations = mine
+        match = play_match(game, policy, UCTSearch(game, theirs), GAMES)
+        cells.append(f"{match.wins} / {match.draws} / {match.losses}")
+    return cells
 
 
 TESTS = {
     "TicTacToe": (tic_tac_toe, "Lines lost, first / second", "By the network alone"),
-    "ConnectFour": (connect_four, "Against UCT, won / drawn / lost", "With 10x the simulations"),
+    "ConnectFour": (connect_four, "Won / drawn / lost", "Both with 10x", "Only UCT with 10x"),
 }
 
 if __name__ == "__main__":
