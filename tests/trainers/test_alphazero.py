@@ -6,6 +6,7 @@ import torch
 from board_games import as_roots, games_lost, is_best, positions
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from torch import nn
 from toys import ROOT
 
 from canter._errors import UsageError
@@ -74,13 +75,34 @@ def test_the_commands_on_a_game_of_the_users(tmp_path, capsys):
     assert torch.equal(policy(roots)["action"] + 1, heaps % 4)
 
 
+class Convolved(nn.Conv2d):
+    def __init__(self, specs):
+        super().__init__(specs["observation"].shape[0], 4, 3)
+
+    def forward(self, board, player):
+        return super().forward(board).relu().flatten(1)
+
+
+def test_an_encoder_of_the_users_is_trained():
+    with AlphaZeroTrainer(
+        "native/ConnectFour", encoder=Convolved, progress=False, **TINY
+    ) as trainer:
+        weight = trainer.policy.network.features.encoder.weight
+        before = weight.clone()
+        trainer.train()
+    assert (weight - before).abs().max() > 1e-3
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("native/TicTacToe", {"eval_every": 16, "eval_episodes": 2}),
+        (
+            "native/TicTacToe",
+            {"eval_every": 16, "eval_episodes": 2, "normalize_observations": True},
+        ),
         ("native/ConnectFour", {"search": "gumbel", "compile": True}),
-        (NIM, {"buffer_size": 20}),
+        (NIM, {"replay": {"capacity": 20}}),
     ],
     ids=["evaluated", "captured", "own"],
 )
@@ -102,7 +124,7 @@ def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, env, settin
     [
         ("CartPole-v1", {}, "keeps its state to itself"),
         ("native/TicTacToe", {"num_envs": 3, "frames_per_batch": 8}, "multiple of num_envs"),
-        ("native/TicTacToe", {"buffer_size": 10}, "cannot hold a batch"),
+        ("native/TicTacToe", {"replay": {"capacity": 10}}, "cannot hold one batch"),
         ("native/TicTacToe", {"transforms": [{"name": "DoubleToFloat"}]}, "takes no transforms"),
     ],
 )

@@ -1,24 +1,24 @@
 """The parts of self-play: a batch of games, the network, its targets and its loss."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from canter._keys import align, as_key, leaves, unchecked
 from canter.envs import EnvBase
 from canter.envs._layout import chosen
 from canter.envs._specs import ROLES
-from canter.modules import MLP
 from canter.modules._sampling import required
 from canter.objectives import LossModule
 from canter.objectives.value.functional import td_lambda_return_estimate
 from canter.search._models import PLAYER, EnvModel
-from canter.trainers._features import Features
+from canter.trainers._networks import new_features, new_network
+from canter.trainers._teams import Team
 
 
 class Games(EnvBase):
@@ -56,9 +56,9 @@ class Games(EnvBase):
 
 
 class PolicyValue(TensorDictModuleBase):
-    """One MLP for the logits and the value. Used alone, it plays its best legal logit."""
+    """One network for the logits and the value. Used alone, it plays its best legal logit."""
 
-    def __init__(self, env: EnvBase, hidden: Sequence[int]) -> None:
+    def __init__(self, env: EnvBase, config: Any) -> None:
         super().__init__()
         self._model = model = EnvModel(env)
         specs = env.observation_spec_unbatched.leaves()
@@ -67,12 +67,16 @@ class PolicyValue(TensorDictModuleBase):
         self._masked = model.legal in specs
         if len(specs) > 1:  # the mask says little that the position does not
             specs = {path: spec for path, spec in specs.items() if path != model.legal}
-        self.features = Features(specs, 0, normalize=False)
-        self.mlp = MLP(self.features.size, model.actions + 1, None, hidden, nn.ReLU)
+        team = Team((), None, specs, {model.action: model.spec}, {}, model.reward, ())
+        self.features, self._reads = (
+            new_features(config, team, config.normalize_observations),
+            [*specs],
+        )
+        self.mlp = new_network(config, self.features.size, model.actions + 1)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         model = self._model
-        out = self.mlp(self.features(*(required(tensordict, path) for path in self.features.paths)))
+        out = self.mlp(self.features(*(required(tensordict, path) for path in self._reads)))
         logits = out[..., :-1]
         if self._masked:
             logits = logits.where(required(tensordict, model.legal).bool(), -math.inf)

@@ -11,20 +11,40 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter._errors import UsageError
+from canter._keys import leaves
 from canter.collectors import Collector, MultiSyncCollector
 from canter.data import LazyTensorStorage, TensorDictReplayBuffer
 from canter.envs import EnvBase
 from canter.search import GumbelSearch, PUCTSearch
 from canter.search._models import EnvModel
+from canter.trainers._agent import Agent, AgentConfig, Schedule, defaults, with_sizes
 from canter.trainers._episodes import EpisodeLog
 from canter.trainers._selfplay import Games, PolicyValue, SelfPlayLoss, side_of, value_targets
 from canter.trainers._sources import EnvSource
-from canter.trainers.config import Config, Count, Number
+from canter.trainers.config import Count, Group, Number
 from canter.trainers.learner import Learner
-from canter.trainers.recipe import Recipe
 
 
-class AlphaZeroConfig(Config):
+class Positions(Group):
+    """The replay buffer."""
+
+    capacity: Count = Field(default=100_000, ge=1, le=10**9)
+    """The newest positions that are kept to learn from."""
+
+
+@defaults(
+    total_frames=400_000,
+    num_envs=256,
+    hidden=(256, 256),
+    activation="relu",
+    gamma=1.0,
+    lr=3e-3,
+    schedule=Schedule(final_lr=0, frames=None),
+    max_grad_norm=None,
+    normalize_observations=False,
+    eval_episodes=100,
+)
+class AlphaZeroConfig(AgentConfig):
     """AlphaZero's settings. Those that are not given get defaults that fit the size of the game.
 
     >>> from canter.trainers import AlphaZeroConfig
@@ -38,8 +58,8 @@ class AlphaZeroConfig(Config):
     """Simulations for each move, in training and in evaluation."""
     frames_per_batch: Count = Field(4096, ge=1, le=2**26)
     """Moves that are played between updates, in all games together."""
-    buffer_size: Count = Field(100_000, ge=1, le=10**9)
-    """The newest positions that are kept to learn from."""
+    replay: Positions = Positions()
+    """The replay buffer."""
     minibatch_size: Count = Field(256, ge=1, le=2**20)
     """Positions in each gradient step."""
     updates_per_frame: Number = Field(1 / 64, gt=0, le=100)
@@ -50,17 +70,14 @@ class AlphaZeroConfig(Config):
     """The weight of the value's squared error."""
     weight_decay: Number = Field(0.01, ge=0)
     """AdamW's weight decay."""
-    anneal_lr: bool = True
-    """Lower the learning rate in a straight line, to 0 at the end."""
 
 
-_ANY = {"num_envs": 256, "gamma": 1.0, "lr": 3e-3, "eval_episodes": 100}
 _SMALL = {"total_frames": 100_000, "hidden": (128, 128)}
-_LARGE = {"total_frames": 400_000, "hidden": (256, 256)}
 _SMALL_INPUTS = 40  # numbers in an observation
+_STEPS = 16  # of each game in a batch
 
 
-class AlphaZeroTrainer(Recipe):
+class AlphaZeroTrainer(Agent):
     """Trains a search by self-play (Silver et al. 2018), in a stateless env.
 
     Its `policy` is the search, and `policy.network` plays without one. A two-player game is
@@ -78,6 +95,7 @@ class AlphaZeroTrainer(Recipe):
     _algorithm = "alphazero"
     _config_class = AlphaZeroConfig
     _columns = ("loss_policy", "loss_value", "entropy", "grad_norm", "lr")
+    _update_seconds = 5e-4  # an update, or a simulation's call of the model
 
     @classmethod
     def _open_source(cls, env: Any, config: Any) -> EnvSource:
@@ -87,42 +105,42 @@ class AlphaZeroTrainer(Recipe):
 
     @classmethod
     def _settle(cls, config: Any, env: EnvBase) -> AlphaZeroConfig:
-        inputs = sum(shape.numel() for shape in EnvModel(env).shapes.values())
-        chosen, workers = set(config.model_fields_set), config.num_workers or 1
-        config = config._with_defaults(_ANY | (_SMALL if inputs <= _SMALL_INPUTS else _LARGE))
-        envs, frames = config.num_envs, config.frames_per_batch
-        if "num_envs" not in chosen:
-            envs = -(-min(envs, frames) // workers) * workers
-            while "frames_per_batch" in chosen and frames % envs and envs > workers:
-                envs -= workers
-        if "frames_per_batch" not in chosen:
-            frames = 16 * envs
-        if envs % workers:
-            raise UsageError(f"num_envs={envs} must be a multiple of num_workers={workers}")
-        if frames % envs:
-            raise UsageError(f"frames_per_batch={frames} must be a multiple of num_envs={envs}")
-        if "buffer_size" in chosen and config.buffer_size < frames:
-            raise UsageError(f"buffer_size={config.buffer_size} cannot hold a batch of {frames}")
-        settled = {"num_envs": envs, "frames_per_batch": frames, "compile": config.compile is True}
-        return config._updated(settled | {"buffer_size": max(config.buffer_size, frames)})
+        model = EnvModel(env)
+        inputs = sum(shape.numel() for shape in model.shapes.values())
+        usual = _SMALL if inputs <= _SMALL_INPUTS else {}
+        if "frames_per_batch" not in config.model_fields_set:
+            usual = usual | {"frames_per_batch": _STEPS * config.num_envs}
+        chosen = "capacity" in config.replay.model_fields_set
+        config = with_sizes(config, usual, Games(model.env, 1), _STEPS, 1)
+        if (frames := config.frames_per_batch) > config.replay.capacity:
+            if chosen:
+                raise UsageError(
+                    f"replay.capacity={config.replay.capacity} cannot hold one batch of "
+                    f"frames_per_batch={frames}"
+                )
+            config = config._updated({"replay": {"capacity": frames}})
+        calls = config.updates_per_frame + config.simulations / config.num_envs
+        return cls._decided(config, calls * config.total_frames, eager=False)
 
     @classmethod
     def _make_policy(cls, config: Any, env: EnvBase) -> nn.Module:
         game = copy.deepcopy(EnvModel(env).env)  # `env` is about to be closed
-        return _search(config, game, PolicyValue(game, config.hidden), compile=False)
+        return _search(config, game, PolicyValue(game, config), compile=False)
 
     def _assemble(self, env: EnvBase) -> tuple[Any, Callable[[Any], Any], Mapping[str, Any]]:
         config = self.config
         search: Any = self._make_policy(config, env).to(config.device)
         self.policy, self._network = search, search.network
         player = _search(config, search._model.env, search.network, config.compile)
-        self._optimizer = torch.optim.AdamW(
+        optimizer = torch.optim.AdamW(
             self._network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
         )
-        loss = SelfPlayLoss(self._network, config.critic_coeff)
-        self.learner = Learner(loss, self._optimizer, compile=config.compile)
+        loss = self._new_loss(SelfPlayLoss, self._network, critic_coeff=config.critic_coeff)
+        self.learner = Learner(
+            loss, optimizer, max_grad_norm=config.max_grad_norm, compile=config.compile
+        )
         self.replay_buffer = TensorDictReplayBuffer(
-            storage=LazyTensorStorage(config.buffer_size, device=config.device)
+            storage=LazyTensorStorage(config.replay.capacity, device=config.device)
         )
         self._episodes, self._reward = EpisodeLog(config.num_envs), env.reward_key
         options = {
@@ -151,17 +169,17 @@ class AlphaZeroTrainer(Recipe):
         positions = batch.select(*network.in_keys, "search_probs").set("value_target", targets)
         self.replay_buffer.extend(positions.reshape(-1))
 
-        group = self._optimizer.param_groups[0]
-        if config.anneal_lr:
-            group["lr"] = config.lr * (1 - (self.frames - batch.numel()) / config.total_frames)
+        lr = self._set_lr()
         updates = max(round(config.updates_per_frame * batch.numel()), 1)
         seen = [
             self.learner.update(self.replay_buffer.sample(config.minibatch_size))
             for _ in range(updates)
         ]
+        if self.frames < config.total_frames:  # the final policy keeps the scale that it learned on
+            network.features.observe(leaves(batch), None)
         self.collector.update_policy_weights_()
         metrics = {name: sum(out[name] for out in seen) / updates for name in seen[0].keys()}  # noqa: SIM118
-        return {**self._episodes.metrics(), **metrics, "lr": group["lr"]}
+        return {**self._episodes.metrics(), **metrics, "lr": lr}
 
 
 def _games(source: EnvSource, count: int) -> EnvBase:
