@@ -198,7 +198,7 @@ def is_held(weight: Tensor, held: Held) -> bool:
 
 
 def layers(module: nn.Module) -> list[nn.Module]:
-    """`module.modules()`, in a fifth of the time."""
+    """`module.modules()`, but quicker, and with repeats."""
     found = [module]
     for child in module._modules.values():
         if child is not None:
