@@ -64,6 +64,26 @@ def test_an_env_that_cannot_draw_says_so(canter, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["run"]
 
 
+def test_mujoco_without_opengl_says_what_to_install(canter, monkeypatch):
+    canter("train", "ppo", "Hopper-v5", "env_kwargs.max_episode_steps=2", *TINY, "--out", "run")
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    status, _, err = canter("eval", "run", "--video", "film.mp4")
+    assert (status, "libegl1" in err) == (2, True)
+
+
+def test_a_transform_from_a_file_needs_trust(canter, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from canter.envs import Transform\n"
+        "class Half(Transform):\n    def _apply_transform(self, x): return x / 2\n"
+    )
+    transforms = "transforms=[{name: mine.py:Half, in_keys: [observation]}]"
+    assert canter("train", "ppo", "CartPole-v1", transforms, *TINY, "--out", "run")[0] == 0
+    for command in (["eval", "run"], ["export", "run", "policy.pt2"]):
+        status, _, err = canter(*command)
+        assert (status, f"would import {tmp_path}/mine.py" in err) == (2, True)
+    assert canter("eval", "run", "--trust-code")[0] == 0
+
+
 def test_export_lists_the_arrays(canter):
     status, out, err = canter("export", RUN, "policy.pt2")
     assert (status, err) == (0, "")

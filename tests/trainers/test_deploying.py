@@ -287,6 +287,16 @@ def test_what_an_export_leaves_out_is_stated(tmp_path, monkeypatch, env, setting
     assert description["notes"] == [str(caught[-1].message)]
 
 
+def test_a_search_exports_its_network(tmp_path):
+    settings = {"total_frames": 16, "hidden": (8,), "progress": False}
+    RECIPES["alphazero"]("native/TicTacToe", out=tmp_path, **settings).train()
+    with pytest.warns(UserWarning, match="the network alone"):
+        export_policy(tmp_path, file := f"{tmp_path}/policy.pt2")
+    board = {"observation": np.zeros((9, 2, 3, 3), np.float32), "player": np.zeros(9, np.int64)}
+    out = open_export(file)[1](board | {"action_mask": np.eye(9, dtype=bool)})
+    assert (out["action"].tolist(), out["state_value"].shape) == (list(range(9)), (9, 1))
+
+
 def test_the_atari_preprocessing_is_spelt_out():
     (note,) = _omissions.of_env(EnvSource("ALE/Pong-v5", {"frame_skip": 3}).sample())
     assert "AtariPreprocessing(env, frame_skip=3)" in note

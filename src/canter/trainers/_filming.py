@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,8 @@ def _camera(env: EnvBase, stream: Stream) -> tuple[Callable[[], Any], float]:
             image = None
         return stream.path.root().get(("pixels",)) if image is None else image
 
+    if hasattr(own, "mujoco_renderer") and os.environ.get("MUJOCO_GL") == "disable":
+        raise _no_opengl()  # before Gymnasium leaves a half-made viewer behind
     if isinstance(own, DMControlEnv):
         return draw, 1 / own._env.unwrapped._env.control_timestep()
     if hasattr(own, "ale"):
@@ -89,19 +92,24 @@ def _camera(env: EnvBase, stream: Stream) -> tuple[Callable[[], Any], float]:
     return draw, getattr(own, "metadata", {}).get("render_fps") or 30
 
 
+def _no_opengl() -> UsageError:
+    return UsageError(
+        f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')}: without a display, "
+        "it needs EGL with a driver (on Debian, libegl1 and libgl1-mesa-dri)"
+    )
+
+
 def _frame(draw: Callable[[], Any], source: EnvSource) -> np.ndarray:
     name = source.name or "the env"
     try:
         image = np.asarray(draw())
     except Exception as error:
-        if source.simulator is None and "mujoco" not in repr(error).lower():
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if any("mujoco" in file or "dm_control" in file for file in files):
+            raise _no_opengl() from error
+        if source.simulator is None:  # the user will want their own traceback
             raise
-        hint = (
-            f"; without a display, MuJoCo needs EGL with a driver (on Debian, libegl1 and "
-            f"libgl1-mesa-dri), and MUJOCO_GL is {os.environ.get('MUJOCO_GL')!r}"
-        )
-        is_gl = any(word in repr(error).lower() for word in ("gl", "mujoco", "render"))
-        raise UsageError(f"{name} cannot be drawn: {error}{hint * is_gl}") from error
+        raise UsageError(f"{name} cannot be drawn: {error}") from error
     image = image[0] if image.ndim == 4 else image
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[-1] not in (3, 4):
         raise UsageError(
