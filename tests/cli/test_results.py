@@ -7,24 +7,11 @@ import pytest
 from PIL import Image
 from toys import ROOT
 
-from canter.cli import main
 from canter.record._plots import band
 from canter.trainers._curves import read_curves
 
 TINY = ["total_frames=2", "num_envs=1", "frames_per_batch=2", "epochs=1", "eval_episodes=1"]
 RUN = ROOT / "tests/fixtures/run-v1"
-
-
-@pytest.fixture
-def canter(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        with pytest.raises(SystemExit) as caught:
-            main([str(word) for word in words])
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def write_run(folder, seed, rows, lr=0.1):
