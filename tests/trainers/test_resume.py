@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import signal
+import warnings
 
 import gymnasium
 import numpy as np
@@ -81,7 +82,27 @@ def alone(tmp_path_factory):
 
 def case(algorithm, env, **settings):
     marks = [pytest.mark.processes] if "num_workers" in settings else []
-    return pytest.param(algorithm, env, settings, marks=marks, id=f"{algorithm} {env} {settings}")
+    return pytest.param(
+        algorithm,
+        env,
+        settings,
+        marks=marks,
+        id=" ".join([algorithm, getattr(env, "__name__", env), *settings]),
+    )
+
+
+def interpreting(parent):
+    """An env function that does in a worker what the `interpreted` fixture does here."""
+
+    def pendulum():
+        if os.getpid() != parent:
+            from canter._capture import compiler
+
+            warnings.filterwarnings("error", ".*runs eagerly")
+            compiler.compile_trace = lambda t: lambda xs: t.module(*[x.detach() for x in xs])
+        return gymnasium.make("Pendulum-v1")
+
+    return pendulum
 
 
 EVALUATED = {"eval_every": 100, "eval_episodes": 2}
@@ -100,7 +121,7 @@ NORMALIZED = {"transforms": [{"name": "VecNorm", "in_keys": ["observation"]}]}
         case("dqn", "CartPole-v1", **RANKED),
         case("dqn", "CartPole-v1", **RANKED, compile=True),
         case("dqn", "CartPole-v1", **RANKED, recurrent="gru", sequence_length=4),
-        case("sac", "Pendulum-v1", **RANKED, num_workers=1),
+        case("sac", interpreting(os.getpid()), **RANKED, num_workers=1, compile=True),
         case("td3", "Pendulum-v1", replay={"compact": True}),
         case("ddpg", "Pendulum-v1"),
     ],
@@ -110,7 +131,7 @@ def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, algorithm, 
     whole = new(tmp_path / "a", algorithm, env, **settings)
     whole.add_hook("batch", lambda t: t.frames == 384 and shutil.copytree(t.out, tmp_path / "b"))
     assert finish(whole).learner.captured == bool(settings.get("compile"))
-    trainer = again(tmp_path / "b")
+    trainer = again(tmp_path / "b", env=env if callable(env) else None)
     assert trainer.frames == 256
     assert 0 < trainer.timings["update"] < whole.timings["update"]
     finish(trainer)
