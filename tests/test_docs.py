@@ -11,7 +11,10 @@ from canter.trainers._registry import RECIPES
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("training", "environments", "collectors", "learner")),
+    *(
+        f"docs/{name}.md"
+        for name in ("training", "deploying", "logging", "environments", "collectors", "learner")
+    ),
 ]
 
 

@@ -222,6 +222,9 @@ class OffPolicy(Agent):
         if border.scaled:
             entries = leaves(sample)
             changed = border.standardized(entries) | border.standardized(entries, "next")
+        if (weight := sample.get("priority_weight", None)) is not None:
+            # They shrink as the errors spread out, and Adam would take long to make up for it.
+            changed["priority_weight",] = weight / weight.mean()
         if sequence_steps(config):
             # Where fewer than n steps are left, one row's "next" is also that of the row before.
             steps: Tensor = sample.get("steps_to_next_obs", torch.ones_like(sample["index"]))

@@ -65,10 +65,11 @@ class DQNTrainer(OffPolicy):
     _actor = staticmethod(q_actor)
 
     def _loss_of(self, actor: Any, border: Border) -> LossModule:
+        # Huber's loss, the paper's, would discount the rare large errors at an episode's end.
         return self._new_loss(
             DQNLoss,
             actor,
-            loss_function="smooth_l1",
+            loss_function="l2",
             double_dqn=self.config.double,
             action_space="categorical",
         )

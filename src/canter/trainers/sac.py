@@ -46,6 +46,7 @@ class SACTrainer(OffPolicy):
             "frames_per_batch": 64,
             "updates_per_frame": 0.25,
             "minibatch_size": 128,
+            "normalize_observations": True,
             "alpha": 0.2,
             "tau": 0.02,
             "schedule": {"lr": "linear"},
