@@ -35,9 +35,12 @@ ROWS = [  # algorithm, env, the settings that are given, seeds, target
         (name, "Pendulum-v1", {"dataset": DATASET}, 3, "the dataset's mean")
         for name in ("iql", "cql")
     ),
-    ("ppo", RECALL, {}, 3, None),
-    *(("ppo", RECALL, {"recurrent": kind}, 3, 0.95) for kind in ("lstm", "gru")),
-    ("dqn", RECALL, {"recurrent": "gru", "total_frames": 20_000}, 3, 0.95),
+    ("ppo", RECALL, {"total_frames": 40_000}, 3, None),
+    *(
+        ("ppo", RECALL, {"recurrent": kind, "total_frames": 40_000}, 3, 0.95)
+        for kind in ("lstm", "gru")
+    ),
+    ("dqn", RECALL, {"recurrent": "gru", "total_frames": 10_000}, 3, 0.95),
     ("ppo", f"{EXAMPLES}/my_env.py:MyEnv", {}, 3, None),
     ("ppo", "Hopper-v5", {"total_frames": 1_000_000}, 1, 2000),
     ("sac", "HalfCheetah-v5", {}, 1, 4000),

@@ -25,6 +25,8 @@ def canter(compile):
         epochs=EPOCHS,
         total_frames=10**9,
         lr=3e-4,
+        gamma=0.99,
+        entropy_coeff=0,
         compile=compile,
         progress=False,
         checkpoint_every=0,

@@ -147,7 +147,7 @@ def test_the_recipes_advantages_are_those_of_gae():
     options = {"env_kwargs": {"max_episode_steps": 13}, "normalize_rewards": False}
     with PPOTrainer("CartPole-v1", **SMALL, **options) as trainer:
         batch, (team,) = trainer.collector.next(), trainer._teams
-    expected = GAE(gamma=0.99, lmbda=0.95, value_network=team.critic)(batch.clone())
+    expected = GAE(gamma=0.999, lmbda=0.95, value_network=team.critic)(batch.clone())
     team.prepare(batch, leaves(batch), batch["next", "done"][..., 0], None)
     assert batch["next", "terminated"].any()
     assert batch["next", "truncated"].any()

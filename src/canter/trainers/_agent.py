@@ -25,7 +25,7 @@ from canter.trainers.recipe import Recipe
 _G = TypeVar("_G", bound=Group)
 _MAX_BATCH_BYTES = 2**35
 _COMPILE_SECONDS = 45  # a first compilation of an update and a policy, on a typical CPU
-_POLICY_SECONDS = 1.3e-4  # what capture saves in one call of a policy
+_POLICY_SECONDS = 2e-4  # what capture saves in one call of a policy
 
 
 def defaults(**values: Any) -> Callable[[type[_G]], type[_G]]:

@@ -42,7 +42,7 @@ class OnPolicyConfig(Memory, AgentConfig):
 class OnPolicy(Agent):
     """A subclass gives `_loss_of`. Without `epochs` in its config, a batch makes one update."""
 
-    _update_seconds = 1.4e-3
+    _update_seconds = 2.5e-3
     _least_steps: ClassVar[int]  # from each env in a batch, unless the user chooses its size
     _defaults: ClassVar[Mapping[str, Mapping[str, Any]]]  # by kind of env; later ones win
 

@@ -6,10 +6,12 @@ from pydantic import Field
 from torch import nn
 
 from canter.objectives import ClipPPOLoss, KLPENPPOLoss, LossModule, PPOLoss
+from canter.trainers._agent import defaults
 from canter.trainers._on_policy import OnPolicy, OnPolicyConfig
 from canter.trainers.config import Count, Number
 
 
+@defaults(gamma=0.999)
 class PPOConfig(OnPolicyConfig):
     """PPO's settings. Those that are not given get defaults that fit the kind of env.
 
@@ -30,7 +32,7 @@ class PPOConfig(OnPolicyConfig):
     """With "clip", how far the ratio of new to old probabilities may move."""
     target_kl: Number = Field(0.01, gt=0)
     """With "kl", the divergence that the penalty aims at."""
-    entropy_coeff: Number = Field(0.0, ge=0)
+    entropy_coeff: Number = Field(0.005, ge=0)
     """The weight of the entropy bonus."""
     critic_coeff: Number = Field(0.5, ge=0)
     """The weight of the critic's squared error."""
@@ -56,12 +58,19 @@ class PPOTrainer(OnPolicy):
     _algorithm, _config_class, _least_steps = "ppo", PPOConfig, 32
     _columns = ("loss_objective", "loss_critic", "loss_entropy", "entropy", "grad_norm", "lr")
     _defaults: ClassVar[Any] = {
-        "continuous": {"total_frames": 200_000, "frames_per_batch": 2048, "epochs": 10},
+        "continuous": {
+            "total_frames": 200_000,
+            "frames_per_batch": 2048,
+            "epochs": 10,
+            "gamma": 0.99,
+            "entropy_coeff": 0.0,
+        },
         # Such tasks tend to be cut off early, and a far horizon then rests on the critic's guesses.
         "agents": {"gamma": 0.9, "epochs": 8, "entropy_coeff": 0.01},
         "images": {
             "total_frames": 1_000_000,
             "lr": 2.5e-4,
+            "gamma": 0.99,
             "epochs": 4,
             "clip_epsilon": 0.1,
             "entropy_coeff": 0.01,
