@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from objectives.zoo import NAMES, OFF_POLICY, ON_POLICY, batch_for, call, gradients, make, terms
+from tensordict import lazy_stack
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
@@ -193,7 +194,19 @@ def test_torch_compile_takes_it_whole(name):
     torch.compiler.reset()
     twin, seen = copy.deepcopy(loss), batch.copy()
     expected = call(loss, batch)
-    out = call(torch.compile(twin, fullgraph=True, backend="eager"), seen)
+    backend = "aot_eager" if name in ("REDQ", "KLPENPPO") else "eager"  # these two have state
+    torch.manual_seed(0)
+    out = torch.compile(twin, fullgraph=True, backend=backend)(seen)
     assert_close(dict(out), dict(expected))
     assert_close(seen["td_error"], batch["td_error"])
+    torch.manual_seed(0)
+    loss(batch)  # for it to adapt too
+    assert_close(twin.state_dict(), loss.state_dict())
     assert_close(gradients(total(out), twin), gradients(total(expected), loss))
+
+
+def test_lazily_stacked_rows_and_a_batch_with_a_device_change_nothing(name):
+    loss, batch = make(name), batch_for(name)
+    expected = dict(call(loss, batch.copy()))
+    for other in (lazy_stack(batch.unbind(0)), batch.to("cpu")):
+        assert_close(dict(call(loss, other)), expected)

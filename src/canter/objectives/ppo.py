@@ -249,7 +249,11 @@ class KLPENPPOLoss(_Proximal):
         gain = log_ratio.exp() * self._advantage(log_ratio, batch)
         beta, mean = self.beta.clone(), self._average(kl, batch)
         if self.training:
-            self.beta.copy_(adapted(beta, mean, self.dtarg, self.increment, self.decrement))
+            new = adapted(beta, mean, self.dtarg, self.increment, self.decrement)
+            if torch.compiler.is_compiling():  # its backward pass reads the buffer, not the clone
+                self._buffers["beta"] = new
+            else:
+                self.beta.copy_(new)
         if seen is not None:
             seen["kl"] = mean
         return self._term(beta * kl - gain, batch)
