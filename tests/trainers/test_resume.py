@@ -16,6 +16,8 @@ from toys import Counting, Drift
 
 from canter._errors import UsageError
 from canter._storage.tree import load_tree
+from canter.data.datasets import write_minari
+from canter.envs import GymEnv
 from canter.trainers import _checkpoints, _signals, recipe, resume
 from canter.trainers._registry import RECIPES
 
@@ -138,6 +140,26 @@ def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, algorithm, 
     assert_same_run(tmp_path / "a", tmp_path / "b")
     states = (x.learner.state_dict()["loss"] for x in (whole, trainer))
     torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+def test_an_offline_run_resumes_on_the_same_dataset_only(tmp_path, monkeypatch):
+    def record(home):
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(home))
+        write_minari("swings-v0", GymEnv("Pendulum-v1").rollout(50))
+
+    def start(out):
+        sizes = {"frames_per_batch": 64, "minibatch_size": 8, "updates_per_frame": 1 / 32}
+        settings = COMMON | sizes | {"eval_every": 0, "dataset": "swings-v0"}
+        return RECIPES["iql"]("Pendulum-v1", out=out, **settings)
+
+    record(tmp_path / "data")
+    finish(start(tmp_path / "a"))
+    kill(start(tmp_path / "b"), at=320)
+    finish(again(tmp_path / "b"))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    record(tmp_path / "other data")
+    with pytest.raises(UsageError, match="dataset is not the one"):
+        again(tmp_path / "b")
 
 
 def test_a_kill_at_every_write_loses_nothing(tmp_path, monkeypatch, alone):
