@@ -24,7 +24,7 @@ from canter._workers.supervision import BasePool, Ticket
 
 DEFAULT_TIMEOUT = 300.0  # seconds
 MAX_WORKERS = 1024
-_PATIENT_TIMEOUT = 900.0  # the least that starting or compiling is given
+PATIENT_TIMEOUT = 900.0  # the least that starting or compiling is given
 _LOOK_EVERY = 0.1
 _GRACE = 5.0  # for an idle worker to close its envs
 
@@ -41,7 +41,7 @@ class Worker:
         self._last_pulse, self._since = 0, time.monotonic()
         ours, theirs = socket.socketpair()
         ours.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(_PATIENT_TIMEOUT), 0)
+            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(PATIENT_TIMEOUT), 0)
         )
         lifeline, self._lifeline = os.pipe()
         self.channel = Channel(ours)
@@ -117,7 +117,7 @@ class Worker:
         now, pulse = time.monotonic(), self._pulse[0]
         if pulse != self._last_pulse:
             self._last_pulse, self._since = pulse, now
-        limit = self.timeout if self.started and pulse >= 0 else max(self.timeout, _PATIENT_TIMEOUT)
+        limit = self.timeout if self.started and pulse >= 0 else max(self.timeout, PATIENT_TIMEOUT)
         if self.process.poll() is not None:
             self._died()
         elif now - self._since > limit:

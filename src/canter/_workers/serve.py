@@ -59,7 +59,7 @@ class Host:
                 number, call = pickle.loads(data)
                 channel.send((number, True, self._call(call)))
             except Exception as error:
-                channel.send((number, False, (_portable(error), traceback.format_exc())))
+                channel.send((number, False, (portable(error), traceback.format_exc())))
 
     def _call(self, call: bytes) -> Any:
         os.environ[LOADING] = "1"
@@ -73,7 +73,7 @@ class Host:
         return None
 
 
-def _portable(error: Exception) -> Exception | None:
+def portable(error: Exception) -> Exception | None:
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:

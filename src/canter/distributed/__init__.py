@@ -1,0 +1,6 @@
+"""Past one machine: collection and replay on Ray, and learning under torchrun."""
+
+from canter.collectors._ray import RayCollector
+from canter.distributed._replay import RayReplayBuffer
+
+__all__ = ["RayCollector", "RayReplayBuffer"]
