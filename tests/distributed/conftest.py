@@ -50,7 +50,8 @@ def cluster(scratch_home):
     from canter._workers.cluster import join
 
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "ray was imported too early"
-    quick = {"health_check_period_ms": 500, "enable_worker_prestart": False}
+    # By default Ray lowers the priority of its workers, which the other tests would then starve.
+    quick = {"health_check_period_ms": 500, "enable_worker_prestart": False, "worker_niceness": 0}
     cluster = Cluster()
     try:
         cluster.add_node(num_cpus=2, no_monitor=True, _system_config=quick, **NODE)

@@ -15,6 +15,7 @@ from canter.collectors import MultiSyncCollector
 from canter.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 from canter.distributed import RayCollector, RayReplayBuffer
 from canter.envs import GymEnv, GymWrapper, SerialEnv
+from canter.trainers import PPOTrainer, SACTrainer
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 IDS, VERSION, MASK = (("collector", name) for name in ("traj_ids", "policy_version", "mask"))
@@ -214,3 +215,63 @@ def test_priorities_waits_and_errors_of_the_replay_actor():
         assert (buffer.write_count, buffer.sample_count) == (800, 2330)
     with pytest.raises(WorkerError, match="lost with its rows"):
         len(writer)
+
+
+AIM = '''
+import gymnasium
+import numpy as np
+
+
+class Aim(gymnasium.Env):
+    """Pays up to 1 a step for an action that repeats the observation."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.cue, {}
+
+    def step(self, action):
+        reward, self.t = 1 - abs(float(action[0] - self.cue[0])), self.t + 1
+        self.cue = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.cue, reward, False, self.t == 10, {}
+'''
+
+
+@pytest.mark.parametrize("recipe", [PPOTrainer, SACTrainer])
+def test_a_recipe_learns_on_two_nodes_and_finishes_when_one_is_removed(recipe, cluster, tmp_path):
+    import ray
+
+    (file := tmp_path / "aim.py").write_text(AIM)
+    env, settings, good = {
+        # Random actions get about 22 on the first, and doing nothing 5 on the second.
+        PPOTrainer: ("CartPole-v1", {"total_frames": 30 * 1024}, 150),
+        SACTrainer: (f"{file}:Aim", {"total_frames": 1024, "alpha": 0.05, "gamma": 0.5}, 8),
+    }[recipe]
+    if recipe is SACTrainer:
+        settings |= {"warmup_frames": 256, "updates_per_frame": 0.5, "minibatch_size": 64}
+    settings |= {"num_workers": 2, "ray": {"address": cluster.address, "max_lag": 2}}
+    held = ray.util.placement_group([{"CPU": 1}])  # so that the head has room for only one
+    assert held.wait(120)
+    node, batches = cluster.add_spare(), []
+    with recipe(env, out=tmp_path / "run", progress=False, **settings) as trainer:
+        ray.util.remove_placement_group(held)
+        file.unlink()  # as on another machine
+
+        def remove_halfway(trainer):
+            batches.append(trainer.batch["collector"])
+            if trainer.frames == trainer.config.total_frames // 2:
+                cluster.remove_node(node, allow_graceful=False)
+
+        trainer.add_hook("batch", remove_halfway)
+        with pytest.warns(UserWarning, match="worker . was lost") as caught:
+            frames = trainer.train()["frames"]
+        file.write_text(AIM)
+        assert trainer.evaluate().mean_return > good
+    data = torch.stack(batches)
+    assert frames == data.numel() == settings["total_frames"]
+    assert sum("was lost" in str(warning.message) for warning in caught) == 1
+    assert (~data["mask"]).sum() == trainer.config.num_envs // 2
+    lag = torch.arange(len(data))[:, None, None] - data["policy_version"]
+    assert lag[data["mask"]].unique().tolist() == [0, 1, 2]

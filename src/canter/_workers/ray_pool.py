@@ -211,7 +211,7 @@ def _job(ray: Any) -> str | None:
     return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
 
 
-def _close(ray: Any, job: str, workers: list[RayWorker], parent: int) -> None:
+def _close(ray: Any, job: str | None, workers: list[RayWorker], parent: int) -> None:
     if os.getpid() != parent or _job(ray) != job:  # the actors have ended with their owner
         return
     idle = [worker for worker in workers if worker.failure is None and not worker.open]

@@ -47,6 +47,7 @@ def train(
     if file is None and env is None:
         raise UsageError("Missing argument: give ALGO and ENV, as in `train ppo CartPole-v1`")
 
+    from canter import _ranks
     from canter.trainers import _run
     from canter.trainers._registry import recipe_named
     from canter.trainers._settings import parse_settings
@@ -63,7 +64,9 @@ def train(
     else:
         recipe, source, chosen, listed = _run.open_file(file, recipe, env, settings, trust_code)
         seeds = seeds or (() if "seed" in settings else listed)
-    out = (out or _run.fresh_folder(recipe._algorithm, source)).expanduser()
+    _ranks.join()
+    out = Path(_ranks.first_text(str(out or _run.fresh_folder(recipe._algorithm, source))))
+    out = out.expanduser()
     if not seeds:
         _train(recipe(source, chosen, out=out))
         return
@@ -72,8 +75,9 @@ def train(
     with recipe(source, chosen, seed=seeds[0]) as trainer:
         settled = trainer._settings()
     # Every folder is there from the start, so that `resume` finds those that have not begun.
-    for seed, folder in zip(seeds, folders, strict=True):
-        _run.RunFolder.create(folder, settled | {"seed": seed})
+    with _ranks.together():
+        for seed, folder in () if _ranks.rank() else zip(seeds, folders, strict=True):
+            _run.RunFolder.create(folder, settled | {"seed": seed})
     _go_on(folders, True, {})
 
 
@@ -147,7 +151,7 @@ def _go_on(folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> N
         scores.append(_train(trainer))
     if len(scores) > 1:
         mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
-        print(f"mean return {mean:.1f} over {len(scores)} seeds, with deviation {deviation:.1f}")
+        _print(f"mean return {mean:.1f} over {len(scores)} seeds, with deviation {deviation:.1f}")
 
 
 def _train(trainer: Any) -> float:
@@ -162,9 +166,16 @@ def _train(trainer: Any) -> float:
             if saved := trainer._checkpoints:
                 say(f"stopped; `canter resume {trainer.out}` goes on from frame {saved[-1]:,}")
             raise
-        print(
+        _print(
             f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, "
             f"and saved to {trainer.out}"
         )
-        print(summary(result := trainer.evaluate()), flush=True)
+        _print(summary(result := trainer.evaluate()))
     return result.mean_return
+
+
+def _print(text: str) -> None:
+    from canter import _ranks
+
+    if not _ranks.rank():
+        print(text, flush=True)

@@ -1,5 +1,6 @@
 """Collection in Ray actors. `canter.distributed` exports it."""
 
+import copy
 import math
 import threading
 from collections import deque
@@ -7,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter._workers.actor import Flat
 from canter._workers.memory import Memory
@@ -17,6 +18,7 @@ from canter._workers.supervision import Ticket
 from canter.collectors._pooled import PooledCollector
 from canter.collectors._worker import Server
 from canter.collectors.single import for_buffer
+from canter.envs._acting import device_of
 
 MAX_LAG = 64
 _TRIES = 3  # replacements in a row that may be lost before their first batch
@@ -75,6 +77,15 @@ class RayCollector(PooledCollector):
         super().__init__(create_env_fn, policy, restart_workers=restarts, **options)
 
     def _new_pool(self, timeout: float, restarts: int) -> RayPool:
+        if (
+            isinstance(self.policy, nn.Module)
+            and (at := device_of(self.policy))
+            and at.type != "cpu"
+        ):
+            portable = copy.deepcopy(self.policy).cpu()  # a node without a GPU could not load it
+            there = at.type if self._placement["resources"].get("GPU") else None
+            for own in self._options:
+                own.update(policy=portable, policy_device=own["policy_device"] or there)
         count = self.num_workers
         return RayPool(_Server, self._arguments, count, timeout, restarts, **self._placement)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from canter import _ranks
 from canter._keys import align
 from canter.data.specs.base import Device, Shape, as_size
 
@@ -18,6 +19,7 @@ class RunningMoments(nn.Module):
     count: Tensor
     mean: Tensor
     var: Tensor
+    pooled = False  # whether each update ends with `pool`
 
     def __init__(self, shape: Shape = (), decay: float = 1.0, device: Device = None) -> None:
         super().__init__()
@@ -44,6 +46,22 @@ class RunningMoments(nn.Module):
         self.var.lerp_(var.view_as(self.var), share).add_(share * (1 - share) * delta.square())
         self.mean.add_(share * delta)
         self.count.copy_(count)
+        if self.pooled:
+            self.pool()
+
+    @torch.no_grad()
+    def pool(self) -> None:
+        """Take the mean and variance of all ranks' rows.
+
+        The count becomes the ranks' average, so that the past, which each has, counts only once.
+        """
+        own = torch.stack([self.count.expand_as(self.mean), self.mean, self.var])
+        count, mean, var = _ranks.of_each(own).unbind(1)
+        if count.any():
+            share = count / count.sum(0)
+            self.mean.copy_((share * mean).sum(0))
+            self.var.copy_((share * (var + (mean - self.mean).square())).sum(0))
+            self.count.copy_(count.mean(0).flatten()[0])
 
     def std(self, eps: float) -> Tensor:
         """The standard deviation, from a variance of at least `eps`."""
@@ -52,3 +70,7 @@ class RunningMoments(nn.Module):
     def normalize(self, values: Tensor, eps: float) -> Tensor:
         dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
         return ((values - self.mean) / self.std(eps)).to(dtype)
+
+
+def moments_in(module: nn.Module) -> list[RunningMoments]:
+    return [part for part in module.modules() if isinstance(part, RunningMoments)]

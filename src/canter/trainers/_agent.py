@@ -11,13 +11,17 @@ from pydantic import Field
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from canter import _ranks
 from canter._errors import UsageError, nearest
 from canter._keys import MASK, Leaves
 from canter.collectors import Collector, MultiSyncCollector
+from canter.data._moments import moments_in
 from canter.envs import EnvBase
 from canter.objectives import LossModule
 from canter.trainers import _code
 from canter.trainers._episodes import EpisodeLog, mean_reward
+from canter.trainers._on_ray import collector_on_ray
+from canter.trainers._shares import SharedCollector, SharedEpisodeLog, own_seed, share
 from canter.trainers.config import Code, Config, Count, Group, Number
 from canter.trainers.learner import Learner
 from canter.trainers.recipe import Recipe
@@ -89,6 +93,7 @@ class Memory(Group):
 
 class Agent(Recipe):
     learner: Learner
+    _takes_ranks = True
     _update_seconds: ClassVar[float]  # what capture saves in one update, on a typical CPU
 
     @classmethod
@@ -127,25 +132,35 @@ class Agent(Recipe):
         return torch.optim.Adam(trained, self.config.lr, eps=eps, fused=True)
 
     def _new_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Any:
-        config = self.config
-        self._episodes, self._step_layout = EpisodeLog(config.num_envs), env._step_layout
+        config, envs, ranks = self.config, share(self.config.num_envs), _ranks.count()
+        self._episodes = (EpisodeLog if ranks == 1 else SharedEpisodeLog)(envs)
+        self._step_layout = env._step_layout
+        warmup = options.get("init_random_frames", 0)
         options |= {
-            "frames_per_batch": config.frames_per_batch,
-            "total_frames": config.total_frames,
+            "frames_per_batch": share(config.frames_per_batch),
+            "total_frames": -(-config.total_frames // ranks),
+            "init_random_frames": -(-warmup // ranks),
             "compile_policy": config.compile,
             "storing_device": config.device,
         }
         collector: Any
         if workers := config.num_workers:
-            make = partial(self._source.batch, config.num_envs // workers, config.device)
-            collector = MultiSyncCollector(
-                make, policy, num_workers=workers, cat_results=0, **options
-            )
+            options |= {"num_workers": workers, "cat_results": 0}
+            if config.ray.address is None:
+                make = partial(self._source.batch, envs // workers, config.device)
+                collector = MultiSyncCollector(make, policy, **options)
+            else:
+                collector = collector_on_ray(
+                    config, self._source, envs // workers, policy, **options
+                )
         else:
-            envs = self._source.batch(config.num_envs, config.device)
-            collector = Collector(envs, policy, **options)
-        collector.set_seed(config.seed)
-        return collector
+            collector = Collector(self._source.batch(envs, config.device), policy, **options)
+        collector.set_seed(own_seed(config.seed))
+        if ranks == 1:
+            return collector
+        for moments in moments_in(policy) + moments_in(self.learner.loss):
+            moments.pooled = True
+        return SharedCollector(collector)
 
     def _count_episodes(self, batch: TensorDictBase, entries: Leaves) -> Tensor:
         """Returns the steps that end an episode, [envs, time]."""
@@ -153,6 +168,12 @@ class Agent(Recipe):
         rewards = [entries["next", *path] for path in self._step_layout.rewards]
         self._episodes.add(mean_reward(rewards, batch.shape), ended, entries.get(MASK))
         return ended
+
+    def _pool_statistics(self) -> None:
+        """Let the transforms of the ranks' envs agree."""
+        if _ranks.count() > 1 and hasattr(self.collector, "env"):
+            for moments in moments_in(self.collector.env):
+                moments.pool()
 
     def _done(self, frames: int) -> float:
         """How far along the schedules are after `frames`, from 0 to 1."""
@@ -174,17 +195,20 @@ def with_sizes(config: Any, usual: dict[str, Any], env: EnvBase, steps: int, uni
 
     A batch has a multiple of `unit` steps from each env, and by default at least `steps`.
     """
+    ranks = 1 if hasattr(config, "dataset") else _ranks.count()
+    workers = (config.num_workers or 1) * ranks
     if env.batch_size.numel() > 1:  # it batches itself
-        usual = usual | {"num_envs": env.batch_size.numel() * (config.num_workers or 1)}
+        usual = usual | {"num_envs": env.batch_size.numel() * workers}
     chosen, first = config.model_fields_set, config._with_defaults(usual)
-    envs, frames, workers = first.num_envs, first.frames_per_batch, first.num_workers or 1
+    envs, frames = first.num_envs, first.frames_per_batch
     if "num_envs" not in chosen:
         envs = rounded_up(envs, workers)
         while "frames_per_batch" in chosen and frames % (envs * unit) and envs > workers:
             envs -= workers
     if "frames_per_batch" not in chosen:
         frames = rounded_up(max(frames, steps * envs), envs * unit)
-    check_multiple("num_envs", envs, "num_workers", workers)
+    check_multiple("num_envs", envs, "num_workers", first.num_workers or 1)
+    check_multiple("num_envs", envs, "num_workers*ranks" if first.num_workers else "ranks", workers)
     check_multiple("frames_per_batch", frames, "num_envs", envs)
     check_multiple("frames_per_batch", frames, "num_envs*sequence_length", envs * unit)
     if (size := 2 * frames * observation_bytes(env)) > _MAX_BATCH_BYTES:
@@ -206,6 +230,13 @@ def rounded_up(size: int, unit: int) -> int:
 def check_multiple(name: str, size: int, of: str, count: int) -> None:
     if size % count:
         raise UsageError(f"{name}={size} must be a multiple of {of}={count}")
+
+
+def check_minibatch(size: int, steps: int) -> None:
+    """Each rank takes whole sequences of `steps`."""
+    check_multiple("minibatch_size", size, "sequence_length", steps)
+    of = "ranks" if steps == 1 else "sequence_length*ranks"
+    check_multiple("minibatch_size", size, of, steps * _ranks.count())
 
 
 def sequence_steps(config: Any) -> int | None:

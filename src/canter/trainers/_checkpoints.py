@@ -1,6 +1,7 @@
 """A run's checkpoints: a folder for each, named by its frames and published by one rename.
 
-The empty folder for 0 frames stands for the start, which the config alone gives.
+The empty folder for 0 frames stands for the start, which the config alone gives. Under torchrun,
+rank 0 makes and removes them, and each other rank adds a folder with its own state.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ import tensordict
 import torch
 
 import canter
+from canter import _ranks
 from canter._capture.tracing import processor
 from canter._errors import UsageError
 from canter._storage.archive import DamagedArchiveError
@@ -51,20 +53,29 @@ class Checkpoints:
     def save(self, frames: int, state: Any, buffers: Mapping[str, Any], keep: int) -> None:
         draft = self.folder / f".{frames}.tmp"
         try:
-            draft.mkdir(parents=True)
-            for name, buffer in buffers.items():
-                buffer.dumps(draft / name)
-            save_tree(state, draft / _STATE, _KIND)
-            os.rename(draft, self._path(frames))
+            with _ranks.together():
+                (own := _own(draft)).mkdir(parents=True, exist_ok=True)
+                for name, buffer in buffers.items():
+                    buffer.dumps(own / name)
+                save_tree(state, own / _STATE, _KIND)
+            with _ranks.together():
+                if not _ranks.rank():
+                    self._publish(draft, frames, keep)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            if not _ranks.rank():
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _publish(self, draft: Path, frames: int, keep: int) -> None:
+        if _ranks.count() > 1:
+            sync_folder(draft)
+        os.rename(draft, self._path(frames))
         sync_folder(self.folder)
         for old in self.frames()[:-keep]:
             self._remove(old)
 
     def drop_start(self) -> None:
         """Keep `resume` from training over a run that has no other checkpoint."""
-        if 0 in self.frames():
+        if 0 in self.frames() and not _ranks.rank():
             self._remove(0)
 
     def _remove(self, frames: int) -> None:
@@ -74,9 +85,10 @@ class Checkpoints:
 
     def load(self, buffers: Mapping[str, Any], check: Callable[[Any], None]) -> Any:
         """The state in the newest one that is whole, with its buffers loaded. None at the start."""
-        damage = []
+        damage: list[str] = []
+        self._check_ranks()
         for frames in reversed(self.frames()):
-            path, state = self._path(frames), None
+            path, state, found = _own(self._path(frames)), None, len(damage)
             try:
                 if frames:
                     check(state := load_tree(path / _STATE, _KIND))
@@ -85,6 +97,10 @@ class Checkpoints:
             except (DamagedArchiveError, FileNotFoundError, NotADirectoryError) as error:
                 is_missing = isinstance(error, OSError)
                 damage.append(f"{path} is damaged: a file is missing" if is_missing else str(error))
+            if _ranks.any_of(len(damage) > found):
+                damage += ["another rank's checkpoint is damaged"] * (len(damage) == found)
+                for buffer in buffers.values() if _ranks.count() > 1 else ():
+                    buffer.empty()
                 continue
             if damage:
                 warnings.warn(f"{damage[0]}; going back to frame {frames:,}", stacklevel=4)
@@ -96,6 +112,16 @@ class Checkpoints:
                 f"`canter train --config {run / 'config.yaml'}` repeats the run from its start"
             )
         return None
+
+    def _check_ranks(self) -> None:
+        counts = [1 + len([*self._path(own).glob("rank-*")]) for own in self.frames() if own]
+        if counts and (saved := max(counts)) != _ranks.count():
+            how = "without torchrun" if saved == 1 else f"under torchrun with {saved} processes"
+            raise UsageError(f"{self.folder.parent} was trained {how}, and can go on only so")
+
+
+def _own(checkpoint: Path) -> Path:
+    return checkpoint / f"rank-{rank}" if (rank := _ranks.rank()) else checkpoint
 
 
 def machine(config: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import Tensor
 
+from canter import _ranks
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Leaves, as_path, build, leaves
 from canter._workers.pool import usable_cores
@@ -31,7 +32,7 @@ from canter.trainers._agent import (
     Agent,
     AgentConfig,
     Schedule,
-    check_multiple,
+    check_minibatch,
     defaults,
     observation_bytes,
     rounded_up,
@@ -39,6 +40,8 @@ from canter.trainers._agent import (
     with_sizes,
 )
 from canter.trainers._border import ACTION, Border, Policy, lone_team
+from canter.trainers._on_ray import OnRay
+from canter.trainers._shares import share
 from canter.trainers.config import Count, Group, Number, merged
 from canter.trainers.learner import Learner, Phase
 
@@ -91,7 +94,7 @@ class SampledConfig(AgentConfig):
     """Rewards are multiplied by this for learning. Reported returns stay raw."""
 
 
-class OffPolicyConfig(SampledConfig):
+class OffPolicyConfig(OnRay, SampledConfig):
     warmup_frames: Count = Field(5000, ge=0)
     """Frames of random actions before the first update."""
     replay: Replay = Replay()
@@ -143,8 +146,9 @@ class OffPolicy(Agent):
         chosen, unit = config.model_fields_set, sequence_steps(config) or 1
         config = with_sizes(config, found, env, 1, 1)
         if "minibatch_size" not in chosen:
-            config = config._updated({"minibatch_size": rounded_up(config.minibatch_size, unit)})
-        check_multiple("minibatch_size", config.minibatch_size, "sequence_length", unit)
+            size = rounded_up(config.minibatch_size, unit * _ranks.count())
+            config = config._updated({"minibatch_size": size})
+        check_minibatch(config.minibatch_size, unit)
         if hasattr(config, "replay"):
             config = _with_room(config, chosen)
         return cls._decided(config, _due(config, config.total_frames), team.sees_images)
@@ -196,6 +200,7 @@ class OffPolicy(Agent):
         rows["next", "reward"] = reward.float() * self.config.reward_scale
         self.replay.extend(build(rows, batch.shape))
         self._border.observe(entries)
+        self._pool_statistics()
         if isinstance(self.replay.sampler, PrioritizedSampler):
             beta = self.config.replay.beta
             self.replay.sampler.beta = beta + (1 - beta) * self._done(self.frames)
@@ -217,7 +222,7 @@ class OffPolicy(Agent):
 
     def _sample(self, minibatches: int) -> TensorDictBase:
         config, border = self.config, self._border
-        sample = self.replay.sample(minibatches * config.minibatch_size).to(config.device)
+        sample = self.replay.sample(minibatches * share(config.minibatch_size)).to(config.device)
         changed: Leaves = {}
         if border.scaled:
             entries = leaves(sample)
@@ -272,7 +277,7 @@ def _with_room(config: Any, chosen: set[str]) -> Any:
 
 def _new_replay(config: Any, error_power: int) -> TensorDictReplayBuffer:
     own, steps = config.replay, sequence_steps(config)
-    size = rounded_up(own.capacity, config.num_envs)
+    size = share(rounded_up(own.capacity, config.num_envs))
     slices: dict[str, Any] = {"slice_len": steps, "strict_length": False, "pad_output": True}
     slices["output_layout"] = "batch_time"
     sampler: Any = SliceSampler(**slices) if steps else RandomSampler()

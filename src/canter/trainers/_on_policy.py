@@ -1,6 +1,7 @@
 """The on-policy loop: collect a batch, estimate its advantages, learn from it, and drop it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,7 @@ from pydantic import Field
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from canter import _ranks
 from canter._errors import UsageError
 from canter._keys import MASK, Leaves, align, leaves
 from canter._workers.pool import usable_cores
@@ -19,18 +21,21 @@ from canter.trainers._agent import (
     Agent,
     AgentConfig,
     Memory,
-    check_multiple,
+    check_minibatch,
     rounded_up,
     sequence_steps,
     with_sizes,
 )
 from canter.trainers._episodes import ReturnScaler
+from canter.trainers._lag import LaggedGAE, catch_up
+from canter.trainers._on_ray import OnRay
+from canter.trainers._shares import share
 from canter.trainers._teams import teams_of
 from canter.trainers.config import Count
 from canter.trainers.learner import Learner
 
 
-class OnPolicyConfig(Memory, AgentConfig):
+class OnPolicyConfig(OnRay, Memory, AgentConfig):
     frames_per_batch: Count = Field(1024, ge=1, le=2**26)
     """Frames that are collected between updates, by all envs together."""
     normalize_rewards: bool = True
@@ -72,11 +77,11 @@ class OnPolicy(Agent):
         epochs, minibatch = _passes(config)
         if hasattr(config, "minibatch_size") and "minibatch_size" not in chosen:
             count = min(max(round(frames / minibatch), 1), 32)
-            minibatch = rounded_up(-(-frames // count), unit)
+            minibatch = rounded_up(-(-frames // count), unit * _ranks.count())
             config = config._updated({"minibatch_size": minibatch})
         if minibatch > frames:
             raise UsageError(f"minibatch_size={minibatch} cannot exceed frames_per_batch={frames}")
-        check_multiple("minibatch_size", minibatch, "sequence_length", unit)
+        check_minibatch(minibatch, unit)
         return cls._decided(config, config.total_frames * epochs / minibatch, kinds["images"])
 
     @classmethod
@@ -115,11 +120,12 @@ class OnPolicy(Agent):
             prepared = prepared.filter_non_tensor_data()
         epochs, minibatch = _passes(config)
         metrics = self.learner.fit(
-            prepared, epochs=epochs, minibatch_size=minibatch, sequence_length=steps
+            prepared, epochs=epochs, minibatch_size=share(minibatch), sequence_length=steps
         )
         if self.frames < config.total_frames:  # the final policy keeps the scale that it learned on
             for team in self._teams:
                 team.observe(entries, real)
+        self._pool_statistics()
         self.collector.update_policy_weights_()
         return {**self._episodes.metrics(), **metrics, "lr": lr}
 
@@ -142,11 +148,13 @@ class _TeamLoss(nn.Module):
         self.loss = loss.set_keys(**{name: key for name, key in keys.items() if name in own})
         flags = {name: (*team.flags, name) for name in ("done", "terminated")}
         lmbda = getattr(config, "lmbda", 1.0)
-        self.gae = GAE(gamma=config.gamma, lmbda=lmbda, value_network=None)
+        estimator = LaggedGAE if config.ray.max_lag else GAE
+        self.gae = estimator(gamma=config.gamma, lmbda=lmbda, value_network=None)
         self.gae.set_keys(reward=team.key("_reward"), **keys, **flags)
-        self.shape = (config.num_envs, *([team.agents] if team.agents else []), 1)
+        self.shape = (share(config.num_envs), *([team.agents] if team.agents else []), 1)
         self.scaler = ReturnScaler(self.shape, config.gamma) if config.normalize_rewards else None
         actor = networks.actor
+        self._catch_up = partial(catch_up, actor)
         actions = [
             (*path[:-1], path[-1] + end) for path in team.actions for end in ("", "_pre_tanh")
         ]
@@ -172,6 +180,8 @@ class _TeamLoss(nn.Module):
         next_value = value.roll(-1, 1)
         next_value[ends] = self.critic(after[ends]).get(key)
         batch.set(key, value).set(("next", key), next_value)
+        if isinstance(self.gae, LaggedGAE):
+            self.gae.rho = self._catch_up(batch, reward.shape, self._acting(entries, real))
         self.gae(batch.set(("next", self.team.key("_reward")), reward))
 
     def observe(self, entries: Leaves, real: Tensor | None) -> None:

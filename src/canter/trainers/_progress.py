@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from canter import _ranks
+
 _LINES = 20
 _SILENCE = 60.0  # the most seconds between two plain lines
 _REFRESH = 0.25
@@ -57,6 +59,8 @@ def progress(total: int, frames: int, seconds: float) -> Iterator[Callable[[Any]
 
 
 def say(text: str) -> None:
+    if _ranks.rank():
+        return
     with contextlib.suppress(OSError):  # a closed terminal or pipe is no reason to lose a run
         print(text, file=sys.stderr, flush=True)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import filelock
 import yaml
 
+from canter import _ranks
 from canter._errors import UsageError, nearest
 from canter._storage.atomic import atomic_write
 from canter._storage.tree import save_tree
@@ -28,7 +29,7 @@ CONFIG_VERSION = 1
 # What a resumed run may change.
 CHANGEABLE = (
     *("total_frames", "eval_every", "checkpoint_every", "keep_checkpoints", "log_every"),
-    *("loggers", "device", "num_threads"),
+    *("loggers", "device", "num_threads", "ray"),
 )
 _POLICY = "canter.policy"
 
@@ -81,6 +82,9 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system lets go of the lock when its process dies, so none is ever stale."""
+        if _ranks.rank():  # rank 0 holds it for all
+            yield
+            return
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
@@ -259,6 +263,11 @@ def _refuse_code(folder: Path, env: str, values: list[tuple[tuple[str, ...], Any
     ]
     if any(path == ("trust_remote_code",) and value for path, value in values):
         steps.append("run the code that comes with its model")
+    steps += [
+        f"join the Ray cluster at {value}, which can run code on this machine"
+        for path, value in values
+        if path == ("ray", "address") and value not in (None, "auto")
+    ]
     if steps:
         what = "".join(c if c.isprintable() else "?" for c in ", and ".join(steps))
         raise UsageError(

@@ -14,15 +14,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from canter import _ranks
 from canter._capture import Capture
 from canter._capture.adam import TracedAdam
 from canter._capture.tracing import MODES
 from canter._errors import NonFiniteError, UsageError
-from canter._keys import Leaves, build, groups, leaves, show, unchecked
+from canter._keys import MASK, Leaves, build, groups, leaves, show, unchecked
 from canter.modules import set_recurrent_mode
+from canter.trainers import _averaging
 
 Results = dict[tuple[Any, ...], Tensor]  # ("metric", name), ("batch", *key), ("gradient", i), OK
-OK = ("ok",)
+OK, TOTAL = ("ok",), ("total",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +77,9 @@ class Learner:
 
     With `compile=True` an update that cannot be captured says why, once, and runs eagerly.
 
+    Under `torchrun`, or in any other `torch.distributed` group, every rank starts with rank 0's
+    weights and steps with the mean of all ranks' gradients, unless `distributed=False`.
+
     >>> import torch
     >>> from tensordict import TensorDict
     >>> from torch import nn
@@ -97,6 +102,7 @@ class Learner:
         *,
         max_grad_norm: float | None = None,
         compile: bool = False,
+        distributed: bool = True,
     ) -> None:
         if isinstance(optimizer, Optimizer):
             optimizer = [Phase(optimizer, max_grad_norm=max_grad_norm)]
@@ -111,6 +117,9 @@ class Learner:
         self._adams = {id(o): TracedAdam(o) for o in optimizers}
         hooks = [phase.after for phase in self.phases]
         self._capture = Capture("the update", loss, *hooks) if compile else None
+        self._averages = distributed and _ranks.join() > 1
+        if self._averages:
+            _averaging.start_alike(loss, [p for phase in self.phases for p in phase._parameters()])
 
     @property
     def captured(self) -> bool:
@@ -162,6 +171,8 @@ class Learner:
             batch = getattr(self.loss, "_in_order", lambda x: x)(batch)
             batch = batch.reshape(-1, steps) if steps else batch.reshape(-1)
             job, size = _Job(self, batch), minibatch_size // (steps or 1)
+            if self._averages:
+                _averaging.check_updates(epochs * -(-len(batch) // size))
             for _ in range(epochs):
                 order = torch.randperm(len(batch)).to(job.device)
                 seen += [(job.run(rows), len(rows)) for rows in order.split(size)]
@@ -205,6 +216,8 @@ class Learner:
                 if not buffer.isfinite().all():
                     buffer.copy_(before)
             raise
+        if self._averages:
+            _averaging.average_changed(saved)
 
 
 def _metrics(results: Results) -> dict[str, Tensor]:
@@ -242,7 +255,11 @@ class _Job:
         self.captured = learner.captured and not any(map(is_lazy, self.loss.parameters()))
         if self.captured:
             self.tensors = [x.contiguous() for x in self.tensors]
-            self.adam_states = {key: adam.prepare() for key, adam in learner._adams.items()}
+            # Ranks exchange their gradients outside the graph, so it ends with those.
+            self.adam_states = {
+                key: None if learner._averages else adam.prepare()
+                for key, adam in learner._adams.items()
+            }
 
     def take(self, entries: Leaves) -> None:
         """Go on with other entries of the same keys and shapes."""
@@ -265,6 +282,9 @@ class _Job:
         else:
             with torch.enable_grad():
                 results = self._gradients(phase, self.entries, rows)
+        if self.learner._averages:
+            results = _averaging.averaged(results, phase._parameters(), self._real_rows(rows))
+            results = self._clipped(phase, results)
         if not results.pop(OK):
             raise NonFiniteError(self._blame(results, rows, index))
         if program is None or self.adam_states[id(phase.optimizer)] is None:
@@ -278,6 +298,10 @@ class _Job:
                 with torch.no_grad():
                     phase.after()
         return results
+
+    def _real_rows(self, rows: Tensor | None) -> Tensor:
+        real = self.entries.get(MASK, torch.ones((), device=self.device).expand(self.size))
+        return (real if rows is None else real[rows]).sum()
 
     def _program(self, index: int, phase: Phase, arguments: list[Tensor], count: int | None) -> Any:
         capture = self.learner._capture
@@ -309,7 +333,7 @@ class _Job:
         return results
 
     def _gradients(self, phase: Phase, entries: Leaves, rows: Tensor | None) -> Results:
-        """Forward, backward and clipping. Eager and captured updates both run this."""
+        """Forward, backward and, in a lone process, clipping. Eager and captured updates run it."""
         if rows is not None:
             entries = {path: _take(value, rows) for path, value in entries.items()}
         size = self.size if rows is None else rows.shape + self.size[1:]
@@ -325,6 +349,15 @@ class _Job:
         gradients = {("gradient", i): g for i, g in enumerate(found) if g is not None}
         if not gradients:
             raise UsageError("the loss does not depend on any parameter that its optimiser holds")
+        results: Results = {("metric", name): value.detach() for name, value in out.items()}
+        if rows is None:
+            added = ((p, v) for p, v in leaves(batch).items() if v is not entries.get(p))
+            results.update((("batch", *path), value.detach()) for path, value in added)
+        results |= gradients | {TOTAL: total.detach()}
+        return results if self.learner._averages else self._clipped(phase, results)
+
+    def _clipped(self, phase: Phase, results: Results) -> Results:
+        gradients = {key: g for key, g in results.items() if key[0] == "gradient"}
         norm = torch.linalg.vector_norm(
             torch.cat([_dense(g).reshape(-1) for g in gradients.values()])
         )
@@ -332,12 +365,8 @@ class _Job:
             scale = (phase.max_grad_norm / (norm + 1e-6)).clamp(max=1)
             gradients = {key: g * scale for key, g in gradients.items()}
         suffix = f"_{self.learner.phases.index(phase)}" if len(self.learner.phases) > 1 else ""
-        out[f"grad_norm{suffix}"] = norm
-        results: Results = {("metric", name): value.detach() for name, value in out.items()}
-        if rows is None:
-            added = ((p, v) for p, v in leaves(batch).items() if v is not entries.get(p))
-            results.update((("batch", *path), value.detach()) for path, value in added)
-        return results | gradients | {OK: (total.detach() + norm).abs() < math.inf}
+        ok = (results.pop(TOTAL) + norm).abs() < math.inf
+        return results | gradients | {("metric", f"grad_norm{suffix}"): norm, OK: ok}
 
     def _terms(self, phase: Phase, batch: TensorDictBase) -> tuple[dict[str, Tensor], list[Tensor]]:
         if phase.terms and all(callable(getattr(self.loss, name, None)) for name in phase.terms):

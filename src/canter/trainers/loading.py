@@ -63,7 +63,7 @@ def open_run(
     """The recipe's policy, and a source of the envs that it acts in."""
     folder = folder.expanduser()
     recipe, env, config = _run.open_config(
-        folder, trust_code=trust_code, env=env, unused=("loss",), **objects
+        folder, trust_code=trust_code, env=env, unused=("loss", "ray"), **objects
     )
     if not isinstance(config, Config):
         raise UsageError(

@@ -5,6 +5,7 @@ import copy
 import os
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from canter import _ranks
 from canter._clock import counted_as
 from canter._errors import UsageError, require
 from canter._storage.generators import forked, seed_all
@@ -22,6 +24,7 @@ from canter.trainers import _progress, _run, _signals
 from canter.trainers._checkpoints import machine, warn_if_moved
 from canter.trainers._episodes import EpisodeLog, ReturnScaler
 from canter.trainers._metrics import MetricsFile, open_logger
+from canter.trainers._shares import own_seed
 from canter.trainers._sources import EnvSource, checked_device
 from canter.trainers.config import RunConfig, plain
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
@@ -39,6 +42,7 @@ class Recipe(Trainer):
     _algorithm: ClassVar[str]
     _config_class: ClassVar[type[RunConfig]]
     _columns: ClassVar[tuple[str, ...]]  # the metrics that its updates give
+    _takes_ranks: ClassVar[bool] = False  # whether it can be shared out under torchrun
 
     policy: nn.Module
 
@@ -64,7 +68,9 @@ class Recipe(Trainer):
             kind = self._config_class.__name__
             raise TypeError(f"config must be a {kind} or a file's path, not {config!r:.60}")
         assert isinstance(config, RunConfig)
-        self.out = None if out is None else Path(out).expanduser()
+        if _ranks.join() > 1:
+            self._check_ranks(config, out is None)
+        self.out = None if out is None else Path(_ranks.first_text(os.fspath(out))).expanduser()
         if self.out is not None:
             _run.refuse_if_taken(self.out)
         self._loggers = sorted(set(config.loggers) - {"csv"})
@@ -72,7 +78,7 @@ class Recipe(Trainer):
             require(name, name)
         checked_device(config.device)
         self._source = self._open_source(env, config)
-        self._env_name, self._progress = self._source.name, progress
+        self._env_name, self._progress = self._source.name, progress and not _ranks.rank()
         self._folder: _run.RunFolder | None = None
         self._checkpoints: list[int] = []  # those in the folder when this trainer last held it
         self._eval_env: EnvBase | None = None
@@ -83,6 +89,8 @@ class Recipe(Trainer):
             seed_all(config.seed)
             with _threads(self.config.num_threads):
                 collector, update, parts = self._assemble(sample)
+            if _ranks.rank():
+                seed_all(own_seed(config.seed))
             parts = {"policy": self.policy, **parts, "best": self._best}
             super().__init__(collector, update, parts=parts)
         # A replay buffer may be too large to copy, so it writes itself.
@@ -90,6 +98,13 @@ class Recipe(Trainer):
         self._others = {k: part for k, part in self._parts.items() if k not in self._buffers}
         if self.config.eval_every:
             self.add_hook("update", Recipe._evaluate_now, every=self.config.eval_every)
+
+    def _check_ranks(self, config: RunConfig, unsaved: bool) -> None:
+        if not self._takes_ranks:
+            raise UsageError(f"{self._algorithm} runs in one process, so not under torchrun")
+        numbers = {k: x for k, x in config if isinstance(x, int | float)}
+        if not _ranks.same(zlib.crc32(repr((self._algorithm, numbers, unsaved)).encode())):
+            raise UsageError("the ranks share one run, so each must be given the same settings")
 
     @classmethod
     def _open_source(cls, env: Any, config: Any) -> EnvSource:
@@ -143,24 +158,13 @@ class Recipe(Trainer):
     @contextlib.contextmanager
     def _writing(self, out: Path) -> Iterator[None]:
         """Hold the run's folder, and first make it agree with this trainer."""
-        settings = self._settings()
-        folder = self._folder = self._folder or _run.RunFolder.create(out, settings)
-        with folder.locked(), contextlib.ExitStack() as stack:
-            if folder.checkpoints.frames() != self._checkpoints:
-                raise UsageError(f"another trainer has gone on with {out}: resume it anew")
-            stack.callback(lambda: setattr(self, "_checkpoints", folder.checkpoints.frames()))
-            if settings != _run.read_config(folder.path).values:
-                folder.write_config(settings)
-            folder.go_back(self.frames)
-            columns = (*_COLUMNS, *self._columns)
-            self._file = MetricsFile(folder.path / "metrics.csv", columns, self.frames)
-            if self._best.weights is not None:
-                self._save_policy(self._best.weights, "best")
-            with forked():
-                self._sinks = [
-                    stack.enter_context(open_logger(name, folder.path, settings))
-                    for name in self._loggers
-                ]
+        with contextlib.ExitStack() as stack:
+            with _ranks.together():
+                if not _ranks.rank():
+                    self._open_files(out, stack)
+            self._folder = self._folder or _run.RunFolder(out)
+            if _ranks.any_of(not (self._folder.path / "config.yaml").exists()):
+                raise UsageError(f"not every rank sees {out}: put it on a shared file system")
             if hasattr(self.collector, "_ask"):
                 self.collector._ask("outlast_sigterm")
             self._save_at = self.seconds + _LEAST_WAIT
@@ -174,6 +178,26 @@ class Recipe(Trainer):
                 error.add_note(f"the last checkpoint is whole: go on with `canter resume {out}`")
                 raise
             self._save_policies()
+
+    def _open_files(self, out: Path, stack: contextlib.ExitStack) -> None:
+        settings = self._settings()
+        folder = self._folder = self._folder or _run.RunFolder.create(out, settings)
+        stack.enter_context(folder.locked())
+        if folder.checkpoints.frames() != self._checkpoints:
+            raise UsageError(f"another trainer has gone on with {out}: resume it anew")
+        stack.callback(lambda: setattr(self, "_checkpoints", folder.checkpoints.frames()))
+        if settings != _run.read_config(folder.path).values:
+            folder.write_config(settings)
+        folder.go_back(self.frames)
+        columns = (*_COLUMNS, *self._columns)
+        self._file = MetricsFile(folder.path / "metrics.csv", columns, self.frames)
+        if self._best.weights is not None:
+            self._save_policy(self._best.weights, "best")
+        with forked():
+            self._sinks = [
+                stack.enter_context(open_logger(name, folder.path, settings))
+                for name in self._loggers
+            ]
 
     def _after_batch(self, before: int) -> None:
         if self._show is not None:
@@ -192,10 +216,13 @@ class Recipe(Trainer):
         ):
             self._log()
         if (every := config.checkpoint_every) == "auto":
-            if self.seconds >= self._save_at:
+            if _ranks.any_of(self.seconds >= self._save_at):
                 self._save()
         elif every and frames // every > before // every:
             self._save()
+
+    def _should_stop(self) -> bool:
+        return _ranks.any_of(self._stopping)  # a signal may reach the ranks at different batches
 
     def _after_loop(self) -> None:
         if self._folder is not None:
@@ -207,6 +234,8 @@ class Recipe(Trainer):
     @counted_as("logging")
     def _log(self) -> None:
         row, self._unlogged = self._row(), {}
+        if _ranks.rank():
+            return
         self._file.log(row)
         for logger in self._sinks:
             logger.log_metrics({k: x for k, x in row.items() if k != "frames"}, self.frames)
@@ -214,12 +243,13 @@ class Recipe(Trainer):
     @counted_as("saving", whole=True)
     def _save(self) -> None:
         assert self._folder is not None
-        if self.frames in self._folder.checkpoints.frames():
+        if _ranks.any_of(self.frames in self._folder.checkpoints.frames()):
             return
         began = time.perf_counter()
-        self._file.sync()  # a checkpoint must never be ahead of the rows
-        for logger in self._sinks:
-            logger.flush()
+        if not _ranks.rank():
+            self._file.sync()  # a checkpoint must never be ahead of the rows
+            for logger in self._sinks:
+                logger.flush()
         state = self._state(self._others) | {"unlogged": self._row()}
         state |= {"settings": self._settings(), "machine": machine(self.config)}
         try:
@@ -235,7 +265,8 @@ class Recipe(Trainer):
 
     def _save_policy(self, weights: Any, name: str) -> None:
         assert self._folder is not None
-        self._folder.save_policy(weights, name)
+        if not _ranks.rank():
+            self._folder.save_policy(weights, name)
 
     def _save_policies(self) -> None:
         weights = self._weights()
@@ -252,10 +283,14 @@ class Recipe(Trainer):
 
         def check(state: Mapping[str, Any]) -> None:
             for key, was, now in sorted(_run.differences(state["settings"], saved)):
-                if key not in _run.CHANGEABLE and was is not None:
+                if key.partition(".")[0] not in _run.CHANGEABLE and was is not None:
                     raise UsageError(
                         f"{folder.name} was trained with {key}={was}, but its config.yaml has {now}"
                     )
+            if _is_on_ray(state["settings"]) != _is_on_ray(self._settings()):
+                raise UsageError(
+                    "a run can move to another Ray cluster, but not onto Ray or off it"
+                )
 
         self.out, self._folder = folder.name, folder
         self._env_name = self._env_name or saved["env"]
@@ -306,6 +341,10 @@ class _Best:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.latest, self.score, self.weights = state["latest"], state["score"], state["weights"]
+
+
+def _is_on_ray(settings: Mapping[str, Any]) -> bool:
+    return settings.get("ray", {}).get("address") is not None
 
 
 def evaluation_seed(config: RunConfig) -> int:

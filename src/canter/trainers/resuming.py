@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from canter import _ranks
 from canter._errors import UsageError
 from canter.trainers import _run
 from canter.trainers.recipe import Recipe
@@ -38,7 +39,10 @@ def resume(
         raise UsageError(
             f'a resumed run cannot change "{fixed[0]}", but only {", ".join(_run.CHANGEABLE)}'
         )
+    if "ray" in changes and "ray" in saved:  # an address that the caller gives needs no trust
+        settings["ray"] = changes["ray"]
     run = _run.RunFolder(path)
+    _ranks.join()
     with run.locked():
         recipe, env, config = _run.open_config(path, trust_code=trust_code, env=env, **settings)
         total, wanted = config.total_frames, config._updated(changes).total_frames

@@ -101,7 +101,7 @@ class Trainer:
                 self.seconds = time.perf_counter() - began
                 self._fire("update", before)
                 self._after_batch(before)
-                if self._stopping:
+                if self._should_stop():
                     break
             self._after_loop()
             self._count_time()
@@ -110,6 +110,9 @@ class Trainer:
 
     def _after_batch(self, before: int) -> None:
         """For a subclass: every hook has seen the batch, which began at `before` frames."""
+
+    def _should_stop(self) -> bool:
+        return self._stopping
 
     def _after_loop(self) -> None:
         """For a subclass: the last batch is done."""
