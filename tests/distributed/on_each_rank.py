@@ -4,6 +4,7 @@ import copy
 import csv
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,13 @@ from canter.objectives import ClipPPOLoss, DQNLoss, SoftUpdate
 from canter.trainers import A2CTrainer, Learner, Phase, PPOTrainer, SACTrainer, resume
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
-# torchrun's own store would listen on every interface. The test has one on loopback.
-os.environ.update(MASTER_PORT=sys.argv[2], TORCHELASTIC_USE_AGENT_STORE="True")
+# The ranks meet in a file: torch's usual store listens on every interface, and asks DNS for names.
+torch.distributed.init_process_group = partial(
+    torch.distributed.init_process_group,
+    init_method=f"file://{FOLDER}/store",
+    world_size=2,
+    rank=RANK,
+)
 compiler.compile_trace = lambda trace: lambda inputs: trace.module(*[x.detach() for x in inputs])
 
 

@@ -1,11 +1,9 @@
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 from toys import ROOT
 
 from canter._errors import UsageError
@@ -14,11 +12,6 @@ from canter.trainers import load_policy, resume
 
 def test_two_ranks(tmp_path):
     """The checks are in on_each_rank.py, so that they share one start of the processes."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = torch.distributed.TCPStore(
-        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
-    )
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     loopback["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
@@ -26,7 +19,7 @@ def test_two_ranks(tmp_path):
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
         f"--rdzv-endpoint={tmp_path / 'rendezvous'}",
-        *(Path(__file__).with_name("on_each_rank.py"), tmp_path, str(store.port)),
+        *(Path(__file__).with_name("on_each_rank.py"), tmp_path),
     ]
     env = os.environ | loopback | {"PYTHONPATH": path}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
