@@ -9,7 +9,7 @@ from canter._errors import UsageError
 from canter.objectives.value import GAE
 from canter.objectives.value.functional import vtrace_advantage_estimate
 from canter.trainers import IQLConfig, PPOConfig, PPOTrainer, load_policy, resume
-from canter.trainers._lag import LaggedGAE, catch_up
+from canter.trainers._lag import LaggedGAE, truncated_ratio
 
 
 def steps():
@@ -19,8 +19,8 @@ def steps():
     return TensorDict(state_value=torch.randn(shape), next=after, batch_size=shape[:2])
 
 
-def estimate(batch, lmbda, rho):
-    lagged = LaggedGAE(gamma=0.9, lmbda=lmbda, value_network=None)
+def estimate(batch, lmbda, rho, has_ratio=False):
+    lagged = LaggedGAE(0.9, lmbda, has_ratio)
     lagged.rho = rho
     return lagged(batch.clone()).select("advantage", "value_target")
 
@@ -28,25 +28,26 @@ def estimate(batch, lmbda, rho):
 def test_it_is_vtrace_at_lambda_1_and_gae_without_lag():
     batch, log_ratio = steps(), torch.randn(3, 20, 1)
     after = [batch["next", key] for key in ("state_value", "reward", "done", "terminated")]
-    expected = vtrace_advantage_estimate(
+    advantage, target = vtrace_advantage_estimate(
         0.9, log_ratio, log_ratio * 0, batch["state_value"], *after
     )
-    got = estimate(batch, 1.0, log_ratio.exp().clamp(max=1))
-    torch.testing.assert_close((got["advantage"], got["value_target"]), expected)
+    rho = log_ratio.exp().clamp(max=1)
+    for has_ratio, weight in [(False, 1), (True, rho)]:
+        got = estimate(batch, 1.0, rho, has_ratio)
+        torch.testing.assert_close(got["advantage"] * weight, advantage)
+        torch.testing.assert_close(got["value_target"], target)
     expected = GAE(gamma=0.9, lmbda=0.7, value_network=None)(batch.clone())
     for key, value in estimate(batch, 0.7, torch.ones(3, 20, 1)).items():
         torch.testing.assert_close(value, expected[key])
 
 
 @torch.no_grad()
-def test_the_batch_gets_the_present_log_probabilities():
+def test_rho_compares_the_present_policy_with_the_one_that_acted():
     old, new = discrete_actor(), discrete_actor()
     batch = old(TensorDict(observation=torch.randn(3, 20, 4) * 5, batch_size=[3, 20]))
     then, now = batch["action_log_prob"], new.get_dist(batch.clone()).log_prob(batch["action"])
-    real = torch.rand(3, 20) < 0.8
-    rho = catch_up(new, batch, torch.Size([3, 20, 1]), real)
-    torch.testing.assert_close(batch["action_log_prob"], now.where(real, then))
-    torch.testing.assert_close(rho[..., 0], (now - then).exp().clamp(max=1).where(real, 1))
+    rho = truncated_ratio(new, batch, torch.Size([3, 20, 1]))
+    torch.testing.assert_close(rho[..., 0], (now - then).exp().clamp(max=1))
     assert rho.min() < 0.8
 
 

@@ -1,14 +1,16 @@
 """All that needs a cluster is in this one file, to share it."""
 
+import doctest
 import os
 import pickle
+import re
 import signal
 import threading
 
 import pytest
 import torch
 from tensordict import TensorDict
-from toys import Counting, assert_same, counting, discrete_actor
+from toys import ROOT, Counting, assert_same, counting, discrete_actor
 
 from canter._errors import UsageError, WorkerError
 from canter.collectors import MultiSyncCollector
@@ -215,6 +217,16 @@ def test_priorities_waits_and_errors_of_the_replay_actor():
         assert (buffer.write_count, buffer.sample_count) == (800, 2330)
     with pytest.raises(WorkerError, match="lost with its rows"):
         len(writer)
+
+
+def test_the_manual_and_the_docstrings():
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.DOTALL)
+    exec(block.replace("num_workers=4", "num_workers=1"), names := {"__name__": "__main__"})
+    assert names["collector"].frames == 2000
+    for kind in (RayCollector, RayReplayBuffer):  # they are skipped where there is no cluster
+        text = kind.__doc__.replace("# doctest: +SKIP", "")
+        example = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, "", "", 0)
+        assert not doctest.DocTestRunner().run(example).failed
 
 
 AIM = '''

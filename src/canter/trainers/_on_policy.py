@@ -14,7 +14,7 @@ from canter._errors import UsageError
 from canter._keys import MASK, Leaves, align, leaves
 from canter._workers.pool import usable_cores
 from canter.envs import EnvBase
-from canter.objectives import LossModule
+from canter.objectives import LossModule, PPOLoss
 from canter.objectives.value import GAE
 from canter.trainers._actor_critic import ActorCritic, Terse, policy_of
 from canter.trainers._agent import (
@@ -27,7 +27,7 @@ from canter.trainers._agent import (
     with_sizes,
 )
 from canter.trainers._episodes import ReturnScaler
-from canter.trainers._lag import LaggedGAE, catch_up
+from canter.trainers._lag import LaggedGAE, truncated_ratio
 from canter.trainers._on_ray import OnRay
 from canter.trainers._shares import share
 from canter.trainers._teams import teams_of
@@ -148,13 +148,14 @@ class _TeamLoss(nn.Module):
         self.loss = loss.set_keys(**{name: key for name, key in keys.items() if name in own})
         flags = {name: (*team.flags, name) for name in ("done", "terminated")}
         lmbda = getattr(config, "lmbda", 1.0)
-        estimator = LaggedGAE if config.ray.max_lag else GAE
-        self.gae = estimator(gamma=config.gamma, lmbda=lmbda, value_network=None)
+        self.gae = GAE(gamma=config.gamma, lmbda=lmbda, value_network=None)
+        if config.ray.max_lag:
+            self.gae = LaggedGAE(config.gamma, lmbda, isinstance(loss, PPOLoss))
         self.gae.set_keys(reward=team.key("_reward"), **keys, **flags)
         self.shape = (share(config.num_envs), *([team.agents] if team.agents else []), 1)
         self.scaler = ReturnScaler(self.shape, config.gamma) if config.normalize_rewards else None
         actor = networks.actor
-        self._catch_up = partial(catch_up, actor)
+        self._rho_of = partial(truncated_ratio, actor)
         actions = [
             (*path[:-1], path[-1] + end) for path in team.actions for end in ("", "_pre_tanh")
         ]
@@ -181,7 +182,7 @@ class _TeamLoss(nn.Module):
         next_value[ends] = self.critic(after[ends]).get(key)
         batch.set(key, value).set(("next", key), next_value)
         if isinstance(self.gae, LaggedGAE):
-            self.gae.rho = self._catch_up(batch, reward.shape, self._acting(entries, real))
+            self.gae.rho = self._rho_of(batch, reward.shape)
         self.gae(batch.set(("next", self.team.key("_reward")), reward))
 
     def observe(self, entries: Leaves, real: Tensor | None) -> None:
