@@ -16,6 +16,7 @@ from canter._errors import UsageError, WorkerError
 from canter.collectors import MultiSyncCollector
 from canter.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 from canter.distributed import RayCollector, RayReplayBuffer
+from canter.distributed._limiter import Limiter
 from canter.envs import GymEnv, GymWrapper, SerialEnv
 from canter.trainers import PPOTrainer, SACTrainer
 
@@ -171,6 +172,10 @@ def test_asynchronous_workers_feed_the_replay_actor_once_each_though_one_is_kill
         assert collector.frames == buffer.write_count == len(buffer) == 400
         with pytest.raises(UsageError, match="the collector has ended"):
             buffer.sample()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(buffer, "_limiter", lambda: Limiter(None, 0, 1))
+            with pytest.raises(UsageError, match="iterate over the collector"):
+                next(iter(buffer))
         stored.load_state_dict(buffer.state_dict()["buffer"])
     data = stored[:]
     real = data[data[MASK]]

@@ -34,8 +34,8 @@ def join(address: str) -> Any:
     checked_address(address)
     ray = require("ray", "ray")
     if ray.is_initialized():
-        joined = ray.get_runtime_context().gcs_address
-        if address != "auto" and not _same(address, joined):
+        context = ray.get_runtime_context()
+        if address != "auto" and not _same(address, joined := context.gcs_address):
             raise UsageError(f"this process has joined the Ray at {joined}, so not {address}")
         return ray
     if address == "auto":

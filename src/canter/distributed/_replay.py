@@ -92,6 +92,8 @@ class RayReplayBuffer:
 
         if self._pool is not None:
             self._pool.check()
+        elif not ray.is_initialized():  # it would start a cluster
+            raise UsageError("Ray has been shut down")
         try:
             reference = self._actor.call.remote(message(method, *arguments, tensors=tensors))
             return opened(ray.get(reference), "the replay actor")
@@ -138,6 +140,11 @@ class RayReplayBuffer:
         return sample
 
     def __iter__(self) -> Iterator[TensorDictBase]:
+        if self._feeder is not None and self._limiter().samples_per_insert is None:
+            raise UsageError(
+                "without samples_per_insert, samples never run out and the collector would never "
+                "get a turn: set it, or iterate over the collector"
+            )
         while (sample := self._sample(None)) is not None:
             yield sample
 
