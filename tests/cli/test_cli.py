@@ -9,21 +9,7 @@ import pytest
 import yaml
 from toys import ROOT
 
-from canter.cli import main
-
 SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
-
-
-@pytest.fixture
-def canter(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        with pytest.raises(SystemExit) as caught:
-            main([str(word) for word in words])
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_train_then_eval(canter, tmp_path):

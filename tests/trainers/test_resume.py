@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from toys import Counting, Drift
+from toys import ROOT, Counting, Drift
 
 from canter._errors import UsageError
 from canter._storage.tree import load_tree
@@ -405,3 +405,14 @@ def test_automatic_checkpoints_go_by_the_clock(tmp_path, monkeypatch, alone, wai
     finish(new(tmp_path, checkpoint_every="auto", keep_checkpoints=3))
     assert saved(tmp_path) == expected
     assert_same_run(alone, tmp_path)
+
+
+def test_a_checkpoint_of_the_first_format_still_resumes(tmp_path):
+    out = shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "run")
+    before = rows(out)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*perhaps not bit for bit")
+        trainer = again(out, total_frames=21_000)
+    assert trainer.frames == int(before[-1]["frames"])
+    assert finish(trainer).metrics["episodes"] > int(before[-1]["episodes"])
+    assert rows(out)[:-1] == before
