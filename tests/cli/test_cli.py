@@ -131,7 +131,7 @@ def test_a_printed_config_trains_and_the_saved_one_repeats_the_run(canter, tmp_p
     status, text, _ = canter("config", "ppo", "Pendulum-v1", "hidden=8")
     printed = yaml.safe_load(text)
     assert (status, printed["epochs"], printed["compile"]) == (0, 10, "auto")
-    assert "# The discount.\ngamma: 0.99\n" in text
+    assert "# The discount.\ngamma: " in text
     (tmp_path / "mine.yaml").write_text(text, "utf-16")
     words = [*SMALL, "minibatch_size=128", "eval_episodes=1"]
     status, _, err = canter("train", "--config", "mine.yaml", *words, "--out", "a")

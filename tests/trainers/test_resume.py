@@ -344,10 +344,8 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(tmp_path, alone):
     with pytest.raises(UsageError, match='cannot change "lr"'):
         again(out, lr=0.1)
     config = out / "config.yaml"
-    config.write_text(config.read_text().replace("gamma: 0.99", "gamma: 0.5"))
-    with pytest.raises(
-        UsageError, match=r"trained with gamma=0\.99, but its config\.yaml has 0\.5"
-    ):
+    config.write_text(config.read_text().replace("epochs: 1", "epochs: 2"))
+    with pytest.raises(UsageError, match=r"trained with epochs=1, but its config\.yaml has 2"):
         again(out)
 
 

@@ -95,7 +95,7 @@ def test_a_mistake_names_its_line_and_its_cause(text, message):
 
 def test_defaults_then_the_file_then_keys(tmp_path):
     config = read(TEXT, **parse_settings(["lr=0.5", "env_kwargs.steps=1e3", "env_kwargs.at=1:30"]))
-    assert (config.gamma, config.total_frames, config.lr) == (0.99, 10**6, 0.5)
+    assert (config.gamma, config.total_frames, config.lr) == (PPOConfig().gamma, 10**6, 0.5)
     assert repr(config.env_kwargs) == "{'g': 9.81, 'windy': False, 'steps': 1000, 'at': '1:30'}"
     with pytest.raises(UsageError, match=r"^lr cannot be"):  # it is not the file's fault
         read(TEXT, lr=-1)
