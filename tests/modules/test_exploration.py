@@ -116,7 +116,9 @@ def test_only_the_random_exploration_type_explores(kind):
     explore = kind(Bounded(1, 2, (2,)))
     for mode in ExplorationType:
         with set_exploration_type(mode):
-            assert explore(zeros(3, 2))["action"].any() == (mode is ExplorationType.RANDOM)
+            out = explore(zeros(3, 2).set("action_pre_tanh", torch.zeros(3, 2)))
+        assert out["action"].any() == (mode is ExplorationType.RANDOM)
+        assert ("action_pre_tanh" in out) == (mode is not ExplorationType.RANDOM)
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")

@@ -36,6 +36,9 @@ def test_one_batched_env_keeps_its_shape_and_no_legal_action_gives_no_nan():
 
 
 def test_mistakes():
+    for mask in (torch.ones(2, 1, 3), torch.ones(4, 3)):
+        with pytest.raises(ValueError, match="a mask of shape"):
+            QValueModule("one_hot", action_mask_key="m")(TensorDict(action_value=VALUES, m=mask))
     with pytest.raises(FloatingPointError, match="NaN"):
         QValueModule("one_hot")(TensorDict(action_value=torch.tensor([0, torch.nan])))
     with pytest.raises(ValueError, match="there are 2 actions, but 3 values"):

@@ -33,6 +33,7 @@ from canter.objectives import (
     TD3Loss,
     ValueEstimators,
 )
+from canter.objectives.value import GAE
 from canter.trainers import Learner, Phase
 
 
@@ -168,6 +169,24 @@ def test_no_slice_of_a_flat_batch_depends_on_another(name, monkeypatch):
         assert_close(values[3:], last[term])
         assert_close(values[::3], single[term][::3])
         assert not torch.allclose(values[1], single[term][1])
+
+
+@pytest.mark.parametrize("by_default", [False, True])
+def test_the_following_step_restarts_at_the_batchs_starts_and_at_its_own(by_default):
+    gru = GRUModule(
+        3, 3, in_key="observation", out_key="features", default_recurrent_mode=by_default
+    )
+    loss, batch = make("DQN", encoder=gru, reduction="none"), batch_for("DQN")
+    gae = GAE(gamma=0.9, lmbda=0, value_network=make("A2C", encoder=gru).critic_network)
+    batch["next", "done"][:] = batch["next", "terminated"][:] = False
+    batch["is_init"], batch["next", "is_init"] = torch.arange(6) % 3 == 0, torch.arange(6) == 5
+    with set_recurrent_mode(None if by_default else True):
+        assert_close(loss(batch)["loss"][3:], loss(batch[3:])["loss"])
+        flat, stacked, last = (
+            gae(x.copy())["next", "state_value"] for x in (batch, batch.reshape(2, 3), batch[5:])
+        )
+    assert_close(flat, stacked.flatten(0, 1))
+    assert_close(flat[5:], last)
 
 
 @pytest.mark.parametrize("kind", [SACLoss, CQLLoss])

@@ -91,6 +91,20 @@ def test_padding_reaches_neither_terms_nor_diagnostics_nor_gradients(name, monke
         assert_close(gradients(total(padded), loss), gradients(total(short), loss))
 
 
+def test_forward_uses_a_term_that_a_subclass_overrides(name):
+    plain, batch = make(name), batch_for(name)
+    twin, kind = copy.deepcopy(plain), type(plain)
+    expected = terms(call(plain, batch.copy()))
+    for term, value in expected.items():
+        changed = {term: lambda self, batch, term=term: getattr(kind, term)(self, batch) * 0 + 7}
+        twin.__class__ = type("Mine", (kind,), changed)
+        assert_close(terms(call(twin, batch.copy())), expected | {term: value * 0 + 7})
+        if name == "KLPENPPO":
+            once = copy.deepcopy(twin)
+            once(batch.copy())
+            assert once.beta == 2
+
+
 def test_the_batch_gains_only_the_priority(name):
     loss, batch = make(name), batch_for(name)
     before, tensors = batch.clone(), dict(batch.items(True, True))

@@ -77,7 +77,9 @@ def _check_batch(given: torch.Size, own: torch.Size) -> None:
 
 def masked(logits: Tensor, mask: Tensor) -> Tensor:
     """`logits` with -inf where `mask` is false. A row that allows nothing is left as it is."""
-    if mask.shape[-1:] != logits.shape[-1:]:
+    sizes = zip(reversed(mask.shape), reversed(logits.shape), strict=False)
+    widens = mask.ndim > logits.ndim or any(own not in (1, size) for own, size in sizes)
+    if widens or mask.shape[-1:] != logits.shape[-1:]:
         raise ValueError(f"a mask of shape {list(mask.shape)} does not fit {list(logits.shape)}")
     mask = mask.bool()
     return logits.where(mask | ~mask.any(-1, keepdim=True), -math.inf)

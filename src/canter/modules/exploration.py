@@ -13,11 +13,11 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, interaction_typ
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import Key, align, as_key, as_keys, as_path, show, sibling
+from canter._keys import Key, align, as_key, as_keys, as_path, show, sibling, suffixed
 from canter.data import Bounded
 from canter.data.specs.base import Device
 from canter.data.specs.discrete import Choice
-from canter.modules._sampling import required
+from canter.modules._sampling import PRE_TANH, required
 from canter.modules.actors import action_spec_of
 
 
@@ -65,6 +65,7 @@ class _Exploration(TensorDictModuleBase):
                 f"{show(self.action_key)} has shape {list(action.shape)}, "
                 f"which does not end in the spec's {list(self.spec.shape)}"
             )
+        tensordict.pop(suffixed(self.action_key, PRE_TANH), None)  # it is of the action before
         return tensordict.set(self.action_key, self._explore(action, tensordict))
 
     def _explore(self, action: Tensor, tensordict: TensorDictBase) -> Tensor:

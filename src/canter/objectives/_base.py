@@ -8,8 +8,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from canter._capture.tracing import MODES
 from canter._errors import nearest
-from canter._keys import MASK, Key, align, as_key, build, groups, leaves, show
+from canter._keys import MASK, TRAJ_IDS, Key, align, as_key, build, groups, leaves, show
+from canter.modules._sampling import required
 from canter.modules.actors import with_distribution
 
 
@@ -23,6 +25,7 @@ class Keyed(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tensor_keys: Any = self._AcceptedKeys()
+        self._recurrent_by_default = False
         self._ranges: dict[str, tuple[float, float]] = {}
 
     def set_keys(self, **keys: Key | None) -> Self:
@@ -33,6 +36,21 @@ class Keyed(nn.Module):
         for name, key in keys.items():
             setattr(self.tensor_keys, name, defaults[name] if key is None else as_key(key))
         return self
+
+    def _note_recurrence(self) -> None:
+        """Call this once the networks are there."""
+        self._recurrent_by_default = any(vars(m).get("_default_mode") for m in self.modules())
+
+    def _following(self, batch: TensorDictBase) -> TensorDictBase:
+        """What a network reads at the following step. Sequences start where the batch's do, too."""
+        after = required(batch, "next")
+        if not (self._recurrent_by_default if MODES.recurrent is None else MODES.recurrent):
+            return after
+        own, first = after.get("is_init", None), batch.get("is_init", None)
+        after = after.copy().update(batch.select("is_init", MASK, TRAJ_IDS, strict=False))
+        if own is not None and first is not None:
+            after.set("is_init", own.bool() | first.bool().reshape(own.shape))
+        return after
 
     def _setting(self, name: str, value: float | Tensor, low: float, high: float) -> None:
         """Keep a number in a buffer, where a captured step sees later changes to it."""

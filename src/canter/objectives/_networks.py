@@ -1,4 +1,4 @@
-"""Running a loss's networks: on the following step, on other actions, and without training them.
+"""Running a loss's networks: on other actions, and without training them.
 
 A TensorDict costs more to copy and to write into than a small layer does to run. So a plain
 TensorDictModule is called on its tensors, and only other modules get a TensorDict.
@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
-from canter._capture.tracing import MODES
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Key, show
-from canter.modules._sampling import Sampler, required
+from canter.modules._sampling import Sampler
 from canter.modules.actors import Actor, ProbabilisticActor, ValueOperator, _Behind
 from canter.modules.qvalue import QValueActor
 
@@ -40,14 +39,6 @@ def duplicate(network: nn.Module, memo: dict[int, Any]) -> Any:
     if any(map(is_lazy, network.parameters())):
         raise UsageError("a network has lazy layers: call it once, so that it can be copied")
     return copy.deepcopy(network, memo)
-
-
-def following(batch: TensorDictBase) -> TensorDictBase:
-    """What a network reads at the following step. Sequences start where they do in the batch."""
-    after = required(batch, "next")
-    if MODES.recurrent:
-        after = after.copy().update(batch.select("is_init", MASK, TRAJ_IDS, strict=False))
-    return after
 
 
 def repeated(batch: TensorDictBase, network: Any, count: int) -> TensorDictBase:

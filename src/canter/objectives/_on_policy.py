@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from canter._keys import Key, align, unchecked
+from canter._keys import Key, align
 from canter.modules import _sampling
 from canter.modules._sampling import required
 from canter.objectives._base import real_rows, shaped, standardize, stochastic
@@ -198,7 +198,7 @@ class ActorCriticLoss(OnPolicyLoss):
             out["entropy"] = self._average(entropy, batch)
         term, fit = self._critic(start, tensordict)
         out["loss_critic"] = self.critic_coeff * term
-        return unchecked(out | seen | fit, torch.Size())
+        return self._output(out | seen | fit, tensordict)
 
     def loss_objective(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._prepared(tensordict)

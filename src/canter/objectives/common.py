@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from canter._errors import nearest
-from canter._keys import MASK, Key, align, show, sibling
+from canter._keys import MASK, Key, align, show, sibling, unchecked
 from canter.data.specs.base import Device
 from canter.objectives._base import Keyed, fill_padding, real_rows, shaped
 from canter.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
@@ -76,6 +76,17 @@ class LossModule(Keyed):
 
     default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
 
+    _overridden: ClassVar[tuple[str, ...]] = ()  # the terms' methods that are not this package's
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        methods = {name: getattr(cls, name) for name in dir(cls) if name.startswith("loss")}
+        cls._overridden = tuple(
+            name
+            for name, method in methods.items()
+            if callable(method) and not getattr(method, "__module__", "").startswith(__package__)
+        )
+
     def __init__(self, *, reduction: str | None = None) -> None:
         super().__init__()
         self.reduction = one_of("reduction", reduction or "mean", ("mean", "sum", "none"))
@@ -93,6 +104,11 @@ class LossModule(Keyed):
         if weight is None and self.use_prioritized_weights is True:
             raise KeyError(f"use_prioritized_weights is True, but the batch has no {show(key)}")
         return _reduce(loss, batch, present, self.reduction, weight)
+
+    def _output(self, out: dict[str, Tensor], tensordict: TensorDictBase) -> TensorDict:
+        """The end of `forward`, which shares work, and so calls only the methods of a subclass."""
+        own = {name: getattr(self, name)(tensordict) for name in self._overridden if name in out}
+        return unchecked(out | own, torch.Size())
 
     def _term(self, loss: Tensor, batch: TensorDictBase) -> Tensor:
         """`reduce`, over the agents that took part."""
@@ -142,6 +158,7 @@ class LossModule(Keyed):
     def _finish(self, device: Device) -> None:
         """The end of a constructor. A captured update could not make the estimator later."""
         self.to(device or next((p.device for p in self.parameters()), None))
+        self._note_recurrence()
         self.make_value_estimator()
 
     fill_padding = staticmethod(fill_padding)

@@ -8,13 +8,13 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import UsageError
-from canter._keys import align, unchecked
+from canter._keys import align
 from canter.data import Bounded
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.modules.actors import action_spec_of, finite_bounds
 from canter.objectives._base import shaped
-from canter.objectives._networks import following, repeated
+from canter.objectives._networks import repeated
 from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value
 
 _MAX_LOG_ALPHA_PRIME = math.log(1e6)
@@ -124,7 +124,7 @@ class CQLLoss(SoftLoss):
         if self.with_lagrange:
             out["loss_alpha_prime"] = self._multiplier(gap, batch)
         out |= {"alpha": self.alpha, "entropy": -self._average(log_prob, batch)}
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_actor_bc(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._filled(tensordict)
@@ -152,7 +152,7 @@ class CQLLoss(SoftLoss):
 
     def _next_dist(self, batch: TensorDictBase) -> Any:
         with torch.no_grad():
-            return self._dist(self._target("actor_network"), following(batch))
+            return self._dist(self._target("actor_network"), self._following(batch))
 
     def _cloning(self, dist: Any, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         key = self.tensor_keys.action
@@ -161,7 +161,7 @@ class CQLLoss(SoftLoss):
 
     def _critics(self, q: Tensor, dist: Any, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
         with torch.no_grad():
-            critics, after = self._target("qvalue_network"), following(batch)
+            critics, after = self._target("qvalue_network"), self._following(batch)
             if self.max_q_backup:
                 actions, _ = draw(dist, self.num_random)
                 later = self._q(critics, repeated(after, critics, len(actions)), actions)

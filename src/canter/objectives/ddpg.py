@@ -6,9 +6,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from canter._keys import unchecked
 from canter.data.specs.base import Device
-from canter.objectives._networks import checked, following
+from canter.objectives._networks import checked
 from canter.objectives._off_policy import OffPolicyLoss
 
 
@@ -56,7 +55,7 @@ class DDPGLoss(OffPolicyLoss):
                 self._average(values, batch),
                 self._largest(values, batch),
             )
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
         return self._actor(self._filled(tensordict))
@@ -71,7 +70,7 @@ class DDPGLoss(OffPolicyLoss):
     def _critic(self, batch: TensorDictBase, out: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """The term, the values and their targets."""
         with torch.no_grad():
-            after = following(batch)
+            after = self._following(batch)
             action = self._act(self._target("actor_network"), after)
             target = self._returns(batch, self._q(self._target("value_network"), after, action))
         q = self._stored_q(self.value_network, batch)

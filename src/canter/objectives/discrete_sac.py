@@ -9,12 +9,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, distributions
 
 from canter._errors import UsageError
-from canter._keys import Key, unchecked
+from canter._keys import Key
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules.actors import action_spec_of
 from canter.modules.qvalue import action_space_of
-from canter.objectives._networks import Held, following
+from canter.objectives._networks import Held
 from canter.objectives._off_policy import chosen
 from canter.objectives._soft import SoftLoss
 
@@ -102,7 +102,7 @@ class DiscreteSACLoss(SoftLoss):
         }
         out["loss_alpha"], entropy = self._entropy_term(log_probs.detach(), batch)
         out |= {"alpha": self.alpha, "entropy": self._average(entropy, batch)}
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._filled(tensordict)
@@ -139,7 +139,7 @@ class DiscreteSACLoss(SoftLoss):
 
     def _critics(self, q: Tensor, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
         with torch.no_grad():
-            after, key = following(batch), self.tensor_keys.action
+            after, key = self._following(batch), self.tensor_keys.action
             later = self._values(self._target("qvalue_network"), after).amin(0)
             target = self._returns(
                 batch, expected_soft_value(self._log_probs(after), later, self.alpha)

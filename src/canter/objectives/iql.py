@@ -7,11 +7,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from canter._keys import unchecked
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.objectives._base import shaped, stochastic
-from canter.objectives._networks import View, checked, distribution, following, read
+from canter.objectives._networks import View, checked, distribution, read
 from canter.objectives._off_policy import OffPolicyLoss, column
 
 _MAX_WEIGHT = 100
@@ -86,7 +85,7 @@ class IQLLoss(OffPolicyLoss):
             "loss_value": self._term(expectile_loss(advantage, self.expectile), batch),
             "entropy": -self._average(log_prob, batch),
         }
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._filled(tensordict)
@@ -123,6 +122,6 @@ class IQLLoss(OffPolicyLoss):
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
         with torch.no_grad():
-            target = self._returns(batch, self._value(following(batch)))
+            target = self._returns(batch, self._value(self._following(batch)))
         q = self._stored_q(self.qvalue_network, batch)
         return self._bellman(q, target, batch, out, kind="l2")

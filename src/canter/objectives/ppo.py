@@ -248,7 +248,8 @@ class KLPENPPOLoss(_Proximal):
         kl = shaped(self._kl(heads, log_ratio, batch), log_ratio.shape, "kl")
         gain = log_ratio.exp() * self._advantage(log_ratio, batch)
         beta, mean = self.beta.clone(), self._average(kl, batch)
-        if self.training:
+        # Once for each call: `forward` goes on to call a subclass's method, which comes back here.
+        if self.training and (seen is None or "loss_objective" not in self._overridden):
             new = adapted(beta, mean, self.dtarg, self.increment, self.decrement)
             if torch.compiler.is_compiling():  # its backward pass reads the buffer, not the clone
                 self._buffers["beta"] = new

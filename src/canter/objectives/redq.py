@@ -7,9 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import unchecked
 from canter.data.specs.base import Device
-from canter.objectives._networks import following
 from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value, temperature_loss
 
 
@@ -74,7 +72,7 @@ class REDQLoss(SoftLoss):
         out["loss_alpha"] = self._temperature(log_prob, batch)
         out |= self._averages(seen, batch)
         out |= {"alpha": self.alpha, "entropy": -out["action_log_prob_actor"]}
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
         return self._critics(self._filled(tensordict), tensordict, alone=True)[0]
@@ -98,7 +96,7 @@ class REDQLoss(SoftLoss):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The term, the next step's soft value, and the target."""
         with torch.no_grad():
-            after = following(batch)
+            after = self._following(batch)
             dist = self._dist(self.actor_network, after)
             if alone:
                 skip_draw(dist)

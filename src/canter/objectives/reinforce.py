@@ -7,7 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import as_path, unchecked
+from canter._keys import as_path
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.objectives._on_policy import Heads, OnPolicyLoss
@@ -63,7 +63,7 @@ class ReinforceLoss(OnPolicyLoss):
         if self.critic_network is not None:
             out["loss_value"], seen = self._critic(start, tensordict)
             out |= seen
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._prepared(tensordict)

@@ -6,9 +6,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from canter._keys import unchecked
 from canter.data.specs.base import Device
-from canter.objectives._networks import following
 from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value
 
 
@@ -73,7 +71,7 @@ class SACLoss(SoftLoss):
             "alpha": self.alpha,
             "entropy": -self._average(log_prob, batch),
         }
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
         return self._critics(self._filled(tensordict), tensordict, alone=True)
@@ -81,7 +79,7 @@ class SACLoss(SoftLoss):
     def _critics(self, batch: TensorDictBase, out: TensorDictBase, alone: bool) -> Tensor:
         """The soft Bellman error (eq. 5)."""
         with torch.no_grad():
-            after = following(batch)
+            after = self._following(batch)
             dist = self._dist(self._target("actor_network"), after)
             if alone:
                 skip_draw(dist)

@@ -7,10 +7,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from canter._keys import unchecked
 from canter.data.specs.base import Device
 from canter.modules.actors import action_spec_of, finite_bounds
-from canter.objectives._networks import following
 from canter.objectives._off_policy import OffPolicyLoss
 
 Term = tuple[Tensor, dict[str, Tensor]]  # with its diagnostics
@@ -79,7 +77,7 @@ class TD3Loss(OffPolicyLoss):
         batch = self._filled(tensordict)
         (actor, seen), (critics, more) = self._actor(batch), self._critics(batch, tensordict)
         out = {"loss_actor": actor, "loss_qvalue": critics} | self._averages(seen | more, batch)
-        return unchecked(out, torch.Size())
+        return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
         return self._actor(self._filled(tensordict))[0]
@@ -103,7 +101,7 @@ class TD3Loss(OffPolicyLoss):
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Term:
         with torch.no_grad():
-            after = following(batch)
+            after = self._following(batch)
             action = self._act(self._target("actor_network"), after)
             bounds = self.min_action.to(action), self.max_action.to(action)
             action = smoothed(action, self.policy_noise, self.noise_clip, *bounds)

@@ -70,13 +70,14 @@ class ValueEstimator(Keyed):
         )
         self._setting("gamma", gamma, 0, 1)
         self.register_buffer("lmbda", None)
+        self._note_recurrence()
         self.to(device)
 
     def forward(self, tensordict: TensorDictBase, *, time_dim: int | None = None) -> TensorDictBase:
         keys = self.tensor_keys
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             batch = fill_padding(tensordict)
-            value, next_value = self._value(batch), self._value(required(batch, "next"))
+            value, next_value = self._value(batch), self._value(self._following(batch))
             next_value = next_value if self.value_network is None else next_value.detach()
             advantage, target = self._estimate(batch, value, next_value, time_dim)
             if (real := real_rows(batch)) is not None:
@@ -95,7 +96,7 @@ class ValueEstimator(Keyed):
         """The value target alone. `next_value`, if given, stands in for the critic's."""
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             if next_value is None:
-                next_value = self._value(required(tensordict, "next")).detach()
+                next_value = self._value(self._following(tensordict)).detach()
             return self._target(tensordict, next_value, time_dim)
 
     def _value(self, tensordict: TensorDictBase) -> Tensor:
