@@ -1,5 +1,7 @@
+import gc
 import json
 import math
+import weakref
 
 import peft
 import pytest
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.llm
 MODELS = {
     "llama": (True, {}),
     "gpt2": (True, {}),  # dropout, and learned positions
-    "gemma2": (True, {"sliding_window": 4, "final_logit_softcapping": 1.0, "head_dim": 16}),
+    "gemma2": (True, {"sliding_window": 4, "final_logit_softcapping": 1.0, "pad_token_id": 0}),
     "bloom": (False, {}),  # takes no positions
     "lfm2": (False, {"layer_types": ["conv", "full_attention"]}),
     "mamba": (False, {"state_size": 4}),
@@ -146,6 +148,14 @@ def test_no_more_than_a_chunk_of_logits_is_made_or_kept():
         policy.log_prob(steps).sum().backward()
     assert max(set(made) - {32}) == 5  # the head's own weight is 32 wide
     assert not [x.shape for x in kept if x.shape[-1:] == (999,) and len(x) != 32]
+
+
+def test_a_graph_that_is_dropped_frees_its_cache():
+    policy, caches = tiny.talker(gradient_checkpointing=True), []
+    policy.model.register_forward_hook(lambda _, __, out: caches.append(weakref.ref(out.cache)))
+    policy.log_prob(policy(prompts()))
+    gc.collect()
+    assert [cache() for cache in caches] == [None] * len(caches) != []
 
 
 def test_what_prompts_share_is_read_once():

@@ -97,6 +97,19 @@ def test_a_run_goes_on_only_with_its_own_model_and_prompts(base, tmp_path):
         resume(tmp_path, env=ROWS, **objects(tiny.model(vocabulary=8, tie_word_embeddings=True)))
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_micro_batches_do_not_change_the_gradient(base, checkpointing):
+    def gradient(**settings):
+        trainer, found = new(base, reward=len, total_frames=16, max_new_tokens=5, **settings), []
+        trainer.optimizer.register_step_pre_hook(
+            lambda *_: found.extend(p.grad.flatten() for p in trainer.policy.parameters())
+        )
+        return trainer.train()["grad_norm"] * torch.cat(found)
+
+    whole, parts = gradient(), gradient(micro_batch_size=3, gradient_checkpointing=checkpointing)
+    assert (whole - parts).norm() < 1e-4 * whole.norm()
+
+
 def test_equal_rewards_and_bad_gradients_change_no_weight(base):
     before = ChatPolicy(base).state_dict()
     flat, broken = new(base, reward=lambda reply: 0.1), new(base, reward=len)

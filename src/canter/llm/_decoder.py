@@ -28,7 +28,8 @@ class Decoder:
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         if self.head is None or inner.config.is_encoder_decoder:
             raise UsageError(f"{type(inner).__name__} is no causal language model")
-        one = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+        is_padding = getattr(inner.config, "pad_token_id", None) == 0  # which may embed as zeros
+        one = torch.full((1, 1), int(is_padding), device=model.device)
         hidden, out = self.run(one, use_cache=True)
         self.vocabulary: int = out.logits.shape[-1]
         inputs = inspect.signature(inner.forward).parameters
@@ -40,14 +41,14 @@ class Decoder:
             type(cache) is DynamicCache
             and all(type(x) in (DynamicLayer, DynamicSlidingWindowLayer) for x in cache.layers)
             and "position_ids" in inputs
-            and torch.equal(hidden, self.run(one, use_cache=True, position_ids=one)[0])
+            and torch.equal(hidden, self.run(one, use_cache=True, position_ids=one * 0)[0])
         )
         self.keeps_all = self.shares and all(
             type(x) is DynamicLayer and x.is_initialized for x in cache.layers
         )
         # Some models scale or cap their logits after the head.
         self.ends_with_head = False
-        loud = hidden.reshape(1, -1) * 100
+        loud = torch.linspace(-100, 100, hidden.shape[-1]).to(hidden).unsqueeze(0)
         self.ends_with_head = torch.equal(self.logits(loud).float(), self.head(loud).float())
 
     def run(
@@ -92,10 +93,11 @@ class Decoder:
         if not self.shares:
             tokens = torch.cat([prompt[:, : length[0]], reply[:, :-1]], -1)
             return reading.run(tokens, use_cache=False)[0][:, -reply.shape[-1] :]
-        first = reading.start(prompt, length)[0]
-        return (
-            first if reply.shape[-1] == 1 else torch.cat([first, reading.add(reply[:, :-1])[0]], 1)
-        )
+        states = [reading.start(prompt, length)[0]]
+        if reply.shape[-1] > 1:
+            states.append(reading.add(reply[:, :-1])[0])
+        reading.cache.layers = []  # the graph may hold the cache, and such a cycle is never freed
+        return torch.cat(states, 1)
 
 
 class Reading:

@@ -18,6 +18,7 @@ from canter._storage.generators import forked
 from canter.collectors import Collector
 from canter.envs import ExplorationType, set_exploration_type
 from canter.llm import _pretrained
+from canter.llm._backward import accumulate
 from canter.llm._prompts import Prompts, Row, read_rows
 from canter.llm.config import GRPOConfig
 from canter.llm.env import ChatEnv
@@ -111,7 +112,7 @@ class GRPOTrainer(Recipe):
             try:
                 for part in self.loss.micro_batches(batch, config.micro_batch_size):
                     out = self.loss(part)
-                    (out["loss_objective"] + out.get("loss_kl", 0)).backward()
+                    accumulate(out["loss_objective"] + out.get("loss_kl", 0))
                     for name, value in out.items():
                         means[name] = means.get(name, 0) + value.detach() / config.epochs
                 norm = nn.utils.clip_grad_norm_(parameters, config.max_grad_norm).item()
