@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -58,6 +59,10 @@ def expected_shape(steps, trie, compact, depth, top=True):
     return steps, [expected_shape([step], t, compact, depth - 1, False) for step, t in below]
 
 
+def known(steps, trie):
+    return 1 + known(steps[1:], trie[steps[0]]) if steps and steps[0] in trie else 0
+
+
 class Colliding(bytes):
     def __hash__(self):
         return 0
@@ -80,18 +85,22 @@ def test_the_forest_is_a_plain_trie(episodes, depth, collide):
         if collide:
             plain = Format.identities
             patch.setattr(Format, "identities", lambda *a: [*map(Colliding, plain(*a))])
-        forest, first, count = MCTSForest(), {}, 0
+        forest, roots, places, count = MCTSForest(), {}, {}, 0
         for start, steps in episodes + episodes[:3]:
             forest.extend(rollout(start, steps))
             trie, place = None, start
-            for step in steps:
-                trie = first.setdefault(place, {}) if trie is None else trie
-                count += step not in trie
-                trie, place = trie.setdefault(step, {}), step[1]
-                if step[3]:
-                    trie = None
-                else:
-                    first.setdefault(place, trie)
+            for i, step in enumerate(steps):
+                if trie is None:
+                    if place not in places:
+                        places[place] = [roots.setdefault(place, {})]
+                    best = max(places[place], key=partial(known, steps[i:]))
+                    trie = roots.get(place, best)
+                if step not in trie:
+                    count, trie[step] = count + 1, {}
+                    if not step[3]:
+                        places.setdefault(step[1], []).append(trie[step])
+                trie, place = None if step[3] else trie[step], step[1]
+        first = {place: next(filter(None, tries), {}) for place, tries in places.items()}
         loaded = MCTSForest()
         loaded.load_state_dict(forest.state_dict())
         assert len(forest) == len(loaded) == count
@@ -159,6 +168,27 @@ def test_numbers_persist_through_forks_growth_and_saving(tmp_path):
     for name, bad in (("visits", -1), ("value", math.nan)):
         with pytest.raises(ValueError, match=str(bad)):
             setattr(leaf, name, bad)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_observation_that_two_paths_reach_leads_to_the_one_that_goes_on(order):
+    forest = forest_of(*[walk(0, 1, 3), walk(0, 2, 3, 4)][::order], walk(3, 4))
+    assert len(forest) == 5
+    assert shape_of(forest.get_tree(at(3))) == (steps_of(walk(3, 4)), [])
+
+
+def test_an_inner_root_keeps_its_numbers_when_it_forks():
+    forest = forest_of(walk(0, 1, 2))
+    for _ in range(2):
+        forest.get_tree(at(1)).visits += 1
+    forest.extend(walk(1, 3))
+    assert forest.get_tree(at(1)).visits == 2
+
+
+def test_an_empty_forest_is_saved_with_its_keys():
+    forest = MCTSForest()
+    forest.load_state_dict(MCTSForest(action_keys=[("agent", "move")]).state_dict())
+    assert forest.action_keys == [("agent", "move")]
 
 
 def test_a_path_of_100_000_steps():

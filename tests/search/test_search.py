@@ -231,6 +231,17 @@ def test_the_tree_goes_to_the_forest():
         search.get_tree(2)
 
 
+def test_the_trees_of_a_game_join_its_rollout():
+    search, forest = PUCTSearch(GAME, Net(), 20), MCTSForest()
+    forest.extend(played := GAME.rollout(2, search))
+    search(played[0].clone())
+    move = search.get_tree(forest=forest).subtree[0]
+    before = move.visits, move.value
+    search(played[1].clone())
+    assert sum(child.visits for child in search.get_tree(forest=forest).subtree) == 20
+    assert (move.visits, move.value) == before != (0, 0)
+
+
 def test_the_tree_of_a_learned_model_has_its_states():
     model = LearnedModel(lambda x: x, lambda x, a: (x + 1, a.float()))
     search = GumbelSearch(model, lambda x: (torch.zeros(len(x), 2), 0 * x), 6)
@@ -283,6 +294,8 @@ def learned(dynamics):
         (spoilt(0, -math.inf, 1), UsageError, r"\[0\] reach from root 1 has no legal action"),
         (learned(lambda x, a: (x, a / 0 * 0)), NonFiniteError, "NaN in the reward"),
         (learned(lambda x, a: (x[:1], a)), SpecError, r"turned states of shape \[2, 2, 3, 3\]"),
+        (learned(lambda x, a: (x.double(), a)), SpecError, "torch.float32 into torch.float64"),
+        (learned(lambda x, a: (x, a, a / 1000)), SpecError, "terminated as booleans"),
         (learned(lambda x, a: x), SpecError, r"must return \(state, reward\)"),
         (learned(lambda x, a: (x, 1.0)), SpecError, "rewards must be a tensor"),
         (PUCTSearch(GAME, lambda x: x, 1), SpecError, r"must return \(logits, value\)"),

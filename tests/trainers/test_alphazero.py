@@ -93,6 +93,38 @@ def test_an_encoder_of_the_users_is_trained():
     assert (weight - before).abs().max() > 1e-3
 
 
+class Slippery(runpy.run_path(NIM[:-4])["Nim"]):
+    def _set_seed(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def _step(self, tensordict):
+        slips = torch.rand(tensordict.shape, generator=self.generator) < 0.3
+        return super()._step(tensordict.set("action", tensordict["action"] * ~slips))
+
+
+class Saved(Slippery):
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+@pytest.mark.parametrize("game", [Saved, Slippery])
+def test_a_game_with_its_own_generator_is_restored_or_warns(game, recwarn):
+    first, second = (AlphaZeroTrainer(game, progress=False, **TINY) for _ in range(2))
+    states = []
+    first.add_hook("update", lambda t: states.append(t.state_dict()), every=32)
+    first.train()
+    second.load_state_dict(states[0])
+    assert any("cannot go back" in str(w.message) for w in recwarn) == (game is Slippery)
+    if game is Saved:
+        second.train()
+        torch.testing.assert_close(
+            first.policy.state_dict(), second.policy.state_dict(), atol=0, rtol=0
+        )
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("env", "settings"),

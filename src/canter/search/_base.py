@@ -186,6 +186,8 @@ class Search(TensorDictModuleBase):
         """How `evaluate` scores a search in a two-player game: against UCT, at equal cost."""
         from canter.search import UCTSearch, play_match
 
+        if isinstance(self._model, EnvModel):  # an evaluation with a seed must repeat
+            self._model.env.set_seed(int(torch.randint(2**32, ())))
         if self._model.players == 1:
             return None
         opponent = UCTSearch(env, self.simulations)

@@ -192,7 +192,14 @@ class LatentModel:
                 f"the dynamics turned states of shape {list(state[STATE].shape)} "
                 f"into {list(out[0].shape)}"
             )
+        if out[0].dtype != state[STATE].dtype:
+            raise SpecError(
+                f"the dynamics turned states of {state[STATE].dtype} into {out[0].dtype}: "
+                "let the representation give that dtype"
+            )
         ended = out[2] if len(out) == 3 else None
+        if ended is not None and getattr(ended, "dtype", None) != torch.bool:
+            raise SpecError("the dynamics must give terminated as booleans, such as chance > 0.5")
         return Outcome({STATE: out[0]}, out[1], ended, ended, self.passes)
 
     def encode(self, index: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """The parts of self-play: a batch of games, the network, its targets and its loss."""
 
 import math
+import random
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -26,8 +28,9 @@ class Games(EnvBase):
 
     batch_locked = False
 
-    def __init__(self, env: EnvBase, count: int) -> None:
+    def __init__(self, env: EnvBase, count: int, *, searched: bool = True) -> None:
         super().__init__(device=env.device, batch_size=count)
+        self._searched = searched  # whether the search steps `env` itself, and not a copy
         self.env, self._model, self._action_masks = env, EnvModel(env), env._action_masks
         for role in ROLES:
             spec = env._role_spec(role)[(0,) * len(env.batch_size)]
@@ -49,6 +52,14 @@ class Games(EnvBase):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
         self.env.load_state_dict(state)
+
+    @property
+    def _restored(self) -> bool:
+        """The positions are in the data, so only a generator of the env's own can be lost."""
+        kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+        if any(isinstance(x, kinds) for part in self.env.modules() for x in vars(part).values()):
+            return self._searched and self.env._restored
+        return True
 
     def close(self) -> None:
         self.env.close()

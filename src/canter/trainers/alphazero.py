@@ -131,7 +131,9 @@ class AlphaZeroTrainer(Agent):
         config = self.config
         search: Any = self._make_policy(config, env).to(config.device)
         self.policy, self._network = search, search.network
-        player = _search(config, search._model.env, search.network, config.compile)
+        game = self._source.one()
+        game.set_seed(config.seed)
+        player = _search(config, game, search.network, config.compile)
         optimizer = torch.optim.AdamW(
             self._network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
         )
@@ -148,14 +150,14 @@ class AlphaZeroTrainer(Agent):
             "total_frames": config.total_frames,
             "storing_device": config.device,
         }
-        make = partial(_games, self._source, config.num_envs // (config.num_workers or 1))
         collector: Any
         if workers := config.num_workers:
+            make = partial(_games, self._source, config.num_envs // workers)
             collector = MultiSyncCollector(
                 make, player, num_workers=workers, cat_results=0, **options
             )
         else:
-            collector = Collector(make(), player, **options)
+            collector = Collector(Games(game, config.num_envs), player, **options)
         collector.set_seed(config.seed)
         parts = {"learner": self.learner, "replay": self.replay_buffer, "episodes": self._episodes}
         return collector, self._learn, parts
@@ -183,7 +185,7 @@ class AlphaZeroTrainer(Agent):
 
 
 def _games(source: EnvSource, count: int) -> EnvBase:
-    return Games(source.one(), count)
+    return Games(source.one(), count, searched=False)
 
 
 def _search(config: AlphaZeroConfig, game: EnvBase, network: nn.Module, compile: bool) -> nn.Module:

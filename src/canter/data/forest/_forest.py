@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._errors import SpecError, UsageError
-from canter._keys import MASK, Key, Path, as_keys, as_path, groups, leaves, show
+from canter._keys import MASK, Key, Path, as_keys, as_path, build, groups, leaves, show
 from canter._storage.archive import read_archive, write_archive
 from canter.data.forest._format import Format
 from canter.data.forest._tree import Tree, view
@@ -98,9 +98,9 @@ class MCTSForest:
 
         A step is known if, after the same path, it has the same action and the same outcome: next
         observation, reward and done flags. So paths that meet again stay apart, and a cycle is
-        unrolled. A rollout that starts at a known observation goes on from the first place where
-        that was seen and was not done. Each episode of a rollout is merged by itself, and padding
-        is left out.
+        unrolled. A rollout that starts at an observation inside a tree goes on from there; of
+        several such places, from the first where most of it is known. Each episode of a rollout is
+        merged by itself, and padding is left out.
 
         >>> import torch
         >>> from tensordict import TensorDict
@@ -159,10 +159,31 @@ class MCTSForest:
 
     def _graft(self, steps: TensorDictBase, follows: np.ndarray, **numbers: np.ndarray) -> None:
         """Merge the steps of a search. `numbers` are its root's, and then those of each step."""
-        nodes = self._merge(steps, follows)
-        assert self._trie is not None
+        start = NONE
+        if (trie := self._trie) is not None:
+            format, given = trie.format, leaves(steps)
+            start = self._find(trie, steps[0])
+            needed = {*format.before, *format.after, *format.edge}
+            entries = {
+                path: given.get(path, torch.zeros(len(steps), *shape, dtype=dtype))
+                for path, (dtype, shape) in format.fields.items()
+                if path in given or path not in needed
+            }
+            steps = build(entries, steps.shape)
+        nodes = self._merge(steps, follows, start)
+        trie = self._trie
+        assert trie is not None
+        root = trie.parents[nodes[0]]
         for name, values in numbers.items():
-            self._trie.stats[name][[self._trie.parents[nodes[0]], *nodes]] = values
+            trie.stats[name][nodes] = values[1:]
+            if trie.parents[root] == NONE:  # any other has the numbers of the step that led there
+                trie.stats[name][root] = values[0]
+
+    @staticmethod
+    def _find(trie: Trie, root: TensorDictBase) -> int:
+        paths = trie.format.before
+        row = trie.format.pack(leaves(root), root.ndim, paths)
+        return trie.find(trie.format.identities(row, paths)[0])
 
     def _format_of(self, entries: Mapping[Path, Any], steps: TensorDictBase) -> Format:
         for path, value in entries.items():
@@ -189,12 +210,9 @@ class MCTSForest:
             raise UsageError(f"a root is one step, not a batch of {list(root.shape)}")
         if (trie := self._trie) is None:
             raise UsageError("unknown root: the forest is empty")
-        paths = trie.format.before
-        row = trie.format.pack(leaves(root), root.ndim, paths)
-        if (node := trie.find(trie.format.identities(row, paths)[0])) == NONE:
-            raise UsageError(
-                f"unknown root: no step of the forest has this {' and '.join(map(show, paths))}"
-            )
+        if (node := self._find(trie, root)) == NONE:
+            keys = " and ".join(map(show, trie.format.before))
+            raise UsageError(f"unknown root: no step of the forest has this {keys}")
         return view(trie, node, max_depth, compact, self.device)
 
     def to_string(
@@ -210,6 +228,7 @@ class MCTSForest:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the keys, the steps and the vertices' numbers."""
         state: dict[str, Any] = {"version": VERSION, "cursor": self._cursor, "format": None}
+        state["keys"] = {role: [list(path) for path in own] for role, own in self._keys.items()}
         state["excluded"] = [list(as_path(key)) for key in self.excluded_keys]
         if (trie := self._trie) is not None:
             count = len(trie.parents)
@@ -225,6 +244,8 @@ class MCTSForest:
         trie = None
         try:
             excluded, cursor = as_keys(map(tuple, state["excluded"])), state["cursor"]
+            keys = (state["format"] or state)["keys"]
+            keys = {role: [tuple(path) for path in own] for role, own in keys.items()}
             if state["format"] is not None:
                 trie = Trie(Format.from_state(state["format"]))
                 trie.restore(state["rows"].numpy(force=True), state["parents"].tolist())
@@ -233,8 +254,7 @@ class MCTSForest:
         except (KeyError, ValueError, TypeError) as error:
             raise UsageError(f"this is not the state of a forest: {error!r}") from error
         self._trie, self._cursor, self.excluded_keys = trie, cursor, excluded
-        if trie is not None:
-            self._keys = {role: list(own) for role, own in trie.format.keys.items()}
+        self._keys = keys
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Save to the folder `path`. An earlier save there stays whole until this one is."""

@@ -23,9 +23,10 @@ def _statistic(name: str, checked: Callable[[Any], Any]) -> Any:
     def set_(tree: "Tree", value: Any) -> None:
         # On all of its steps, so that both parts keep it if a later fork divides them.
         trie, nodes = tree._trie, tree._steps or [tree._end]
-        above = trie.parents[nodes[0]]
-        if tree.parent is None and above != NONE and trie.parents[above] == NONE:
-            nodes = [above, *nodes]
+        if tree.parent is None and tree._steps:  # also on its root, unless that has its own
+            root = trie.parents[nodes[0]]
+            if trie.parents[root] == NONE or trie.stats[name][root] == get(tree):
+                nodes = [root, *nodes]
         trie.stats[name][nodes] = checked(value)
 
     return property(get, set_)
