@@ -116,10 +116,21 @@ def test_no_gradient_crosses_a_start_or_comes_from_padding(kind):
     batch = TensorDict(
         observation=x, is_init=x == 5, collector={"mask": ~x.isnan()}, batch_size=[5]
     )
+    batch["next", "done"] = x >= 5  # as n-step returns have it
     module = layer(kind, default_recurrent_mode=True)
-    module(batch)["memory"][2:].sum().backward()
+    module(batch)["memory"][3:].sum().backward()
     assert (x.grad != 0).flatten().tolist() == [False, False, True, True, False]
     assert all(weight.grad.isfinite().all() for weight in module.parameters())
+
+
+def test_a_padded_rollout_ends_in_each_envs_final_state():
+    module = layer(GRUModule)
+    policy = TensorDictSequential(module, Actor(nn.Linear(4, 1), ["memory"]))
+    env = SerialEnv(2, [lambda: counting(2), lambda: counting(4)])
+    steps = env.rollout(9, policy, break_when_all_done=True)
+    with set_recurrent_mode():
+        found = module(steps.copy())["next", "recurrent_state"]
+    torch.testing.assert_close(found[:, -1], steps["next", "recurrent_state"][[0, 1], [1, 3]])
 
 
 def test_a_step_that_is_marked_as_first_forgets():
@@ -131,7 +142,9 @@ def test_a_step_that_is_marked_as_first_forgets():
         batch_size=[2],
     )
     fresh = module(TensorDict(observation=x, batch_size=[2]))["memory"]
-    assert (module(batch)["memory"] == fresh).all(-1).tolist() == [True, False]
+    with pytest.warns(UserWarning, match="look like sampled slices"):
+        out = module(batch)
+    assert (out["memory"] == fresh).all(-1).tolist() == [True, False]
 
 
 def test_a_captured_policy_carries_its_state(interpreted):

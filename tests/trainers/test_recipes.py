@@ -314,6 +314,81 @@ def test_a_term_of_the_users_loss_is_minimised(case, kind):
     assert size(1e6) < 0.95 * size(0)
 
 
+class Noisy(nn.Sequential):
+    def __init__(self, inputs, outputs):
+        frozen = nn.BatchNorm1d(inputs).eval()
+        super().__init__(frozen, nn.BatchNorm1d(inputs), nn.Dropout(), nn.Linear(inputs, outputs))
+        nn.init.constant_(self[3].bias, 0.5)
+
+
+def test_dropout_cannot_spoil_an_on_policy_ratio():
+    with pytest.warns(UserWarning, match="BatchNorm1d stays in eval mode"):
+        assert abs(short("ppo-plain", network=Noisy, lr=1e-30).metrics["kl_approx"]) < 1e-6
+
+
+def test_off_policy_only_updates_are_in_training_mode():
+    trainer = short("sac", network=Noisy, num_envs=1, lr=1e-30)
+    loss = trainer.learner.loss
+    nets = [module for module in loss.modules() if isinstance(module, Noisy)]
+    assert [net[0].num_batches_tracked for net in nets] == [0] * 5
+    assert not any(module.training for net in nets for module in net)
+    assert nets[0][1].num_batches_tracked == 2 * trainer.learner.updates  # this step and the next
+    assert all((net[3].bias == 0.5).all() for net in nets)
+
+
+def with_weight(term):
+    class Weighted(TD3Loss):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.weight = nn.Parameter(torch.ones(()))
+
+    def weighted(self, batch):
+        return getattr(TD3Loss, term)(self, batch) + self.weight
+
+    return type("Weighted", (Weighted,), {term: weighted})
+
+
+def test_a_parameter_of_the_users_loss_is_trained():
+    assert short("td3", loss=with_weight("loss_qvalue")).learner.loss.weight < 1
+
+
+def test_the_kl_penalty_adapts_once_for_each_batch():
+    trainer = short("ppo-kl", lr=1e-30, minibatch_size=32)
+    assert trainer._teams[0].loss.beta == 0.25
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_recurrent_dqn_draws_the_ends_of_long_episodes_too(prioritized):
+    settings = {"recurrent": "gru", "recurrent_size": 1, "sequence_length": 8, "num_envs": 2}
+    settings |= {
+        "replay": {"prioritized": prioritized, "capacity": 190, "n_steps": 1},
+        "env": RECALL,
+    }
+    with make("dqn", env_kwargs={"delay": 31}, **settings) as trainer:
+        for _ in range(4):  # an episode in each env
+            trainer._store(trainer.collector.next())
+    sample = trainer.replay.sample(80_000)
+    real, slots = sample["collector", "mask"], sample["index"]
+    assert ((slots.diff() % 190 == 2) | ~real[:, 1:]).all()
+    assert not (sample["next", "done"][:, :-1, 0] & real[:, 1:]).any()
+    counts = slots[real].bincount()
+    assert counts.min() > 0.35 * counts.median()
+
+
+class Shadowed(Steer):
+    observation_space = spaces.Dict(index=spaces.Discrete(2), advantage=spaces.Discrete(2))
+
+
+class Unchanged(TD3Loss):
+    def forward(self, batch):
+        return super().forward(batch)
+
+
+class Copying(SACLoss):
+    def forward(self, batch):
+        return super().forward(batch.copy())
+
+
 class Both(Steer):
     action_space = spaces.Dict(gear=spaces.Discrete(2), steer=spaces.Box(0, 1))
 
@@ -345,6 +420,11 @@ class Broken(Steer):
         ("sac", {"network": lambda i, o: nn.Linear(i, 7)}, "gives 7 features, not 2"),
         ("sac", {"encoder": lambda specs: 3}, "makes a torch.nn.Module"),
         ("sac", {"loss_kwargs": {"fixed_alfa": True}}, "fixed_alfa.*fixed_alpha"),
+        ("sac", {"env": Shadowed}, 'the observation "index" has a name'),
+        ("a2c", {"env": Shadowed}, 'the observation "advantage" has a name'),
+        ("td3", {"loss": Unchanged}, "never calls your loss's forward"),
+        ("td3", {"loss": with_weight("loss_actor")}, 'would never train "weight"'),
+        ("sac", {"loss": Copying, "replay": {"prioritized": True}}, "into the very batch"),
         ("td3", {"loss": with_decay(TD3Loss)}, 'would never minimise "loss_decay"'),
     ],
 )

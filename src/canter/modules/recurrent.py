@@ -1,5 +1,6 @@
 """Recurrent layers, whose state travels in the data."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
 from typing import Any, ClassVar
@@ -166,6 +167,8 @@ class _Recurrent(TensorDictModuleBase):
             out = self._sequences(x, stored, tensordict)
         else:
             if (fresh := _flag(tensordict, init_key)) is not None:
+                if MODES.recurrent is None:
+                    _warn_of_slices(fresh, stored[0])
                 stored = [state.masked_fill(align(fresh, state), 0) for state in stored]
             out = self._layers(x, stored, lambda cell, given, state: cell(given, state))
         for name, value in zip(self.out_keys, out, strict=True):
@@ -183,6 +186,7 @@ class _Recurrent(TensorDictModuleBase):
         if (real := _flag(batch, MASK)) is not None:  # NaN in padding would reach the gradients
             x, *stored = (value.where(align(real, value), 0) for value in (x, *stored))
             real = rows(real)
+            starts = starts & real
         out = self._layers(
             rows(x),
             [rows(state) for state in stored],
@@ -207,6 +211,17 @@ class _Recurrent(TensorDictModuleBase):
         return [x, *(torch.stack(column, -2) for column in zip(*layers, strict=True))]
 
 
+def _warn_of_slices(fresh: Tensor, state: Tensor) -> None:
+    """A collector's first steps have no state yet, but a sampled slice's do."""
+    eager = not (is_tracing() or torch.compiler.is_compiling())
+    if eager and torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
+        warnings.warn(
+            "these look like sampled slices, but each row is taken as a single step, and a slice's "
+            "first one forgets its state: call the loss under set_recurrent_mode(True)",
+            stacklevel=2,
+        )
+
+
 def _flag(batch: TensorDictBase, key: Key) -> Tensor | None:
     flag = batch.get(key, None)
     return None if flag is None else flag.bool().reshape(batch.shape)
@@ -218,7 +233,9 @@ def _starts(batch: TensorDictBase, init_key: Key, device: torch.device) -> Tenso
     if marked is None and ended is None and done is not None:
         raise KeyError(f"episode starts need {show(init_key)}: add an InitTracker to the env")
     starts = torch.zeros(batch.shape, dtype=torch.bool, device=device) if marked is None else marked
-    for last in (done, ended):  # "done" is how an episode's end shows within "next"
+    # Within "next", an episode's end shows as "done". Marks go before the flags under "next",
+    # which n-step returns move to earlier rows.
+    for last in (done, ended if marked is None else None):
         starts = starts if last is None else starts | last.roll(1, -1)
     if (ids := batch.get(TRAJ_IDS, None)) is not None:
         starts = starts | (ids != ids.roll(1, -1))

@@ -201,7 +201,7 @@ def with_sizes(config: Any, usual: dict[str, Any], env: EnvBase, steps: int, uni
         usual = usual | {"num_envs": env.batch_size.numel() * workers}
     chosen, first = config.model_fields_set, config._with_defaults(usual)
     envs, frames = first.num_envs, first.frames_per_batch
-    if "num_envs" not in chosen:
+    if "num_envs" not in chosen and env.batch_size.numel() == 1:
         envs = rounded_up(envs, workers)
         while "frames_per_batch" in chosen and frames % (envs * unit) and envs > workers:
             envs -= workers

@@ -76,6 +76,7 @@ class Border(nn.Module):
             Normalized(team.observations[p].shape) for p in self.scaled
         )
         self.mask = next(map(as_key, team.masks.values()), None)
+        self.reads = [*team.observations, *team.masks.values()]
         specs = list(team.actions.values())
         self.forms = [(path, s.shape, s.dtype) for path, s in team.actions.items()]
         self.one_hot = isinstance(specs[0], OneHot)
@@ -101,6 +102,11 @@ class Border(nn.Module):
             path: scaler(x).reshape(x.shape)
             for (path, x), scaler in zip(found, self.scalers, strict=True)
         }
+
+    def masks(self, entries: Leaves, rows: torch.Size, *prefix: str) -> Leaves:
+        """The mask under `prefix`, if there is one, with one entry for each choice."""
+        paths = (prefix + path for path in self.team.masks.values())
+        return {path: entries[path].reshape(*rows, self.size) for path in paths}
 
     def from_env(self, entries: Leaves, rows: torch.Size) -> Tensor:
         parts = [entries[path].reshape(*rows, -1) for path, _, _ in self.forms]
@@ -136,9 +142,10 @@ class Policy(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         entries = leaves(tensordict)
-        if missing := [as_key(p) for p in self.border.team.observations if p not in entries]:
+        if missing := [as_key(p) for p in self.border.reads if p not in entries]:
             raise KeyError(f"the policy needs the observation {missing[0]!r}")
-        out = self.actor(build(entries | self.border.standardized(entries), tensordict.shape))
+        entries |= self.border.standardized(entries) | self.border.masks(entries, tensordict.shape)
+        out = self.actor(build(entries, tensordict.shape))
         for path, action in self.border.to_env(out.get("action")).items():
             tensordict.set(path, action)
         for key in self.carried:

@@ -1,5 +1,6 @@
 """The networks of the off-policy recipes. Each has an encoder of its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -80,6 +81,13 @@ def critic(config: Any, border: Border) -> ValueOperator:
     return ValueOperator(_Critic(config, border), [*border.team.observation_keys, "action"])
 
 
+def ensemble(make: Callable[..., Any], config: Any, border: Border, count: int) -> Any:
+    """A loss copies one critic with fresh weights, which would undo the user's own."""
+    if config.network is None and config.encoder is None:
+        return make(config, border)
+    return [make(config, border) for _ in range(count)]
+
+
 def state_critic(config: Any, border: Border) -> ValueOperator:
     return ValueOperator(_Net(config, border, 1), border.team.observation_keys)
 
@@ -97,14 +105,14 @@ def deterministic_actor(config: Any, border: Border) -> Actor:
 def stochastic_actor(config: Any, border: Border, squashed: bool = True) -> ProbabilisticActor:
     reads = border.team.observation_keys
     if border.discrete:
-        logits = TensorDictModule(_Net(config, border, border.size), reads, ["logits"])
+        logits = TensorDictModule(_Net(config, border, border.size), reads, ["_logits"])
         kind = MaskedCategorical if border.mask else distributions.Categorical
-        arguments = {"logits": "logits"} | ({"mask": border.mask} if border.mask else {})
+        arguments = {"logits": "_logits"} | ({"mask": border.mask} if border.mask else {})
         return ProbabilisticActor(logits, arguments, distribution_class=kind)
     net = _Gaussian(config, border, 2 * border.size) if squashed else _Imitator(config, border)
     return ProbabilisticActor(
-        TensorDictModule(net, reads, ["loc", "scale"]),
-        ["loc", "scale"],
+        TensorDictModule(net, reads, ["_loc", "_scale"]),
+        {"loc": "_loc", "scale": "_scale"},
         distribution_class=TanhNormal if squashed else IndependentNormal,
     )
 

@@ -92,9 +92,11 @@ def made_by(key: str, make: Callable[..., Any], *arguments: Any) -> nn.Module:
 
 def output_size(key: str, module: nn.Module, probe: list[Tensor]) -> int:
     """Try the user's module on two rows, which also gives lazy layers their sizes."""
+    modes = [(inner, inner.training) for inner in module.modules()]
     with torch.no_grad():
         out = module.eval()(*probe)
-    module.train()
+    for inner, mode in modes:
+        inner.training = mode
     if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != 2:
         found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
         raise UsageError(f"for 2 rows, {key} must give a tensor [2, features], but it gave {found}")

@@ -1,6 +1,8 @@
 """The pieces of the recipes' networks, as the config asks for them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,6 +44,28 @@ class _OwnNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
+def resting(loss: nn.Module) -> list[nn.Module]:
+    """Put the user's modules in eval mode. Returns those that were not, apart from targets."""
+    awake = []
+    for name, holder in loss.named_modules():
+        if isinstance(holder, _OwnNetwork | OwnFeatures):
+            for module in holder.modules():
+                awake += [module] if module.training and not name.startswith("target_") else []
+                module.training = False
+    return awake
+
+
+@contextmanager
+def training(modules: list[nn.Module]) -> Iterator[None]:
+    for module in modules:
+        module.training = True
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.training = False
 
 
 def new_memory(config: Any, team: Team, inputs: int, reads: Key, writes: Key) -> Any:

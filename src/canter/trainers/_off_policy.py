@@ -1,6 +1,5 @@
 """The off-policy loop: store a batch, then make the updates that are due on samples."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -19,11 +18,10 @@ from canter.data import (
     LazyTensorStorage,
     MultiStep,
     PrioritizedSampler,
-    PrioritizedSliceSampler,
     RandomSampler,
-    SliceSampler,
     TensorDictReplayBuffer,
 )
+from canter.data.replay_buffers.samplers._around import PrioritizedSlicesAround, SlicesAround
 from canter.envs import EnvBase
 from canter.modules import set_recurrent_mode
 from canter.modules.recurrent import state_specs
@@ -40,12 +38,19 @@ from canter.trainers._agent import (
     with_sizes,
 )
 from canter.trainers._border import ACTION, Border, Policy, lone_team
+from canter.trainers._networks import resting, training
 from canter.trainers._on_ray import OnRay
+from canter.trainers._own_loss import check_phases
 from canter.trainers._shares import share
+from canter.trainers._teams import refuse_names
 from canter.trainers.config import Count, Group, Number, merged
 from canter.trainers.learner import Learner, Phase
 
 FLAGS = ("done", "terminated", "truncated")
+_TAKEN = (  # what samples and critics write beside the observations
+    *("index", "priority_weight", "write_stamp", "gamma", "steps_to_next_obs", "nonterminal"),
+    *("original_reward", "action_value", "chosen_action_value", "state_action_value"),
+)
 _SAMPLE_BYTES = 2**22  # of observations, in the minibatches that are drawn together
 _MINIBATCHES = 32  # the most that are drawn together, and so from the same priorities
 _FEW = 4  # an env with at most so many observed numbers counts as small
@@ -130,6 +135,7 @@ class OffPolicy(Agent):
     @classmethod
     def _settle(cls, config: Any, env: EnvBase) -> Any:
         team = lone_team(env, cls._algorithm)
+        refuse_names(team, _TAKEN)
         kinds = {
             "small": sum(spec.shape.numel() for spec in team.observations.values()) <= _FEW,
             "discrete": Border(team, False).discrete,
@@ -163,10 +169,12 @@ class OffPolicy(Agent):
         self.policy = policy = self._make_policy(config, env).to(config.device)
         self._border = border = policy.border
         loss = self._loss_of(policy.actor, border).to(config.device)
-        loss.make_value_estimator(gamma=config.gamma)
+        if not loss._estimator:  # unless the user's loss has chosen one
+            loss.make_value_estimator(gamma=config.gamma)
+        self._resting = resting(loss)
         self._stateful: dict[str, Any] = {"border": border}
         self.learner = Learner(loss, self._phases(loss), compile=config.compile)
-        self._unchecked = config.loss is not None
+        self._unchecked = config.loss is not None and len(self.learner.phases) > 1
         size = 2 * config.minibatch_size * observation_bytes(env)
         self._at_once = min(max(_SAMPLE_BYTES // size, 1), _MINIBATCHES)
         collector, parts = self._experience(env, policy)
@@ -195,6 +203,9 @@ class OffPolicy(Agent):
         rows = {key: entries[key] for path in self._seen for key in (path, ("next", *path))}
         rows |= {key: entries[key] for key in (TRAJ_IDS, MASK) if key in entries}
         rows |= {("next", name): entries["next", *team.flags, name] for name in FLAGS}
+        rows |= self._border.masks(rows, batch.shape) | self._border.masks(
+            rows, batch.shape, "next"
+        )
         rows[ACTION] = self._border.from_env(entries, batch.shape)
         reward = entries["next", *team.reward].reshape(*batch.shape, 1)
         rows["next", "reward"] = reward.float() * self.config.reward_scale
@@ -209,12 +220,19 @@ class OffPolicy(Agent):
     def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
         metrics: dict[str, Any] = self._store(batch)
         metrics["lr"], due = self._set_lr(), _due(self.config, self.frames)
-        with set_recurrent_mode(True if sequence_steps(self.config) else None):
+        mode = True if sequence_steps(self.config) else None
+        with set_recurrent_mode(mode), training(self._resting):
             while (count := min(due - self.learner.updates, self._at_once)) > 0:
                 sample = self._sample(count)
                 if self._unchecked:
-                    self._check_terms(sample)
+                    check_phases(self.learner.loss, self.learner.phases, sample, self._algorithm)
+                    self._unchecked = False
                 metrics |= self.learner._update_each(sample, count)
+                if "priority_weight" in sample and "td_error" not in sample:
+                    raise UsageError(
+                        'priorities need the loss to write "td_error" into the very batch that it '
+                        "is given, and not into a copy"
+                    )
                 self.replay.update_tensordict_priority(sample)
         metrics |= self._explore(self.frames)
         self.collector.update_policy_weights_()
@@ -237,19 +255,6 @@ class OffPolicy(Agent):
         for path, value in changed.items():
             sample.set(path, value)
         return sample
-
-    def _check_terms(self, sample: TensorDictBase) -> None:
-        """A term of the user's that no phase names would be left out in silence."""
-        self._unchecked, phases = False, self.learner.phases
-        if all(phase.terms for phase in phases):
-            named = [term for phase in phases for term in phase.terms or ()]
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
-                found = copy.deepcopy(self.learner.loss)(sample.copy()).keys()
-            if extra := [name for name in found if name.startswith("loss") and name not in named]:
-                raise UsageError(
-                    f'{self._algorithm} would never minimise "{extra[0]}": it calls only the '
-                    f"methods {', '.join(named)}, so add your term to one of them"
-                )
 
 
 def _due(config: Any, frames: int) -> int:
@@ -278,14 +283,10 @@ def _with_room(config: Any, chosen: set[str]) -> Any:
 def _new_replay(config: Any, error_power: int) -> TensorDictReplayBuffer:
     own, steps = config.replay, sequence_steps(config)
     size = share(rounded_up(own.capacity, config.num_envs))
-    slices: dict[str, Any] = {"slice_len": steps, "strict_length": False, "pad_output": True}
-    slices["output_layout"] = "batch_time"
-    sampler: Any = SliceSampler(**slices) if steps else RandomSampler()
+    sampler: Any = SlicesAround(steps) if steps else RandomSampler()
     if own.prioritized:
         shared = size, own.alpha / error_power, own.beta, 1e-3**error_power
-        sampler = (
-            PrioritizedSliceSampler(*shared, **slices) if steps else PrioritizedSampler(*shared)
-        )
+        sampler = PrioritizedSlicesAround(*shared, steps) if steps else PrioritizedSampler(*shared)
     return TensorDictReplayBuffer(
         storage=(LazyMemmapStorage if own.on_disk else LazyTensorStorage)(size, ndim=2),
         sampler=sampler,

@@ -1,5 +1,6 @@
 """The on-policy loop: collect a batch, estimate its advantages, learn from it, and drop it."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -28,9 +29,10 @@ from canter.trainers._agent import (
 )
 from canter.trainers._episodes import ReturnScaler
 from canter.trainers._lag import LaggedGAE, truncated_ratio
+from canter.trainers._networks import resting
 from canter.trainers._on_ray import OnRay
 from canter.trainers._shares import share
-from canter.trainers._teams import teams_of
+from canter.trainers._teams import refuse_names, teams_of
 from canter.trainers.config import Count
 from canter.trainers.learner import Learner
 
@@ -57,6 +59,8 @@ class OnPolicy(Agent):
     @classmethod
     def _settle(cls, config: Any, env: EnvBase) -> Any:
         teams = teams_of(env)
+        for team in teams:
+            refuse_names(team, ("advantage", "value_target"))
         actions = [spec for team in teams for spec in team.actions.values()]
         kinds = {
             "continuous": any(spec.dtype.is_floating_point for spec in actions),
@@ -96,6 +100,13 @@ class OnPolicy(Agent):
             _TeamLoss(own, self._loss_of(own.actor, own.value_head), config) for own in networks
         ]
         loss = _Together(self._teams).to(config.device)
+        kinds = {type(module).__name__ for module in resting(loss)}
+        if idle := sorted(kind for kind in kinds if "Dropout" in kind or "BatchNorm" in kind):
+            warnings.warn(
+                f"your {idle[0]} stays in eval mode, since an on-policy update must score actions "
+                "as the policy that chose them did",
+                stacklevel=3,
+            )
         self._needed = [key for team in self._teams for key in team.in_keys]
         self.learner = Learner(
             loss,
@@ -118,16 +129,19 @@ class OnPolicy(Agent):
             prepared = prepared.select(*self._needed, strict=False)
         else:
             prepared = prepared.filter_non_tensor_data()
-        epochs, minibatch = _passes(config)
-        metrics = self.learner.fit(
-            prepared, epochs=epochs, minibatch_size=share(minibatch), sequence_length=steps
-        )
+        metrics = self._fit(prepared)
         if self.frames < config.total_frames:  # the final policy keeps the scale that it learned on
             for team in self._teams:
                 team.observe(entries, real)
         self._pool_statistics()
         self.collector.update_policy_weights_()
         return {**self._episodes.metrics(), **metrics, "lr": lr}
+
+    def _fit(self, batch: TensorDictBase) -> Any:
+        (epochs, minibatch), steps = _passes(self.config), sequence_steps(self.config)
+        return self.learner.fit(
+            batch, epochs=epochs, minibatch_size=share(minibatch), sequence_length=steps
+        )
 
 
 def _passes(config: Any) -> tuple[int, int]:

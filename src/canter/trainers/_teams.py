@@ -1,5 +1,6 @@
 """Who acts in an env, on which observations and for which reward."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,16 @@ class Team:
     @property
     def sees_images(self) -> bool:
         return any(is_image(spec, spec.shape[self.lead :]) for spec in self.observations.values())
+
+
+def refuse_names(team: Team, taken: Collection[str]) -> None:
+    """An observation with the name of something that a recipe writes would be overwritten."""
+    for name in (*taken, "state_value", "td_error"):
+        if (*team.group, name) in team.observations:
+            raise UsageError(
+                f'the observation "{name}" has a name that this recipe uses itself: rename it in '
+                "the env, or with a RenameTransform"
+            )
 
 
 def teams_of(env: EnvBase) -> list[Team]:

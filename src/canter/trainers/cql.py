@@ -7,7 +7,7 @@ from pydantic import Field
 from canter.objectives import CQLLoss, LossModule
 from canter.trainers._agent import defaults
 from canter.trainers._border import Border
-from canter.trainers._critics import critic, stochastic_actor
+from canter.trainers._critics import critic, ensemble, stochastic_actor
 from canter.trainers._offline import Offline, OfflineConfig
 from canter.trainers.config import Count, Number
 
@@ -55,7 +55,7 @@ class CQLTrainer(Offline):
         return self._new_loss(
             CQLLoss,
             actor,
-            critic(config, border),
+            ensemble(critic, config, border, 2),
             loss_function="l2",
             action_spec=border.spec,
             target_entropy=-float(border.size),

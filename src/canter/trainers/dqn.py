@@ -9,7 +9,7 @@ from canter.objectives import DQNLoss, HardUpdate, LossModule
 from canter.trainers._agent import Memory, Schedule, defaults
 from canter.trainers._border import Border
 from canter.trainers._critics import q_actor
-from canter.trainers._off_policy import OffPolicy, OffPolicyConfig, Replay
+from canter.trainers._off_policy import SMALL, OffPolicy, OffPolicyConfig, Replay
 from canter.trainers.config import Count, Number
 from canter.trainers.learner import Phase
 
@@ -58,7 +58,7 @@ class DQNTrainer(OffPolicy):
     _algorithm, _config_class, _update_seconds = "dqn", DQNConfig, 2.5e-3
     _columns = ("loss", "epsilon", "grad_norm", "lr")
     _defaults: ClassVar[Any] = {
-        "small": {"total_frames": 80_000, "warmup_frames": 1000, "hidden": (64, 64)},
+        "small": SMALL | {"total_frames": 150_000, "replay": {"n_steps": 10}},
         "images": {"total_frames": 1_000_000, "lr": 1e-4, "target_every": 500},
     }
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from canter.objectives import IQLLoss, LossModule
 from canter.trainers._agent import Schedule, defaults
 from canter.trainers._border import Border
-from canter.trainers._critics import critic, state_critic, stochastic_actor
+from canter.trainers._critics import critic, ensemble, state_critic, stochastic_actor
 from canter.trainers._offline import Offline, OfflineConfig
 from canter.trainers.config import Number
 
@@ -54,7 +54,7 @@ class IQLTrainer(Offline):
         return self._new_loss(
             IQLLoss,
             actor,
-            critic(config, border),
+            ensemble(critic, config, border, config.loss_kwargs.get("num_qvalue_nets", 2)),
             state_critic(config, border),
             loss_function="l2",
             temperature=config.temperature,

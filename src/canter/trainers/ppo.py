@@ -2,11 +2,16 @@
 
 from typing import Any, ClassVar, Literal
 
+import torch
 from pydantic import Field
+from tensordict import TensorDictBase
 from torch import nn
 
+from canter import _ranks
+from canter.modules import set_recurrent_mode
 from canter.objectives import ClipPPOLoss, KLPENPPOLoss, LossModule, PPOLoss
 from canter.trainers._agent import defaults
+from canter.trainers._networks import training
 from canter.trainers._on_policy import OnPolicy, OnPolicyConfig
 from canter.trainers.config import Count, Number
 
@@ -95,3 +100,16 @@ class PPOTrainer(OnPolicy):
             normalize_advantage=True,
             **options,
         )
+
+    def _fit(self, batch: TensorDictBase) -> Any:
+        """The KL penalty adapts once, to how far the whole batch has moved the policy."""
+        penalized = [team.loss for team in self._teams if isinstance(team.loss, KLPENPPOLoss)]
+        for loss in penalized:
+            loss.training = False
+        metrics = super()._fit(batch)
+        recurrent = set_recurrent_mode(bool(self.config.recurrent))
+        with torch.no_grad(), recurrent, training(penalized):
+            for loss in penalized:
+                loss(batch.copy())
+                _ranks.take_the_first([loss.beta])
+        return metrics

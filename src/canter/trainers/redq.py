@@ -8,7 +8,7 @@ from canter._errors import UsageError
 from canter.objectives import LossModule, REDQLoss, SoftUpdate
 from canter.trainers._agent import defaults
 from canter.trainers._border import Border
-from canter.trainers._critics import critic, stochastic_actor
+from canter.trainers._critics import critic, ensemble, stochastic_actor
 from canter.trainers._off_policy import SMALL, OffPolicy, OffPolicyConfig
 from canter.trainers.config import Count
 from canter.trainers.learner import Phase
@@ -57,7 +57,7 @@ class REDQTrainer(OffPolicy):
         return self._new_loss(
             REDQLoss,
             actor,
-            critic(config, border),
+            ensemble(critic, config, border, config.num_critics),
             num_qvalue_nets=config.num_critics,
             sub_sample_len=config.subset_size,
             loss_function="l2",
@@ -68,9 +68,9 @@ class REDQTrainer(OffPolicy):
 
     def _phases(self, loss: Any) -> list[Phase]:
         config, follow = self.config, SoftUpdate(loss, tau=self.config.tau).step
-        critics = set(loss.qvalue_network.parameters())
-        rest = self._adam(p for p in loss.parameters() if p not in critics)
-        first = self._adam(loss.qvalue_network.parameters())
+        actors = {*loss.actor_network.parameters(), loss.log_alpha}
+        first = self._adam(p for p in loss.parameters() if p not in actors)
+        rest = self._adam(p for p in loss.parameters() if p in actors)
         return [
             Phase(first, ["loss_qvalue"], config.max_grad_norm, after=follow),
             Phase(rest, ["loss_actor", "loss_alpha"], config.max_grad_norm, config.policy_every),

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from canter.objectives import DiscreteSACLoss, LossModule, SACLoss
 from canter.trainers._border import Border
-from canter.trainers._critics import choice_critic, critic, stochastic_actor
+from canter.trainers._critics import choice_critic, critic, ensemble, stochastic_actor
 from canter.trainers._off_policy import SMALL, OffPolicy, OffPolicyConfig
 from canter.trainers.config import Count, Number
 
@@ -62,8 +62,10 @@ class SACTrainer(OffPolicy):
             entropy = "auto" if border.discrete else -float(border.size)
         options = {"num_qvalue_nets": config.num_critics, "loss_function": "l2"}
         options |= {"alpha_init": config.alpha, "target_entropy": entropy}
+        kind = choice_critic if border.discrete else critic
+        critics = ensemble(kind, config, border, config.num_critics)
         if not border.discrete:
-            return self._new_loss(SACLoss, actor, critic(config, border), **options)
+            return self._new_loss(SACLoss, actor, critics, **options)
         options |= {"action_space": "categorical", "num_actions": border.size}
         options["target_entropy_weight"] = 0.3
-        return self._new_loss(DiscreteSACLoss, actor, choice_critic(config, border), **options)
+        return self._new_loss(DiscreteSACLoss, actor, critics, **options)

@@ -7,7 +7,7 @@ from pydantic import Field
 from canter.modules import AdditiveGaussianModule
 from canter.objectives import LossModule, SoftUpdate, TD3Loss
 from canter.trainers._border import Border
-from canter.trainers._critics import critic, deterministic_actor
+from canter.trainers._critics import critic, deterministic_actor, ensemble
 from canter.trainers._off_policy import OffPolicy, OffPolicyConfig
 from canter.trainers.config import Count, Number
 from canter.trainers.learner import Phase
@@ -46,7 +46,7 @@ class TD3Trainer(OffPolicy):
         return self._new_loss(
             TD3Loss,
             actor,
-            critic(self.config, border),
+            ensemble(critic, self.config, border, 2),
             action_spec=border.spec,
             policy_noise=self.config.policy_noise,
             loss_function="l2",
@@ -54,9 +54,9 @@ class TD3Trainer(OffPolicy):
 
     def _phases(self, loss: Any) -> list[Phase]:
         config, follow = self.config, SoftUpdate(loss, tau=self.config.tau).step
-        critics, actor = (
-            self._adam(x.parameters()) for x in (loss.qvalue_network, loss.actor_network)
-        )
+        actors = set(loss.actor_network.parameters())
+        critics = self._adam(p for p in loss.parameters() if p not in actors)
+        actor = self._adam(loss.actor_network.parameters())
         return [
             Phase(critics, ["loss_qvalue"], config.max_grad_norm),
             Phase(actor, ["loss_actor"], config.max_grad_norm, config.policy_every, follow),
