@@ -1,7 +1,7 @@
 """The pieces of the recipes' networks, as the config asks for them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,7 +58,7 @@ def resting(loss: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def training(modules: list[nn.Module]) -> Iterator[None]:
+def training(modules: Sequence[nn.Module]) -> Iterator[None]:
     for module in modules:
         module.training = True
     try:

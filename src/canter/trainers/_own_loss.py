@@ -32,7 +32,7 @@ def check_phases(loss: Any, phases: Sequence[Phase], batch: TensorDictBase, algo
     reached, trained = set(), set()
     for phase in phases:
         twin.zero_grad()
-        sum(terms[term] for term in phase.terms or ()).backward()
+        torch.stack([terms[term] for term in phase.terms or ()]).sum().backward()
         owned = set(phase._parameters())
         for name, weight in zip(names, twin.parameters(), strict=True):
             if weight.grad is not None:
