@@ -21,6 +21,7 @@ from canter._capture.tracing import MODES
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import MASK, Leaves, build, groups, leaves, show, unchecked
 from canter.modules import set_recurrent_mode
+from canter.objectives._networks import layers
 from canter.trainers import _averaging
 
 Results = dict[tuple[Any, ...], Tensor]  # ("metric", name), ("batch", *key), ("gradient", i), OK
@@ -110,6 +111,7 @@ class Learner:
             raise TypeError("give one optimiser, or Phases that each have their own max_grad_norm")
         self.loss, self.phases = loss, tuple(optimizer)
         self.updates = 0  # finished so far
+        self._lazy = True  # whether some layer may still lack its sizes
         optimizers = list({id(p.optimizer): p.optimizer for p in self.phases}.values())
         owned = [id(p) for o in optimizers for group in o.param_groups for p in group["params"]]
         if len(set(owned)) != len(owned):
@@ -208,7 +210,8 @@ class Learner:
     @contextmanager
     def _keeping_buffers(self) -> Iterator[None]:
         """A forward pass on NaN spoils running statistics before any check can stop it."""
-        saved = [(buffer, buffer.clone()) for buffer in self.loss.buffers() if not is_lazy(buffer)]
+        found = (buffer for layer in layers(self.loss) for buffer in layer._buffers.values())
+        saved = [(x, x.clone()) for x in found if x is not None and not is_lazy(x)]
         try:
             yield
         except NonFiniteError:
@@ -252,7 +255,8 @@ class _Job:
         self.programs: dict[Any, Any] = {}
         self.adam_states = {}
         # Lazy layers get their sizes from a first eager update.
-        self.captured = learner.captured and not any(map(is_lazy, self.loss.parameters()))
+        learner._lazy = learner._lazy and any(map(is_lazy, self.loss.parameters()))
+        self.captured = learner.captured and not learner._lazy
         if self.captured:
             self.tensors = [x.contiguous() for x in self.tensors]
             # Ranks exchange their gradients outside the graph, so it ends with those.
