@@ -9,12 +9,11 @@ from toys import ROOT
 
 from canter.trainers._registry import RECIPES
 
+# The pages on clusters and language models are run by those packages' own tests.
 PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in ("training", "deploying", "logging", "environments", "collectors", "learner")
-    ),
+    str(page.relative_to(ROOT))
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if "```python" in page.read_text() and page.stem not in ("cluster", "llm")
 ]
 
 
