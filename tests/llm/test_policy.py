@@ -229,6 +229,8 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(UsageError, match=message):
             tiny.policy(**options)
+    with pytest.raises(UsageError, match="no such folder"):
+        ChatPolicy("./no/such/model")
     with pytest.raises(UsageError, match="pass its tokenizer"):
         ChatPolicy(tiny.model())
     policy = tiny.talker()

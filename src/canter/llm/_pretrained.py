@@ -53,6 +53,8 @@ def _refused(what: str, name: str, error: Exception) -> UsageError:
     cause = " ".join(str(error).split())
     if "trust_remote_code" in cause:
         cause = "it comes with code of its own; if you trust that, set trust_remote_code=True"
+    elif name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        cause = "there is no such folder"
     return UsageError(f'cannot load the {what} "{name}": {cause:.400}')
 
 
