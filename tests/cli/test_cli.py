@@ -9,6 +9,9 @@ import pytest
 import yaml
 from toys import ROOT
 
+from canter.trainers import _run
+from canter.trainers.recipe import Recipe
+
 SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
 
 
@@ -53,6 +56,28 @@ def test_train_then_eval(canter, tmp_path):
         ("train ppo CartPole-v1 device=abacus", "device cannot be 'abacus'"),
         ("train ppo CartPole-v1 minibatch_size=64 frames_per_batch=32", "cannot exceed"),
         ("train ppo CartPole-v1 env_kwargs.speed=1", "env_kwargs does not fit"),
+        ("train ppo native/CartPole-v1 env_kwargs.foo=1", "unexpected keyword argument 'foo'"),
+        ("train ppo CartPole-v1 env_kwargs.device=foo", "set the key device instead"),
+        ("train ppo CartPole-v1 env_kwargs.max_episode_steps=0", "max_episode_steps"),
+        ("train ppo CartPole-v1 env_kwargs.frame_skip=0", "frame_skip must be"),
+        ("train ppo FrozenLake-v1 env_kwargs.map_name=5x5", "fit the env: KeyError: '5x5'"),
+        pytest.param(
+            "train ppo Hopper-v3",
+            '"Hopper-v3" cannot be imported',
+            marks=pytest.mark.filterwarnings("ignore:.*out of date"),
+        ),
+        ("train ppo nomod:Env-v0", 'there is no module "nomod"'),
+        ("train ppo a:b:C-v0", "named as module:Env-v0"),
+        (
+            "train ppo CartPole-v1 transforms={name:\tObservationNorm,loc:\t[0,0],scale:\t1}",
+            'ObservationNorm) do not fit an env that observes "observation" [4]',
+        ),
+        (
+            "train ppo CartPole-v1 transforms={name:\tResize,w:\t8,in_keys:\tobservation}",
+            'Resize) do not fit an env that observes "observation" [4]',
+        ),
+        ("train --config blank.yaml", "blank.yaml names no env"),
+        ("resume nowhere env=5", "env cannot be 5"),
         ("train ppo CartPole-v1 seed=1 seed=2", '"seed" is given twice'),
         ("train ppo CartPole-v1 fast", "write it as key=value"),
         ("train ppo CartPole-v1 --otu x", "--out"),
@@ -85,7 +110,8 @@ def test_a_mistake_gives_one_line_and_status_2(canter, tmp_path, words, message)
         "def Wordy():\n    env = Broken()\n"
         "    env.observation_space = spaces.Text(5)\n    return env\n"
     )
-    status, out, err = canter(*words.split())
+    (tmp_path / "blank.yaml").write_text("algorithm: ppo\nenv:\n")
+    status, out, err = canter(*(word.replace("\t", " ") for word in words.split(" ")))
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert not (tmp_path / "runs").exists()
@@ -97,6 +123,42 @@ def test_a_run_is_never_overwritten(canter, tmp_path):
     status, _, err = canter("train", "ppo", "CartPole-v1", *SMALL, "seed=1", "--out", "run")
     assert (status, "never overwritten" in err) == (2, True)
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+
+
+def test_runs_that_start_in_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_run.time, "strftime", lambda form: "now")
+    with _run.fresh_folder("ppo", "X") as first, _run.fresh_folder("ppo", "X") as second:
+        assert (first.name, second.name) == ("ppo-X-now", "ppo-X-now-2")
+
+
+@pytest.mark.parametrize("seeds", ["seed=0", "seeds=[0,1]"])
+def test_a_false_start_does_not_block_the_corrected_command(canter, tmp_path, seeds):
+    words = ["train", "ppo", "Pendulum-v1", *SMALL, "epochs=1", "eval_episodes=1", seeds]
+    for out in ([], ["--out", "run"]):
+        with pytest.raises(TypeError):
+            canter(*words, "env_kwargs.g=abc", *out)
+    assert not (tmp_path / "runs").exists()
+    assert canter(*words, "env_kwargs.g=9", "--out", "run")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "flag"), [("CartPole-v1", ""), (f"{ROOT}/examples/my_env.py:MyEnv", " --trust-code")]
+)
+def test_the_hint_after_ctrl_c_goes_on_with_every_seed(canter, monkeypatch, env, flag):
+    def interrupt(self, before):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Recipe, "_after_batch", interrupt)
+    err = canter("train", "ppo", env, *SMALL, "seeds=[0,1]", "--out", "my runs")[2]
+    assert f"`canter resume 'my runs'{flag}` goes on" in err
+
+
+def test_a_seed_that_is_a_link_needs_trust(canter, tmp_path):
+    (tmp_path / "theirs").mkdir(), (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.yaml").touch()
+    (tmp_path / "theirs/seed-0").symlink_to("../mine")
+    assert "seed-0 is a link" in canter("resume", "theirs")[2]
 
 
 def test_a_runs_code_is_imported_only_when_trusted(canter, tmp_path):
@@ -142,8 +204,6 @@ def test_a_printed_config_trains_and_the_saved_one_repeats_the_run(canter, tmp_p
 
 
 def test_seeds_are_runs_of_their_own_and_resume_together(canter, tmp_path, monkeypatch):
-    from canter.trainers.recipe import Recipe
-
     def interrupt(self):
         raise KeyboardInterrupt
 

@@ -29,7 +29,8 @@ def test_a_tree_comes_back_as_it_was(tmp_path):
         (lambda data: data[:-1], "damaged"),
         (lambda data: data[:-9] + b"\xff" + data[-8:], "checksum"),
         (lambda data: data.replace(b"0.1", b"0.2"), "checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "upgrade canter"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version was altered"),
+        (lambda data: data.replace(b':"1"', b':"2"').replace(b"sha256", b"sha512"), "upgrade"),
         (lambda data: data.replace(b'"test"', b'"else"'), "not a test file"),
     ],
 )

@@ -218,18 +218,13 @@ def test_an_env_from_python_must_be_passed_again(tmp_path):
     assert load_policy(tmp_path, env=make).in_keys == ["observation"]
 
 
-def test_nan_from_the_env_spoils_no_weight_and_ctrl_c_saves(tmp_path):
+def test_nan_from_the_env_spoils_no_weight(tmp_path):
     trainer = PPOTrainer(lambda: Faulty("nan", at=40), out=tmp_path, **SMALL)
     with pytest.raises(NonFiniteError, match='env 0 returned NaN in "observation" at step 40'):
         trainer.train()
     assert all(x.isfinite().all() for x in trainer.learner.state_dict()["loss"].values())
-
-    def interrupt(trainer):
-        raise KeyboardInterrupt
-
-    trainer.add_hook("batch", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        trainer.train()
+    trainer.add_hook("batch", PPOTrainer.stop)
+    trainer.train()
     assert_equal(
         load_policy(tmp_path, env=lambda: Faulty(None)).state_dict(), trainer.policy.state_dict()
     )

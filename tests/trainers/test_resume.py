@@ -15,7 +15,7 @@ import torch
 from toys import ROOT, Counting, Drift
 
 from canter._errors import UsageError
-from canter._storage.tree import load_tree
+from canter._storage.tree import load_tree, save_tree
 from canter.data.datasets import write_minari
 from canter.envs import GymEnv
 from canter.trainers import _checkpoints, _signals, recipe, resume
@@ -239,10 +239,13 @@ def test_a_second_ctrl_c_saves_no_half_batch(tmp_path, monkeypatch, alone):
     monkeypatch.setattr(_signals, "_ECHO", -1)
     trainer = new(tmp_path)
     for _ in range(2):
-        trainer.add_hook("batch", lambda t: t.frames == 192 and signal.raise_signal(signal.SIGINT))
+        trainer.add_hook("update", lambda t: t.frames == 192 and signal.raise_signal(signal.SIGINT))
     with trainer, handling_ctrl_c(), pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert saved(tmp_path) == [0, 128]
+    with again(tmp_path) as resumed:
+        policy = load_tree(tmp_path / "policy.safetensors", "canter.policy")
+        torch.testing.assert_close(policy, dict(resumed.policy.state_dict()), atol=0, rtol=0)
     finish(again(tmp_path))
     assert_same_run(alone, tmp_path)
 
@@ -253,7 +256,11 @@ def flip(file):
     file.write_bytes(data)
 
 
-@pytest.mark.parametrize("damage", [flip, lambda f: os.truncate(f, 999), os.remove])
+def misnumber(file):
+    file.write_bytes(file.read_bytes().replace(b'"version":"1"', b'"version":"3"'))
+
+
+@pytest.mark.parametrize("damage", [flip, misnumber, lambda f: os.truncate(f, 999), os.remove])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, alone, damage):
     finish(new(tmp_path))
     assert saved(tmp_path) == [256, 384]
@@ -289,10 +296,74 @@ def test_an_extended_run_keeps_its_schedules(tmp_path):
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-def test_a_run_without_its_checkpoints_is_not_trained_over(tmp_path, alone):
-    shutil.copytree(alone, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+@pytest.mark.parametrize("lost", ["checkpoints", "*384"])
+def test_a_run_without_its_checkpoints_is_not_trained_over(tmp_path, alone, lost):
+    shutil.copytree(alone, tmp_path / "run", ignore=shutil.ignore_patterns(lost))
     with pytest.raises(UsageError, match="canter train --config"):
         again(tmp_path / "run")
+
+
+def edit(out, old, text):
+    file = out / "config.yaml"
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, text))
+
+
+@pytest.mark.parametrize(
+    ("old", "text", "message"),
+    [
+        ("env_kwargs: {}", "env_kwargs: {max_episode_steps: 40}", "max_episode_steps=unset"),
+        ("\nepochs: 1\n", "\n", "epochs=1"),
+        ("recurrent: null", "recurrent: gru", "recurrent=None"),
+        ("  frames: null", "  frames: 10", "schedule.frames=384"),
+        ("loss: null", "loss: canter.objectives:ClipPPOLoss", "loss=None"),
+        ("CartPole-v1", "native/CartPole-v1", "env=CartPole-v1"),
+    ],
+)
+def test_an_edit_of_the_config_is_refused(tmp_path, alone, old, text, message):
+    edit(out := shutil.copytree(alone, tmp_path / "run"), old, text)
+    with pytest.raises(UsageError, match=f"{message}, but its config.yaml has"):
+        again(out, trust_code=True)
+
+
+def test_a_total_that_is_raised_in_the_config_extends_the_run(tmp_path, alone):
+    edited, extended = (shutil.copytree(alone, tmp_path / name) for name in "ab")
+    edit(edited, "total_frames: 384", "total_frames: 512")
+    assert finish(again(edited)).config.schedule.frames == 384
+    finish(again(extended, total_frames=512))
+    assert_same_run(edited, extended)
+
+
+def test_a_key_that_is_newer_than_the_checkpoint_must_have_its_default(tmp_path, alone):
+    out = shutil.copytree(alone, tmp_path / "run")
+    state = load_tree(file := max(out.glob("checkpoints/*/state*")), "canter.checkpoint")
+    del state["settings"]["recurrent_size"]
+    save_tree(state, file, "canter.checkpoint")
+    again(out).close()
+    edit(out, "recurrent_size: 64", "recurrent_size: 8")
+    with pytest.raises(UsageError, match="recurrent_size=64"):
+        again(out)
+
+
+def test_the_simulator_cannot_be_replaced(alone):
+    for env in ("CartPole-v0", Drift, 5):
+        with pytest.raises(UsageError, match='cannot change "env"'):
+            again(alone, env=env)
+    again(alone, env="CartPole-v1").close()
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoints", "checkpoints/.448.tmp", "metrics.csv", "tensorboard", "wandb/x", "best"]
+)
+def test_a_link_out_of_the_run_needs_trust(tmp_path, alone, name):
+    out = shutil.copytree(alone, tmp_path / "run")
+    (link := out / name).parent.mkdir(exist_ok=True)
+    link.rename(tmp_path / "mine") if link.exists() else (tmp_path / "mine").mkdir()
+    link.symlink_to(tmp_path / "mine")
+    with pytest.raises(UsageError, match=f"{name} is a link.*mine.*--trust-code"):
+        again(out)
+    with again(out, trust_code=True) as trainer:
+        assert trainer.frames == 384
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path, alone):

@@ -66,6 +66,10 @@ MISTAKES = [
     ("total_frames: 100,000", "line 1: total_frames cannot be '100,000'"),
     ("total_frames: 100.000", "write 100 or 100_000"),
     ("hidden: 1,024", "write 1024"),
+    ("seed: 1\nhidden: [256, 1,024]", "line 2: a number is cut at the comma before 024"),
+    ('total_frames: "250.000"', "write 250 or 250_000"),
+    ("env_kwargs:\n  shape: (3, 4)", "line 2: env_kwargs.shape cannot be (3, 4): write a list"),
+    ("env_kwargs: {shape: (3, 4)}", "square brackets"),
     ("seed: yes", "seed cannot be True"),
     ("lr:", "line 1: lr cannot be empty"),
     ("checkpoint_every: often", "line 1: checkpoint_every cannot be 'often': it must be"),
@@ -102,6 +106,12 @@ def test_defaults_then_the_file_then_keys(tmp_path):
     (tmp_path / "f.yaml").write_text("epochs: 3\nlr: 0.1\nenv_kwargs:\n")
     with PPOTrainer("CartPole-v1", tmp_path / "f.yaml", lr=0.2) as trainer:
         assert (trainer.config.epochs, trainer.config.lr) == (3, 0.2)
+
+
+def test_infinity_is_a_number_among_an_envs_arguments_unless_it_is_quoted():
+    arguments = read("env_kwargs: {a: inf, b: -Inf, c: 'inf', d: '(3, 4)', e: [1,0,10]}").env_kwargs
+    assert repr(arguments) == "{'a': inf, 'b': -inf, 'c': 'inf', 'd': '(3, 4)', 'e': [1, 0, 10]}"
+    assert read(as_yaml({"env_kwargs": arguments})).env_kwargs == arguments
 
 
 TRICKY = st.sampled_from(["1e5", "no", "None", "1,5", "010", "1:30", "<<", "2020-01-01", "a.b", ""])

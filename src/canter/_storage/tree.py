@@ -16,7 +16,7 @@ from canter._storage.archive import DamagedArchiveError
 from canter._storage.atomic import atomic_write
 from canter._storage.raw import to_bytes
 
-VERSION = 1
+VERSION = 1  # a later one must go into its checksum: see `load_tree`
 _DTYPES = {
     torch.bool: "BOOL",
     torch.bfloat16: "BF16",
@@ -61,9 +61,12 @@ def load_tree(source: Path, kind: str) -> Any:
         raise DamagedArchiveError(f"{source} is damaged: {error}") from None
     if header.get("format") != kind:
         raise DamagedArchiveError(f"{source} is not a {kind} file")
-    if header.get("version") != str(VERSION):
-        raise UsageError(f"{source} has format version {header.get('version')}: upgrade canter")
-    if header.get("sha256") != _checksum(header.get("tree", ""), tensors):
+    is_whole = header.get("sha256") == _checksum(header.get("tree", ""), tensors)
+    if (version := header.get("version")) != str(VERSION):
+        if is_whole:  # only a file of this version has that checksum
+            raise DamagedArchiveError(f"{source} is damaged: its version was altered")
+        raise UsageError(f"{source} has format version {version}: upgrade canter")
+    if not is_whole:
         raise DamagedArchiveError(f"{source} is damaged: its checksum does not match")
     return _filled(json.loads(header["tree"]), tensors)
 

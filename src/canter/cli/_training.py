@@ -1,5 +1,6 @@
 """The commands that train: `train`, `resume`, and `config` to start from."""
 
+import contextlib
 import statistics
 import sys
 from pathlib import Path
@@ -65,20 +66,38 @@ def train(
         recipe, source, chosen, listed = _run.open_file(file, recipe, env, settings, trust_code)
         seeds = seeds or (() if "seed" in settings else listed)
     _ranks.join()
-    out = Path(_ranks.first_text(str(out or _run.fresh_folder(recipe._algorithm, source))))
-    out = out.expanduser()
-    if not seeds:
-        _train(recipe(source, chosen, out=out))
-        return
+    with contextlib.ExitStack() as stack:
+        with _ranks.together():
+            if out is None and not _ranks.rank():
+                out = stack.enter_context(_run.fresh_folder(recipe._algorithm, source))
+        out = Path(_ranks.first_text(str(out))).expanduser()
+        if seeds:
+            _train_seeds(recipe, source, chosen, seeds, out)
+        else:
+            _train(recipe(source, chosen, out=out), out)
+
+
+def _train_seeds(recipe: Any, env: str, chosen: Any, seeds: tuple[int, ...], out: Path) -> None:
+    from canter import _ranks
+    from canter.trainers import _run
+
     _run.refuse_if_taken(out)
     folders = [out / f"seed-{seed}" for seed in seeds]
-    with recipe(source, chosen, seed=seeds[0]) as trainer:
+    with recipe(env, chosen, seed=seeds[0]) as trainer:
         settled = trainer._settings()
     # Every folder is there from the start, so that `resume` finds those that have not begun.
     with _ranks.together():
-        for seed, folder in () if _ranks.rank() else zip(seeds, folders, strict=True):
-            _run.RunFolder.create(folder, settled | {"seed": seed})
-    _go_on(folders, True, {})
+        pairs = () if _ranks.rank() else zip(seeds, folders, strict=True)
+        runs = [_run.RunFolder.create(folder, settled | {"seed": seed}) for seed, folder in pairs]
+    try:
+        _go_on(out, folders, True, {})
+    except Exception:
+        if all(run.is_blank() for run in runs):  # the corrected command can have the same folder
+            for run in runs:
+                with run.locked():
+                    run.discard()
+                _run.remove_if_empty(run.path)
+        raise
 
 
 def resume(
@@ -90,13 +109,18 @@ def resume(
     trust_code: Trust = False,
 ) -> None:
     """Go on with a run from its newest checkpoint."""
-    from canter.trainers._run import runs_in
+    from canter.trainers._run import refuse_links, runs_in
     from canter.trainers._settings import parse_settings
 
     settings = parse_settings(words or [])
     if taken := settings.keys() & {"folder", "trust_code", "progress"}:
         raise UsageError(f'unknown key "{min(taken)}"')
-    _go_on(runs_in(folder.expanduser()) or [folder], trust_code, settings)
+    if not isinstance(settings.get("env", ""), str):
+        raise UsageError(f"env cannot be {settings['env']}: it must be a name")
+    runs = runs_in(folder := folder.expanduser()) or [folder]
+    if not trust_code:
+        refuse_links(run for run in runs if run != folder)
+    _go_on(folder, runs, trust_code, settings)
 
 
 def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) -> None:
@@ -104,8 +128,6 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
     algorithm, env, words = _sorted_out(algorithm, env, words)
     if algorithm is None:
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
-
-    import contextlib
 
     from canter.trainers._registry import recipe_named
     from canter.trainers._settings import as_yaml, commented, parse_settings
@@ -137,7 +159,7 @@ def _sorted_out(
     return names[0], names[1], rest
 
 
-def _go_on(folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
+def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
     from canter.trainers._progress import say
     from canter.trainers.resuming import resume
 
@@ -148,14 +170,16 @@ def _go_on(folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> N
             say(f"training {folder} from frame {trainer.frames:,}")
         else:
             say(f"{folder} has finished; a larger total_frames=N extends it")
-        scores.append(_train(trainer))
+        scores.append(_train(trainer, whole))
     if len(scores) > 1:
         mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
         _print(f"mean return {mean:.1f} over {len(scores)} seeds, with deviation {deviation:.1f}")
 
 
-def _train(trainer: Any) -> float:
+def _train(trainer: Any, whole: Path) -> float:
+    """`whole` is the run's folder, or the one that holds all its seeds."""
     from canter.trainers._progress import say
+    from canter.trainers._run import resume_command
 
     with trainer:
         if getattr(trainer.config, "compile", False):
@@ -164,7 +188,7 @@ def _train(trainer: Any) -> float:
             trainer.train()
         except (KeyboardInterrupt, SystemExit):
             if saved := trainer._checkpoints:
-                say(f"stopped; `canter resume {trainer.out}` goes on from frame {saved[-1]:,}")
+                say(f"stopped; `{resume_command(whole)}` goes on from frame {saved[-1]:,}")
             raise
         _print(
             f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, "

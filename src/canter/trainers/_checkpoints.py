@@ -4,6 +4,7 @@ The empty folder for 0 frames stands for the start, which the config alone gives
 rank 0 makes and removes them, and each other rank adds a folder with its own state.
 """
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -83,11 +84,22 @@ class Checkpoints:
         draft = self._path(frames).rename(self.folder / f".{frames}.tmp")
         shutil.rmtree(draft, ignore_errors=True)
 
+    def total_frames(self) -> int | None:
+        """What the run was meant to reach, at the newest one that can be read."""
+        for frames in filter(None, reversed(self.frames())):
+            with contextlib.suppress(DamagedArchiveError, FileNotFoundError, NotADirectoryError):
+                return load_tree(self._path(frames) / _STATE, _KIND)["settings"]["total_frames"]
+        return None
+
     def load(self, buffers: Mapping[str, Any], check: Callable[[Any], None]) -> Any:
         """The state in the newest one that is whole, with its buffers loaded. None at the start."""
         damage: list[str] = []
         self._check_ranks()
+        run = self.folder.parent
+        is_trained = any(run.glob("policy*"))  # it is written only after a checkpoint
         for frames in reversed(self.frames()):
+            if not frames and is_trained and not damage:
+                break
             path, state, found = _own(self._path(frames)), None, len(damage)
             try:
                 if frames:
@@ -105,8 +117,7 @@ class Checkpoints:
             if damage:
                 warnings.warn(f"{damage[0]}; going back to frame {frames:,}", stacklevel=4)
             return state
-        run = self.folder.parent
-        if damage or any(run.glob("policy*")):
+        if damage or is_trained:
             raise UsageError(
                 f"{run} has no whole checkpoint{f' ({damage[0]})' if damage else ''}; "
                 f"`canter train --config {run / 'config.yaml'}` repeats the run from its start"

@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import os
 import re
+import shlex
+import shutil
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +35,9 @@ CHANGEABLE = (
     *("loggers", "device", "num_threads", "ray"),
 )
 _POLICY = "canter.policy"
+# What is written into, where the other files are replaced by a rename, which follows no link.
+_ENTERED = (".lock", "metrics.csv", "checkpoints", "tensorboard", "wandb", "policy", "best")
+_TRUST = "pass --trust-code (in Python, trust_code=True)"
 
 
 def refuse_if_taken(folder: Path) -> None:
@@ -55,12 +61,50 @@ def runs_in(folder: Path) -> list[Path]:
     return sorted(found, key=lambda run: (len(run.name), run.name))
 
 
-def fresh_folder(algorithm: str, env: str) -> Path:
-    """An unused name under runs/."""
+@contextlib.contextmanager
+def fresh_folder(algorithm: str, env: str) -> Iterator[Path]:
+    """A new folder under runs/, which no other process gets. If it stays empty, it is removed."""
     name = re.sub(r"[^\w.-]+", "_", env.rpartition(":")[2])[:60]
     stem = f"{algorithm}-{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
-    return next(folder for folder in names if not folder.exists())
+    is_first = not Path("runs").exists()
+    for n in itertools.count(1):
+        folder = Path("runs", stem + (f"-{n}" if n > 1 else ""))
+        folder.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    path = folder.absolute()
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            remove_if_empty(path)
+            if is_first:
+                path.parent.rmdir()
+
+
+def remove_if_empty(folder: Path) -> None:
+    if {file.name for file in folder.iterdir()} <= {".lock"}:
+        (folder / ".lock").unlink(missing_ok=True)
+        folder.rmdir()
+
+
+def refuse_links(paths: Iterable[Path]) -> None:
+    for path in filter(Path.is_symlink, paths):
+        what = _printable(f"{path} is a link, so the run would write to {os.readlink(path)}")
+        raise UsageError(f"{what}; if you trust it, {_TRUST}")
+
+
+def resume_command(folder: Path) -> str:
+    """The command that goes on with a run, or with a folder of seeds."""
+    command = f"canter resume {shlex.quote(str(folder))}"
+    try:
+        for run in runs_in(folder):
+            refuse_links(RunFolder(run).entered())
+            open_config(run, trust_code=False)
+    except UsageError:
+        return f"{command} --trust-code"
+    return command
 
 
 class RunFolder:
@@ -94,6 +138,32 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def entered(self) -> Iterator[Path]:
+        """The paths that a run may write through. Weights & Biases makes links of its own."""
+        for top in (self.name / name for name in _ENTERED):
+            yield top
+            if top.name == "wandb":
+                inside = Path(os.path.realpath(top))
+                yield from (
+                    x for x in top.glob("*") if inside not in Path(os.path.realpath(x)).parents
+                )
+            else:
+                for parent, folders, files in os.walk(top):
+                    yield from (Path(parent, name) for name in folders + files)
+
+    def is_blank(self) -> bool:
+        """Whether the run has neither a row of metrics nor a checkpoint."""
+        file = self.path / "metrics.csv"
+        has_rows = file.exists() and file.read_bytes().count(b"\n") > 1
+        return not has_rows and not any(self.checkpoints.frames())
+
+    def discard(self) -> None:
+        """Remove what a run writes before its first batch, so that another can start here."""
+        for name in ("checkpoints", "tensorboard", "wandb"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        for name in ("metrics.csv", "config.yaml"):
+            (self.path / name).unlink(missing_ok=True)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         data = _config_text(settings)
@@ -189,7 +259,8 @@ def open_file(
     if named not in (None, recipe._algorithm):
         line = saved.lines["algorithm",]
         raise UsageError(f"{file}, line {line}: the algorithm is {named}, not {recipe._algorithm}")
-    if env is None and "env" not in saved.values:
+    was_passed = is_saved and saved.values.get("env", "") is None
+    if env is None and not isinstance(saved.values.get("env"), str) and not was_passed:
         raise UsageError(f"{file} names no env, so give one after the algorithm")
     seeds: tuple[int, ...] = ()
     if "seeds" in saved.values:
@@ -240,13 +311,21 @@ def may_name_code(saved: Any) -> bool:
     return any(isinstance(x, str) and (":" in x or x == UNNAMED) for _, x in _values(saved))
 
 
-def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """The keys that both have, with unlike values that name no code."""
-    for key in a.keys() & b.keys():
-        if isinstance(a[key], Mapping) and isinstance(b[key], Mapping):
-            yield from ((f"{key}.{k}", x, y) for k, x, y in differences(a[key], b[key]))
-        elif str(a[key]) != str(b[key]) and not may_name_code([a[key], b[key]]):
-            yield key, a[key], b[key]
+def differences(was: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+    """Each key whose value has changed. Code may move, and an object may be passed again."""
+    if isinstance(was, Mapping) and isinstance(now, Mapping):
+        for key in {**was, **now}:
+            if key in was and key in now:
+                yield from differences(was[key], now[key], (*path, str(key)))
+            else:
+                yield ".".join((*path, str(key))), was.get(key, "unset"), now.get(key, "none")
+    elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        for index, (old, new) in enumerate(zip(was, now, strict=True)):
+            yield from differences(old, new, (*path, str(index)))
+    elif was != now and repr(was) != repr(now):  # NaN is unlike itself
+        is_reference = isinstance(was, str) and ":" in was and not path[0].endswith("kwargs")
+        if now is None or not (is_reference or was == UNNAMED):
+            yield ".".join(path), was, now
 
 
 def _refuse_code(folder: Path, env: str, values: list[tuple[tuple[str, ...], Any]]) -> None:
@@ -269,11 +348,12 @@ def _refuse_code(folder: Path, env: str, values: list[tuple[tuple[str, ...], Any
         if path == ("ray", "address") and value not in (None, "auto")
     ]
     if steps:
-        what = "".join(c if c.isprintable() else "?" for c in ", and ".join(steps))
-        raise UsageError(
-            f"opening {folder} would {what}; "
-            "if you trust that code, pass --trust-code (in Python, trust_code=True)"
-        )
+        what = _printable(", and ".join(steps))
+        raise UsageError(f"opening {folder} would {what}; if you trust that code, {_TRUST}")
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 def _values(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

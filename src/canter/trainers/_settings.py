@@ -1,6 +1,7 @@
 """Settings as text: YAML or JSON files, and `key=value` words."""
 
 import dataclasses
+import itertools
 import json
 import re
 import textwrap
@@ -130,11 +131,17 @@ def _scalar(text: str, path: Keys) -> Any:
         if number.lstrip("+-").replace("_", "").isdigit():
             return int(number)
         value = float(re.sub(r"\.(?=[in])", "", number.lower()))
-        if re.fullmatch(r"[1-9]\d{0,2}\.000", number):
+        if Dotted.form.fullmatch(number):
             return Dotted(value)
         return int(value) if "." not in text and value.is_integer() and value < 2**53 else value
-    if len(path) > 1 and path[0].endswith("kwargs") and _WITH_COMMA.fullmatch(text):
-        raise _Mistake(0, f"{'.'.join(path)} cannot be {text}: {_COMMA}")  # no type would catch it
+    if len(path) > 1 and path[0].endswith("kwargs"):  # no type would catch these
+        if re.fullmatch(r"[-+]?(inf|infinity|nan)", number, re.I | re.A):
+            return float(number)
+        if _WITH_COMMA.fullmatch(text):
+            raise _Mistake(0, f"{'.'.join(path)} cannot be {text}: {_COMMA}")
+        if text.startswith("("):
+            advice = "write a list in square brackets, such as [3, 4], and quote text"
+            raise _Mistake(0, f"{'.'.join(path)} cannot be {text:.40}: {advice}")
     if text.startswith(("\u201c", "\u2018", "\u201e")):
         raise _Mistake(0, f"{text:.40} is in curly quotes: use straight ones")
     return text
@@ -151,6 +158,19 @@ def _put(settings: dict[Any, Any], path: tuple[Any, ...], value: Any) -> None:
             for name, item in value.items():
                 _put(settings[key], (name,), item)
         settings = settings[key]
+
+
+def _refuse_cut_numbers(items: list[Any]) -> None:
+    """YAML reads [1,024] as two numbers."""
+    for first, second in itertools.pairwise(items):
+        if (
+            first.tag == second.tag == "bare"
+            and first.end_mark.index + 1 == second.start_mark.index
+            and _NUMBER.match(first.value)
+            and re.match(r"0\d", second.value)
+        ):
+            text = f"a number is cut at the comma before {second.value:.40}: {_COMMA}"
+            raise _Mistake(second.start_mark.line + 1, text)
 
 
 class _Reader(yaml.BaseLoader):
@@ -201,6 +221,7 @@ class _Reader(yaml.BaseLoader):
             if node.tag != "bare" and node.tag not in _TAGS:
                 raise _Mistake(0, f"the tag {node.tag:.80} is not read: write a plain value")
             if isinstance(node, yaml.SequenceNode):
+                _refuse_cut_numbers(node.value)
                 return [self._plain(item, path, depth + 1) for item in node.value]
             if isinstance(node, yaml.MappingNode):
                 return self._mapping(node, path, depth + 1)

@@ -1,21 +1,23 @@
 """Where a recipe's envs come from: a name, a file of the user's, or a function."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import gymnasium
 import torch
 from torch import Tensor
 
-from canter._errors import UsageError
-from canter._keys import sibling
+from canter._errors import MissingExtraError, UsageError
+from canter._keys import show, sibling
 from canter._storage.generators import forked
 from canter.data.specs.discrete import Choice
 from canter.envs import ActionMask, EnvBase, GymWrapper, SerialEnv, TransformedEnv, VecNorm
 from canter.envs.libs import registry
+from canter.envs.transforms import ObservationNorm
 from canter.trainers._code import Reference, load, reference_of
-from canter.trainers._preprocessed import Preprocessed, statistics_in
+from canter.trainers._preprocessed import Preprocessed, is_own, statistics_in
 from canter.trainers._preprocessing import make_transform
 
 
@@ -37,6 +39,8 @@ class EnvSource:
             raise UsageError(f"name the env's class too, as in {env}:MyEnv")
         self.env = Reference(env) if isinstance(env, str) and _is_code(env) else env
         self.arguments, self.transforms = dict(arguments), tuple(transforms)
+        if self.simulator is not None and "device" in arguments:
+            raise UsageError("env_kwargs takes no device: set the key device instead")
         self._statistics: dict[str, Tensor] | None = None if transforms else {}
 
     @property
@@ -54,7 +58,7 @@ class EnvSource:
         """What the transforms have learned. Envs start with it, and policies are saved with it."""
         if self._statistics is None:
             with forked(), self._bare(1, "cpu", False) as bare:
-                env = Preprocessed(bare, [*map(make_transform, self.transforms)], False)
+                env = self._preprocessed(bare, False)
                 env.calibrate()
                 self._statistics = env.statistics()
             if env.changes_rewards:
@@ -93,16 +97,52 @@ class EnvSource:
         if not self.transforms:
             return env
         try:
-            out = Preprocessed(env, [*map(make_transform, self.transforms)], raw_rewards)
+            out = self._preprocessed(env, raw_rewards)
             out.load_statistics(self.statistics)
         except BaseException:
             env.close()
             raise
         return out
 
+    def _preprocessed(self, env: EnvBase, raw_rewards: bool) -> Preprocessed:
+        chain = [*map(make_transform, self.transforms)]
+        try:
+            out = Preprocessed(env, chain, raw_rewards)
+            for norm in chain:  # a loc of another shape would show only at the first reset
+                if isinstance(norm, ObservationNorm) and norm.initialized:
+                    for key in norm.in_keys:
+                        if key in norm.parent.observation_spec:
+                            norm._apply_transform(norm.parent.observation_spec[key].zero().cpu())
+            return out
+        except (RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, UsageError) or not all(map(is_own, chain)):
+                raise
+            names = ", ".join(type(transform).__name__ for transform in chain)
+            specs = env.observation_spec_unbatched.leaves().items()
+            shapes = ", ".join(f"{show(path)} {list(spec.shape)}" for path, spec in specs)
+            raise UsageError(
+                f"the transforms ({names}) do not fit an env that observes {shapes}: {error}"
+            ) from error
+
+    @contextlib.contextmanager
+    def _blaming_arguments(self) -> Iterator[None]:
+        """An error inside the user's own env keeps its traceback."""
+        try:
+            yield
+        except (UsageError, MissingExtraError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            is_unknown = isinstance(error, TypeError) and "keyword argument" in str(error)
+            is_installed = self.simulator is not None and ":" not in self.simulator
+            if not self.arguments or not (is_unknown or is_installed):
+                raise
+            cause = error if is_unknown else f"{type(error).__name__}: {error}"
+            raise UsageError(f"env_kwargs does not fit the env: {cause}") from error
+
     def _bare(self, count: int, device: str, exactly: bool) -> EnvBase:
         if (name := self.simulator) is not None:
-            env = registry.make_batched(name, count, device=device, **self.arguments)
+            with self._blaming_arguments():
+                env = registry.make_batched(name, count, device=device, **self.arguments)
             if env is not None:
                 return _with_masks(env)
         first = self._one()
@@ -116,14 +156,10 @@ class EnvSource:
         return SerialEnv(count, [lambda: first, *[self._one] * (count - 1)])
 
     def _one(self) -> EnvBase:
-        try:
+        with self._blaming_arguments():
             if (name := self.simulator) is not None:
                 return _with_masks(registry.make_env(name, **self.arguments))
             env = load(self.env)(**self.arguments)
-        except TypeError as error:
-            if self.arguments and "keyword argument" in str(error):
-                raise UsageError(f"env_kwargs does not fit the env: {error}") from error
-            raise
         if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             env = GymWrapper(cast(Any, env), categorical_action_encoding=True)
             if isinstance(env.action_spec, Choice) and "action_mask" not in env.observation_spec:

@@ -26,6 +26,8 @@ class SettingError(UsageError):
 class Dotted(float):
     """A number written as 100.000, which much of the world reads as a hundred thousand."""
 
+    form = re.compile(r"[1-9]\d{0,2}\.000")
+
 
 def _number(value: Any) -> Any:
     """Numbers may be written as 1e6 or 1_000_000."""
@@ -42,6 +44,8 @@ def _number(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
+    if isinstance(value, str) and Dotted.form.fullmatch(value.strip()):
+        value = Dotted(value)
     if isinstance(value, Dotted):
         raise ValueError(f"write {value:.0f} or {value:.0f}_000, not {value:.3f}")
     return _number(value)

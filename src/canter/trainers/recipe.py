@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,7 +26,7 @@ from canter.trainers._episodes import EpisodeLog, ReturnScaler
 from canter.trainers._metrics import MetricsFile, open_logger
 from canter.trainers._shares import own_seed
 from canter.trainers._sources import EnvSource, checked_device
-from canter.trainers.config import RunConfig, plain
+from canter.trainers.config import Config, RunConfig, merged, plain
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
 from canter.trainers.trainer import Trainer
 
@@ -170,22 +170,23 @@ class Recipe(Trainer):
             self._save_at = self.seconds + _LEAST_WAIT
             try:
                 yield
-            except KeyboardInterrupt:  # in the middle of a batch, which no checkpoint can hold
-                if not self._source.statistics:  # those would have to be fetched from the envs
-                    self._save_policies()
-                raise
             except OSError as error:
-                error.add_note(f"the last checkpoint is whole: go on with `canter resume {out}`")
+                if self.seconds:
+                    error.add_note(
+                        f"the last checkpoint is whole: go on with `canter resume {out}`"
+                    )
                 raise
             self._save_policies()
 
     def _open_files(self, out: Path, stack: contextlib.ExitStack) -> None:
-        settings = self._settings()
+        settings, is_new = self._settings(), self._folder is None
         folder = self._folder = self._folder or _run.RunFolder.create(out, settings)
         stack.enter_context(folder.locked())
         if folder.checkpoints.frames() != self._checkpoints:
             raise UsageError(f"another trainer has gone on with {out}: resume it anew")
         stack.callback(lambda: setattr(self, "_checkpoints", folder.checkpoints.frames()))
+        if is_new:
+            stack.enter_context(self._discarding_a_false_start(folder))
         if settings != _run.read_config(folder.path).values:
             folder.write_config(settings)
         folder.go_back(self.frames)
@@ -198,6 +199,17 @@ class Recipe(Trainer):
                 stack.enter_context(open_logger(name, folder.path, settings))
                 for name in self._loggers
             ]
+
+    @contextlib.contextmanager
+    def _discarding_a_false_start(self, folder: _run.RunFolder) -> Iterator[None]:
+        """After an error in the first batch, the corrected command can have the same folder."""
+        try:
+            yield
+        except Exception:
+            if not self.seconds:
+                folder.discard()
+                self._folder = None
+            raise
 
     def _after_batch(self, before: int) -> None:
         if self._show is not None:
@@ -278,22 +290,28 @@ class Recipe(Trainer):
         self._source.follow(self.collector)
         return self.policy.state_dict() | self._source.statistics
 
-    def _reopen(self, folder: _run.RunFolder, saved: Mapping[str, Any]) -> None:
-        """Become the run in `folder`, whose config.yaml holds `saved`. Nothing is written."""
+    def _reopen(self, folder: _run.RunFolder, env: str | None, given: Collection[str]) -> None:
+        """Become the run in `folder`, whose config.yaml names `env`. Nothing is written.
+
+        `given` has the keys whose values came from the caller.
+        """
 
         def check(state: Mapping[str, Any]) -> None:
-            for key, was, now in sorted(_run.differences(state["settings"], saved)):
-                if key.partition(".")[0] not in _run.CHANGEABLE and was is not None:
-                    raise UsageError(
-                        f"{folder.name} was trained with {key}={was}, but its config.yaml has {now}"
-                    )
+            # A key that is newer than the checkpoint must have its default.
+            before = _fixed(merged(plain(self._config_class()), state["settings"]))
+            after = _fixed(self._settings())
+            if before["env"] is None or not isinstance(self.config, Config):
+                after["env"] = before["env"]  # it had no name, or is data that checks itself
+            for key, was, now in _run.differences(before, after):
+                told = "was given" if key.partition(".")[0] in given else "its config.yaml has"
+                raise UsageError(f"{folder.name} was trained with {key}={was}, but {told} {now}")
             if _is_on_ray(state["settings"]) != _is_on_ray(self._settings()):
                 raise UsageError(
                     "a run can move to another Ray cluster, but not onto Ray or off it"
                 )
 
         self.out, self._folder = folder.name, folder
-        self._env_name = self._env_name or saved["env"]
+        self._env_name = self._env_name or env
         self._checkpoints = folder.checkpoints.frames()
         if (state := folder.checkpoints.load(self._buffers, check)) is None:
             return
@@ -341,6 +359,15 @@ class _Best:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.latest, self.score, self.weights = state["latest"], state["score"], state["weights"]
+
+
+def _fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a resumed run may not change, of which the length of its schedules is a part."""
+    fixed = {key: value for key, value in settings.items() if key not in _run.CHANGEABLE}
+    if "schedule" in fixed:
+        frames = fixed["schedule"]["frames"] or settings["total_frames"]
+        fixed["schedule"] = fixed["schedule"] | {"frames": frames}
+    return fixed
 
 
 def _is_on_ray(settings: Mapping[str, Any]) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 from canter import _ranks
 from canter._errors import UsageError
 from canter.trainers import _run
+from canter.trainers._code import reference_of
+from canter.trainers.config import Config
 from canter.trainers.recipe import Recipe
 
 
@@ -36,20 +38,27 @@ def resume(
     changes = {key: settings.pop(key) for key in _run.CHANGEABLE if key in settings}
     saved = _run.read_config(path).values
     if fixed := [key for key in settings if not _run.may_name_code(saved.get(key))]:
-        raise UsageError(
-            f'a resumed run cannot change "{fixed[0]}", but only {", ".join(_run.CHANGEABLE)}'
-        )
+        raise _unchangeable(fixed[0])
     if "ray" in changes and "ray" in saved:  # an address that the caller gives needs no trust
         settings["ray"] = changes["ray"]
     run = _run.RunFolder(path)
+    if not trust_code:
+        _run.refuse_links(run.entered())
     _ranks.join()
     with run.locked():
         recipe, env, config = _run.open_config(path, trust_code=trust_code, env=env, **settings)
+        named = saved["env"]
+        is_simulator = isinstance(config, Config) and named and not _run.may_name_code(named)
+        if is_simulator and reference_of(env) != named:
+            raise _unchangeable("env")
         total, wanted = config.total_frames, config._updated(changes).total_frames
-        config = (config if wanted == total else config._extended(wanted))._updated(changes)
-        trainer = recipe(env, config, progress=progress)
+        if hasattr(config, "schedule"):  # a total that was raised in config.yaml extends it too
+            total = run.checkpoints.total_frames() or total
+        if wanted != total:
+            config = config._updated({"total_frames": total})._extended(wanted)
+        trainer = recipe(env, config._updated(changes), progress=progress)
         try:
-            trainer._reopen(run, saved)
+            trainer._reopen(run, named, settings)
             if wanted != total and wanted < trainer.frames:
                 raise UsageError(
                     f"total_frames cannot be {wanted}: the run has done {trainer.frames:,}"
@@ -58,3 +67,7 @@ def resume(
             trainer.close()
             raise
     return trainer
+
+
+def _unchangeable(key: str) -> UsageError:
+    return UsageError(f'a resumed run cannot change "{key}", but only {", ".join(_run.CHANGEABLE)}')

@@ -1,5 +1,6 @@
 """Gymnasium envs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -183,10 +184,19 @@ class GymEnv(GymWrapper):
 
 def make(name: str, **kwargs: Any) -> gymnasium.Env:
     """`gymnasium.make`, with errors that say what to do."""
+    if not re.fullmatch(r"([^:.][^:]*:)?[^:]*", name):
+        raise UsageError(f'unknown env "{name}"; one from a module is named as module:Env-v0')
     try:
         return gymnasium.make(name, **({"disable_env_checker": True} | kwargs))
     except gymnasium.error.DependencyNotInstalled as error:
         raise _missing(f'"{name}"', error) from error
+    except ImportError as error:
+        module = name.rpartition(":")[0]
+        if not module:
+            raise MissingExtraError(f'"{name}" cannot be imported: {error}') from error
+        if f"{module}.".startswith(f"{getattr(error.__cause__ or error, 'name', None)}."):
+            raise UsageError(f'unknown env "{name}"; there is no module "{module}"') from None
+        raise
     except gymnasium.error.Error:
         if name.rpartition(":")[2] in gymnasium.registry:
             raise
@@ -202,7 +212,7 @@ def _missing(what: str, error: Exception) -> MissingExtraError:
 
 def _checked_skip(frame_skip: int) -> int:
     if not isinstance(frame_skip, int) or frame_skip < 1:
-        raise ValueError(f"frame_skip must be a whole number, 1 or more, got {frame_skip!r}")
+        raise UsageError(f"frame_skip must be a whole number, 1 or more, got {frame_skip!r}")
     return frame_skip
 
 
