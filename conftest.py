@@ -2,6 +2,12 @@ import pytest
 import torch
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem) and item.name.startswith("canter.llm"):
+            item.add_marker("llm")
+
+
 @pytest.fixture(autouse=True)
 def _fresh_start(request):
     """Every test has the same seed and one thread. An example must import all that it uses."""

@@ -134,7 +134,9 @@ def cost(args):
 
 
 def learn(args):
-    header("Recipe", "Env", "Frames", "ray.max_lag", "Episodes cut off", "Return", packages=PACKAGES)
+    header(
+        "Recipe", "Env", "Frames", "ray.max_lag", "Episodes cut off", "Return", packages=PACKAGES
+    )
     runs = [
         (PPOTrainer, "CartPole-v1", 100_000, 0),
         (PPOTrainer, "CartPole-v1", 100_000, 4),

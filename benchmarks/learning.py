@@ -45,6 +45,19 @@ ROWS = [  # algorithm, env, the settings that are given, seeds, target
     ("ppo", "Hopper-v5", {"total_frames": 1_000_000}, 1, 2000),
     ("sac", "HalfCheetah-v5", {}, 1, 4000),
 ]
+PUBLISHED = {  # RL Baselines3 Zoo's benchmark: return and frames
+    ("ppo", "CartPole-v1"): "500 at 100k",
+    ("a2c", "CartPole-v1"): "500 at 500k",
+    ("dqn", "CartPole-v1"): "500 at 50k",
+    ("sac", "Pendulum-v1"): "-157 at 20k",
+    ("td3", "Pendulum-v1"): "-152 at 20k",
+    ("ddpg", "Pendulum-v1"): "-152 at 20k",
+    ("ppo", "Pendulum-v1"): "-172 at 100k",
+    ("ppo", "LunarLander-v3"): "242 at 1M",
+    ("dqn", "LunarLander-v3"): "154 at 100k",
+    ("ppo", "Hopper-v5"): "2,410 at 1M",
+    ("sac", "HalfCheetah-v5"): "9,535 at 1M",
+}
 
 
 def swing_up(observation):
@@ -93,7 +106,7 @@ def remembered(file, name, compute):
 
 
 def main(words, results):
-    columns = "Recipe", "Env", "Frames", "Median", "Seeds", "Target", "CPU seconds"
+    columns = "Recipe", "Env", "Frames", "Median", "Seeds", "Target", "Published", "CPU seconds"
     header(*columns, packages=["torch"])
     mean = None
     for algorithm, env, settings, seeds, target in ROWS:
@@ -119,6 +132,7 @@ def main(words, results):
             f"{median:,.{digits}f}",
             " / ".join(f"{score:.{digits}f}" for score in scores),
             "" if target is None else f"{target:,}" + (" (missed)" if median < target else ""),
+            PUBLISHED.get((algorithm, label), ""),
             f"{statistics.median(found['seconds'] for found in runs):.0f}",
         )
 

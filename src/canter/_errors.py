@@ -45,3 +45,8 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(f"{error.name} is not installed; {install_hint(extra)}") from error
+
+
+def score_text(score: float) -> str:
+    """A return for a message. Those of tasks that pay about 1 need more digits."""
+    return f"{score:.{3 if abs(score) < 10 else 1}f}"

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from canter._errors import score_text
+
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy, not the latest.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run names.")]
@@ -57,7 +59,8 @@ def evaluate_run(
 def summary(result: Any) -> str:
     low, high, count = min(result.returns), max(result.returns), len(result.returns)
     return (
-        f"mean return {result.mean_return:.1f} over {count} episodes, from {low:.1f} to {high:.1f}"
+        f"mean return {score_text(result.mean_return)} over {count} episodes, "
+        f"from {score_text(low)} to {score_text(high)}"
     )
 
 

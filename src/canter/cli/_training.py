@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from canter._errors import UsageError
+from canter._errors import UsageError, score_text
 from canter.cli._results import summary
 
-_ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql or alphazero."
+_ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero or grpo."
 
 Algorithm = Annotated[str | None, typer.Argument(metavar="ALGO", help=_ALGORITHMS)]
 Env = Annotated[
@@ -173,7 +173,10 @@ def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[st
         scores.append(_train(trainer, whole))
     if len(scores) > 1:
         mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
-        _print(f"mean return {mean:.1f} over {len(scores)} seeds, with deviation {deviation:.1f}")
+        _print(
+            f"mean return {score_text(mean)} over {len(scores)} seeds, "
+            f"with deviation {score_text(deviation)}"
+        )
 
 
 def _train(trainer: Any, whole: Path) -> float:

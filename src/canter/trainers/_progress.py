@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from canter import _ranks
+from canter._errors import score_text
 
 _LINES = 20
 _SILENCE = 60.0  # the most seconds between two plain lines
@@ -35,7 +36,9 @@ def progress(total: int, frames: int, seconds: float) -> Iterator[Callable[[Any]
             scores["return"] = trainer.metrics["return"]
         if trainer._best.latest is not None:
             scores["evaluation"] = trainer._best.latest
-        shown = "  ".join(f"{name} {score:.1f}" for name, score in scores.items()) or "return -"
+        shown = (
+            "  ".join(f"{name} {score_text(score)}" for name, score in scores.items()) or "return -"
+        )
         return f"{shown}  {speed:,.0f} frames/s  {left} left"
 
     def line(trainer: Any) -> None:

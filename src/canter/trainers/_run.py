@@ -31,6 +31,7 @@ Env = str | Callable[..., Any]
 CONFIG_VERSION = 1
 # What a resumed run may change.
 CHANGEABLE = (
+    *("micro_batch_size", "gradient_checkpointing"),  # GRPO's, for a run that ran out of memory
     *("total_frames", "eval_every", "checkpoint_every", "keep_checkpoints", "log_every"),
     *("loggers", "device", "num_threads", "ray"),
 )

@@ -1,7 +1,7 @@
 """Going on with a run from its folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def resume(
     changes = {key: settings.pop(key) for key in _run.CHANGEABLE if key in settings}
     saved = _run.read_config(path).values
     if fixed := [key for key in settings if not _run.may_name_code(saved.get(key))]:
-        raise _unchangeable(fixed[0])
+        raise _unchangeable(fixed[0], saved)
     if "ray" in changes and "ray" in saved:  # an address that the caller gives needs no trust
         settings["ray"] = changes["ray"]
     run = _run.RunFolder(path)
@@ -50,7 +50,7 @@ def resume(
         named = saved["env"]
         is_simulator = isinstance(config, Config) and named and not _run.may_name_code(named)
         if is_simulator and reference_of(env) != named:
-            raise _unchangeable("env")
+            raise _unchangeable("env", saved)
         total, wanted = config.total_frames, config._updated(changes).total_frames
         if hasattr(config, "schedule"):  # a total that was raised in config.yaml extends it too
             total = run.checkpoints.total_frames() or total
@@ -69,5 +69,6 @@ def resume(
     return trainer
 
 
-def _unchangeable(key: str) -> UsageError:
-    return UsageError(f'a resumed run cannot change "{key}", but only {", ".join(_run.CHANGEABLE)}')
+def _unchangeable(key: str, saved: Mapping[str, Any]) -> UsageError:
+    free = ", ".join(name for name in _run.CHANGEABLE if name in saved)
+    return UsageError(f'a resumed run cannot change "{key}", but only {free}')
