@@ -33,5 +33,5 @@ $(VENV)/.core: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/pip install --quiet torch==2.13.0 -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 -e ".[dev]"
 	touch $@

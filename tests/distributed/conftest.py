@@ -11,6 +11,7 @@ import pytest
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = ""
+collect_ignore = ["on_each_rank.py"]  # a script for torchrun
 TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
 NODE = {
     "node_ip_address": "127.0.0.1",
