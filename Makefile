@@ -9,7 +9,9 @@ ARGS ?= -n 2 --dist worksteal
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
 
+# The tests start many processes, which would each compile the source where Python keeps no cache.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -33,5 +35,5 @@ $(VENV)/.core: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 -e ".[dev]"
+	$(BIN)/pip install --quiet torch==2.13.0 -e ".[dev]"
 	touch $@
