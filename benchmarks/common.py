@@ -53,7 +53,6 @@ def verdict(ratio, target):
 def bare(env, steps):
     """A Gymnasium env alone, with actions that were drawn beforehand."""
     actions = [env.action_space.sample() for _ in range(steps)]
-    actions = [action if action.ndim else int(action) for action in actions]
 
     def run():
         env.reset()

@@ -157,20 +157,21 @@ def action_reader(
 
 def _index_reader(
     space: spaces.Discrete, array: np.ndarray, path: Path, categorical: bool
-) -> Callable[[], int]:
+) -> Callable[[], Any]:
     """One choice, in plain Python: numpy's calls would cost as much as a simple env's step."""
     start, n = int(space.start), int(space.n)
+    scalar = np.dtype(space.dtype).type  # as `sample` gives it; `contains` is slower on an int
 
-    def read_index() -> int:
+    def read_index() -> Any:
         if not 0 <= (index := array.item()) < n:
             raise SpecError(f"{show(path)} is {index}, but must be from 0 to {n - 1}")
-        return index + start
+        return scalar(index + start)
 
-    def read_one_hot() -> int:
+    def read_one_hot() -> Any:
         values = array.tolist()
         if values.count(0) != n - 1 or 1 not in values:
             raise SpecError(f"{show(path)} must be one-hot, but is {values}")
-        return values.index(1) + start
+        return scalar(values.index(1) + start)
 
     return read_index if categorical else read_one_hot
 
