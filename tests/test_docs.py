@@ -7,7 +7,7 @@ import sys
 import pytest
 from toys import ROOT
 
-from canter.trainers._registry import RECIPES
+from canter.trainers._recipes.registry import RECIPES
 
 # The pages on clusters and language models are run by those packages' own tests.
 PAGES = [

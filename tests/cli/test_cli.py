@@ -9,8 +9,8 @@ import pytest
 import yaml
 from toys import ROOT
 
-from canter.trainers import _run
-from canter.trainers.recipe import Recipe
+from canter.trainers._loops.recipe import Recipe
+from canter.trainers._runs import run_folder
 
 SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
 
@@ -127,8 +127,11 @@ def test_a_run_is_never_overwritten(canter, tmp_path):
 
 def test_runs_that_start_in_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_run.time, "strftime", lambda form: "now")
-    with _run.fresh_folder("ppo", "X") as first, _run.fresh_folder("ppo", "X") as second:
+    monkeypatch.setattr(run_folder.time, "strftime", lambda form: "now")
+    with (
+        run_folder.fresh_folder("ppo", "X") as first,
+        run_folder.fresh_folder("ppo", "X") as second,
+    ):
         assert (first.name, second.name) == ("ppo-X-now", "ppo-X-now-2")
 
 

@@ -4,8 +4,11 @@ from pydantic import Field
 from torch import nn
 
 from canter._errors import UsageError
-from canter.trainers import PPOConfig, PPOTrainer, _code, _registry, _run
-from canter.trainers.config import Code, Count, Group, plain
+from canter.trainers import PPOConfig, PPOTrainer
+from canter.trainers._config import user_code
+from canter.trainers._config.base import Code, Count, Group, plain
+from canter.trainers._recipes import registry
+from canter.trainers._runs import run_folder
 
 
 class Store(Group):
@@ -27,7 +30,7 @@ class Nested(PPOConfig):
 @pytest.fixture
 def nested(monkeypatch):
     recipe = type("NestedTrainer", (PPOTrainer,), {"_config_class": Nested})
-    monkeypatch.setitem(_registry.RECIPES, "nested", recipe)
+    monkeypatch.setitem(registry.RECIPES, "nested", recipe)
 
 
 def test_settings_reach_into_groups_and_leave_the_rest():
@@ -60,12 +63,15 @@ def test_a_mistake_names_the_whole_key(settings, message):
 def test_code_is_stored_as_a_reference_that_leads_back_to_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "nets.py").write_text("class Net: pass")
-    own = _code.load("nets.py:Net")
+    own = user_code.load("nets.py:Net")
     saved = plain(Nested(part=own, store={"judge": nn.Linear}))
     assert saved["part"] == plain(Nested(part="nets.py:Net"))["part"] == f"{tmp_path}/nets.py:Net"
-    assert (_code.load(saved["part"]), _code.load(saved["store"]["judge"])) == (own, nn.Linear)
-    assert plain(Nested(env_kwargs={"name": own}))["env_kwargs"] == {"name": _code.UNNAMED}
-    assert plain(Nested(part=lambda: 0))["part"] == _code.UNNAMED
+    assert (user_code.load(saved["part"]), user_code.load(saved["store"]["judge"])) == (
+        own,
+        nn.Linear,
+    )
+    assert plain(Nested(env_kwargs={"name": own}))["env_kwargs"] == {"name": user_code.UNNAMED}
+    assert plain(Nested(part=lambda: 0))["part"] == user_code.UNNAMED
     assert yaml.safe_load(yaml.safe_dump(plain(Nested(part="a.b:C"))))["part"] == "a.b:C"
 
 
@@ -77,10 +83,10 @@ def write(folder, **settings):
 def test_a_refusal_names_all_that_would_be_imported(tmp_path, nested):
     write(tmp_path, env="sim:Sim-v0", part="/a.py:Net", store={"judge": "b.c:D"})
     with pytest.raises(UsageError, match=r"import sim, and import b\.c, and import /a\.py;"):
-        _run.open_config(tmp_path, trust_code=False)
+        run_folder.open_config(tmp_path, trust_code=False)
     with pytest.raises(UsageError, match=r"would import b\.c;"):
-        _run.open_config(tmp_path, trust_code=False, env="CartPole-v1", part=nn.Linear)
-    _, env, config = _run.open_config(tmp_path, trust_code=True)
+        run_folder.open_config(tmp_path, trust_code=False, env="CartPole-v1", part=nn.Linear)
+    _, env, config = run_folder.open_config(tmp_path, trust_code=True)
     assert (env, config.part) == ("sim:Sim-v0", "/a.py:Net")
 
 
@@ -90,16 +96,16 @@ def test_a_refusal_names_all_that_would_be_imported(tmp_path, nested):
 def test_env_arguments_that_may_name_code_need_trust(tmp_path, nested, arguments):
     write(tmp_path, env_kwargs=arguments)
     with pytest.raises(UsageError, match="may import or run it"):
-        _run.open_config(tmp_path, trust_code=False)
+        run_folder.open_config(tmp_path, trust_code=False)
     write(tmp_path, env_kwargs={"map_name": "4x4", "device": "cuda:0", "g": 9.8})
-    assert _run.open_config(tmp_path, trust_code=False)[2].env_kwargs["g"] == 9.8
+    assert run_folder.open_config(tmp_path, trust_code=False)[2].env_kwargs["g"] == 9.8
 
 
 def test_an_object_without_a_name_is_asked_for_again(tmp_path, nested):
-    write(tmp_path, part=_code.UNNAMED)
+    write(tmp_path, part=user_code.UNNAMED)
     with pytest.raises(UsageError, match="pass it again, as part="):
-        _run.open_config(tmp_path, trust_code=True)
-    assert _run.open_config(tmp_path, trust_code=False, part=nn.Linear)[2].part is nn.Linear
-    assert _run.open_config(tmp_path, trust_code=False, unused=["part"])[2].part is None
+        run_folder.open_config(tmp_path, trust_code=True)
+    assert run_folder.open_config(tmp_path, trust_code=False, part=nn.Linear)[2].part is nn.Linear
+    assert run_folder.open_config(tmp_path, trust_code=False, unused=["part"])[2].part is None
     with pytest.raises(TypeError, match='unknown keyword "prat"'):
-        _run.open_config(tmp_path, trust_code=False, prat=nn.Linear)
+        run_folder.open_config(tmp_path, trust_code=False, prat=nn.Linear)

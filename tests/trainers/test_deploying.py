@@ -16,18 +16,11 @@ from without_canter import EPISODES, SEED, make, open_export, play
 
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.envs import GymEnv, GymWrapper, Transform
-from canter.trainers import (
-    PPOTrainer,
-    _formats,
-    _omissions,
-    evaluate,
-    export_policy,
-    load_policy,
-    resume,
-)
-from canter.trainers._registry import RECIPES
-from canter.trainers._sources import EnvSource
-from canter.trainers.recipe import evaluation_seed
+from canter.trainers import PPOTrainer, evaluate, export_policy, load_policy, resume
+from canter.trainers._deploy import formats, omissions
+from canter.trainers._envs.sources import EnvSource
+from canter.trainers._loops.recipe import evaluation_seed
+from canter.trainers._recipes.registry import RECIPES
 
 SMALL = {"total_frames": 64, "num_envs": 2, "frames_per_batch": 32, "hidden": (16,), "lr": 0.01}
 OURS = f"{without_canter.__file__}:"
@@ -74,13 +67,13 @@ def same(returns):
 
 def test_every_kind_earns_the_same_return_wherever_it_runs(trained, tmp_path):
     jobs, expected = {}, {}
-    for number, (kind, (env, formats, _)) in enumerate(KINDS.items()):
+    for number, (kind, (env, suffixes, _)) in enumerate(KINDS.items()):
         folder, returns = trained(kind)
         policy = load_policy(folder, trust_code=True)
         assert play(make(env), policy.act, policy.reset) == same(returns), kind
         bare = EnvSource(env, {}).one()
         assert evaluate(policy, bare, EPISODES, seed=SEED).returns == same(returns), kind
-        for file in (f"{tmp_path}/{number}.{ending}" for ending in formats.split()):
+        for file in (f"{tmp_path}/{number}.{ending}" for ending in suffixes.split()):
             export_policy(folder, file, trust_code=True)
             jobs[file], expected[file] = env, same(returns)
     command = [sys.executable, without_canter.__file__, json.dumps(jobs)]
@@ -259,7 +252,7 @@ def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatc
     def faulty(module, example, description):
         return b"new", lambda inputs: {"action": module(**inputs)["action"] + spoil}
 
-    monkeypatch.setitem(_formats.FORMATS, ".pt2", faulty)
+    monkeypatch.setitem(formats.FORMATS, ".pt2", faulty)
     (file := tmp_path / "policy.pt2").write_bytes(b"old")
     with pytest.raises(UsageError, match='its "action" differs'):
         export_policy(trained(kind)[0], file)
@@ -280,7 +273,7 @@ def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatc
     ],
 )
 def test_what_an_export_leaves_out_is_stated(tmp_path, monkeypatch, env, settings, message):
-    monkeypatch.setitem(_formats.FORMATS, ".pt2", lambda step, *_: (b"", lambda x: step(**x)))
+    monkeypatch.setitem(formats.FORMATS, ".pt2", lambda step, *_: (b"", lambda x: step(**x)))
     small_run(tmp_path, env, total_frames=2, frames_per_batch=2, epochs=1, **settings)
     with pytest.warns(UserWarning, match=message) as caught:
         description = export_policy(tmp_path, tmp_path / "policy.pt2", env=env)
@@ -298,7 +291,7 @@ def test_a_search_exports_its_network(tmp_path):
 
 
 def test_the_atari_preprocessing_is_spelt_out():
-    (note,) = _omissions.of_env(EnvSource("ALE/Pong-v5", {"frame_skip": 3}).sample())
+    (note,) = omissions.of_env(EnvSource("ALE/Pong-v5", {"frame_skip": 3}).sample())
     assert "AtariPreprocessing(env, frame_skip=3)" in note
 
 

@@ -8,8 +8,9 @@ from canter import _clock
 from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, ReplayBuffer
-from canter.trainers import PPOTrainer, Trainer, recipe, resume
-from canter.trainers._progress import breakdown
+from canter.trainers import PPOTrainer, Trainer, resume
+from canter.trainers._loops import recipe
+from canter.trainers._runs.progress import breakdown
 
 TINY = {"num_envs": 1, "frames_per_batch": 8, "hidden": 4, "epochs": 1, "progress": False}
 

@@ -9,10 +9,10 @@ from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.envs import CatFrames, GymEnv, Transform, VecNorm
 from canter.trainers import evaluate
-from canter.trainers._preprocessed import statistics_in
-from canter.trainers._preprocessing import Transforms
-from canter.trainers._sources import EnvSource
-from canter.trainers.config import Group, plain
+from canter.trainers._config.base import Group, plain
+from canter.trainers._envs.preprocessed import statistics_in
+from canter.trainers._envs.preprocessing import Transforms
+from canter.trainers._envs.sources import EnvSource
 from canter.trainers.evaluation import evaluation_env
 
 

@@ -18,8 +18,10 @@ from canter._errors import UsageError
 from canter._storage.tree import load_tree, save_tree
 from canter.data.datasets import write_minari
 from canter.envs import GymEnv
-from canter.trainers import _checkpoints, _signals, recipe, resume
-from canter.trainers._registry import RECIPES
+from canter.trainers import resume
+from canter.trainers._loops import recipe
+from canter.trainers._recipes.registry import RECIPES
+from canter.trainers._runs import checkpoints, signals
 
 # An inexact resume warns, so no test may pass over one.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -236,7 +238,7 @@ def handling_ctrl_c():
 
 
 def test_a_second_ctrl_c_saves_no_half_batch(tmp_path, monkeypatch, alone):
-    monkeypatch.setattr(_signals, "_ECHO", -1)
+    monkeypatch.setattr(signals, "_ECHO", -1)
     trainer = new(tmp_path)
     for _ in range(2):
         trainer.add_hook("update", lambda t: t.frames == 192 and signal.raise_signal(signal.SIGINT))
@@ -422,7 +424,7 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(tmp_path, alone):
 
 def test_another_machine_gives_a_warning(tmp_path, monkeypatch):
     kill(new(tmp_path), at=192)
-    monkeypatch.setattr(_checkpoints, "processor", lambda: "abacus")
+    monkeypatch.setattr(checkpoints, "processor", lambda: "abacus")
     with pytest.warns(UserWarning, match="the CPU is another, num_threads was 1 and is 2, so"):
         assert again(tmp_path, num_threads=2).frames == 128
 

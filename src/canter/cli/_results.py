@@ -38,10 +38,10 @@ def evaluate_run(
     import torch
 
     from canter.envs.libs._adapter import allow_headless
-    from canter.trainers._filming import film
+    from canter.trainers._deploy.filming import film
+    from canter.trainers._deploy.loading import open_run
+    from canter.trainers._loops.recipe import evaluation_seed
     from canter.trainers.evaluation import evaluate, evaluation_env
-    from canter.trainers.loading import open_run
-    from canter.trainers.recipe import evaluation_seed
 
     if video is not None:
         allow_headless()  # before a simulator is imported
@@ -71,7 +71,7 @@ def export(
     trust_code: Trust = False,
 ) -> None:
     """Write a trained policy as a file that runs without canter."""
-    from canter.trainers.exporting import export_policy
+    from canter.trainers._deploy.exporting import export_policy
 
     description = export_policy(folder, file, best=best, trust_code=trust_code)
     print(f"wrote {file}")
@@ -99,7 +99,7 @@ def plot(
 ) -> None:
     """Draw learning curves, with a band across seeds."""
     from canter.record._plots import draw
-    from canter.trainers._curves import read_curves
+    from canter.trainers._runs.curves import read_curves
 
     curves, metric = read_curves(folders, against, metric)
     draw(curves, against, metric, out.expanduser())

@@ -49,10 +49,10 @@ def train(
         raise UsageError("Missing argument: give ALGO and ENV, as in `train ppo CartPole-v1`")
 
     from canter import _ranks
-    from canter.trainers import _run
-    from canter.trainers._registry import recipe_named
-    from canter.trainers._settings import parse_settings
-    from canter.trainers.config import Seeds
+    from canter.trainers._config.base import Seeds
+    from canter.trainers._config.text import parse_settings
+    from canter.trainers._recipes.registry import recipe_named
+    from canter.trainers._runs import run_folder
 
     recipe: Any = algorithm and recipe_named(algorithm)
     settings = parse_settings(words)
@@ -63,13 +63,15 @@ def train(
     if file is None:
         chosen = recipe._config_class(**settings)
     else:
-        recipe, source, chosen, listed = _run.open_file(file, recipe, env, settings, trust_code)
+        recipe, source, chosen, listed = run_folder.open_file(
+            file, recipe, env, settings, trust_code
+        )
         seeds = seeds or (() if "seed" in settings else listed)
     _ranks.join()
     with contextlib.ExitStack() as stack:
         with _ranks.together():
             if out is None and not _ranks.rank():
-                out = stack.enter_context(_run.fresh_folder(recipe._algorithm, source))
+                out = stack.enter_context(run_folder.fresh_folder(recipe._algorithm, source))
         out = Path(_ranks.first_text(str(out))).expanduser()
         if seeds:
             _train_seeds(recipe, source, chosen, seeds, out)
@@ -79,16 +81,18 @@ def train(
 
 def _train_seeds(recipe: Any, env: str, chosen: Any, seeds: tuple[int, ...], out: Path) -> None:
     from canter import _ranks
-    from canter.trainers import _run
+    from canter.trainers._runs import run_folder
 
-    _run.refuse_if_taken(out)
+    run_folder.refuse_if_taken(out)
     folders = [out / f"seed-{seed}" for seed in seeds]
     with recipe(env, chosen, seed=seeds[0]) as trainer:
         settled = trainer._settings()
     # Every folder is there from the start, so that `resume` finds those that have not begun.
     with _ranks.together():
         pairs = () if _ranks.rank() else zip(seeds, folders, strict=True)
-        runs = [_run.RunFolder.create(folder, settled | {"seed": seed}) for seed, folder in pairs]
+        runs = [
+            run_folder.RunFolder.create(folder, settled | {"seed": seed}) for seed, folder in pairs
+        ]
     try:
         _go_on(out, folders, True, {})
     except Exception:
@@ -96,7 +100,7 @@ def _train_seeds(recipe: Any, env: str, chosen: Any, seeds: tuple[int, ...], out
             for run in runs:
                 with run.locked():
                     run.discard()
-                _run.remove_if_empty(run.path)
+                run_folder.remove_if_empty(run.path)
         raise
 
 
@@ -109,8 +113,8 @@ def resume(
     trust_code: Trust = False,
 ) -> None:
     """Go on with a run from its newest checkpoint."""
-    from canter.trainers._run import refuse_links, runs_in
-    from canter.trainers._settings import parse_settings
+    from canter.trainers._config.text import parse_settings
+    from canter.trainers._runs.run_folder import refuse_links, runs_in
 
     settings = parse_settings(words or [])
     if taken := settings.keys() & {"folder", "trust_code", "progress"}:
@@ -129,8 +133,8 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
     if algorithm is None:
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
 
-    from canter.trainers._registry import recipe_named
-    from canter.trainers._settings import as_yaml, commented, parse_settings
+    from canter.trainers._config.text import as_yaml, commented, parse_settings
+    from canter.trainers._recipes.registry import recipe_named
 
     recipe = recipe_named(algorithm)
     chosen = recipe._config_class(**parse_settings(words))
@@ -160,8 +164,8 @@ def _sorted_out(
 
 
 def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
-    from canter.trainers._progress import say
-    from canter.trainers.resuming import resume
+    from canter.trainers._runs.progress import say
+    from canter.trainers._runs.resuming import resume
 
     scores = []
     for folder in folders:
@@ -181,8 +185,8 @@ def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[st
 
 def _train(trainer: Any, whole: Path) -> float:
     """`whole` is the run's folder, or the one that holds all its seeds."""
-    from canter.trainers._progress import say
-    from canter.trainers._run import resume_command
+    from canter.trainers._runs.progress import say
+    from canter.trainers._runs.run_folder import resume_command
 
     with trainer:
         if getattr(trainer.config, "compile", False):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from canter.llm._pretrained import located
-from canter.trainers.config import Code, Count, Number, RunConfig
+from canter.trainers._config.base import Code, Count, Number, RunConfig
 
 
 def _pretrained(value: Any) -> Any:

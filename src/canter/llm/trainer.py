@@ -24,9 +24,9 @@ from canter.llm.config import GRPOConfig
 from canter.llm.env import ChatEnv
 from canter.llm.loss import GRPOLoss
 from canter.llm.policy import ChatPolicy, counted
-from canter.trainers._code import load
+from canter.trainers._config.user_code import load
+from canter.trainers._loops.recipe import Recipe, _threads, evaluation_seed
 from canter.trainers.evaluation import Evaluation
-from canter.trainers.recipe import Recipe, _threads, evaluation_seed
 
 # The keys of the config that are passed on under their own names.
 _OF_POLICY = (

@@ -16,8 +16,8 @@ from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs._acting import Acting, device_of
 from canter.envs._stream import Stream
 from canter.envs.transforms.episodes import limited
+from canter.trainers._envs.sources import EnvSource
 from canter.trainers._episodes import EpisodeLog, mean_reward
-from canter.trainers._sources import EnvSource
 
 _STEPS_AT_ONCE = 50
 _ENVS_AT_ONCE = 10

@@ -1,0 +1,1 @@
+"""Using a trained policy: loading it, filming it and exporting it."""

@@ -1,0 +1,1 @@
+"""The recipes' networks, sized from an env's specs."""

@@ -1,0 +1,1 @@
+"""The ready-made trainers: one file for each algorithm, with its config."""
