@@ -22,6 +22,7 @@ DEFAULT_START_TIMEOUT = 60.0  # seconds
 _LOOK_EVERY = 0.1
 _WARN_AFTER = 15.0
 _GRACE = 5.0  # for an idle worker to close its envs
+_GONE_WITHIN = 30.0  # a killed actor, unless its node is cut off
 
 
 def message(target: Any, *arguments: Any, tensors: Flat | None = None) -> Message:
@@ -223,3 +224,13 @@ def _close(ray: Any, job: str | None, workers: list[RayWorker], parent: int) -> 
     finally:
         for worker in workers:
             worker._fail(WorkerError("the actors have been shut down"))
+    _await_deaths(ray, [worker.actor for worker in workers])
+
+
+def _await_deaths(ray: Any, actors: list[Any]) -> None:
+    """`ray.kill` only asks. An actor holds its resources, and answers, until a call to it fails."""
+    deadline = time.monotonic() + _GONE_WITHIN
+    for actor in actors:
+        with contextlib.suppress(ray.exceptions.RayError):  # its death, or the deadline
+            while (left := deadline - time.monotonic()) > 0:
+                ray.get(actor.__ray_ready__.remote(), timeout=left)
