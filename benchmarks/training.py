@@ -126,10 +126,9 @@ def rejax_ppo(frames, device):
         num_minibatches=BATCH // MINIBATCH,
         total_timesteps=frames,
         eval_freq=frames,
-        eval_callback=lambda *arguments: (),
         learning_rate=3e-4,
         max_grad_norm=0.5,
-    )
+    ).replace(eval_callback=lambda *arguments: ())
     train, key = jax.jit(agent.train), jax.random.PRNGKey(0)
     return lambda: jax.block_until_ready(train(key))
 
