@@ -133,6 +133,22 @@ def test_a_bad_call_is_answered_and_nothing_else_is_run(policy):
         assert told in messages[-1]["content"]
 
 
+def test_a_result_that_cannot_be_written_is_the_tools_error(policy):
+    def power(n: int):
+        """Gives ten to a power.
+
+        Args:
+            n: the power
+        """
+        return 10**n
+
+    env = one(policy, tools=[power])
+    call = '<tool_call>{"name": "power", "arguments": {"n": 5000}}</tool_call><end>'
+    with pytest.warns(UserWarning, match="the tool power raised ValueError"):
+        steps = env.rollout(1, tiny.scripted(policy, [call]))
+    assert steps["next", "tool_errors"].item() == 1
+
+
 def test_a_parser_of_ones_own_and_a_conversation_that_outgrows_its_room():
     policy = tiny.policy(WITH_TOOLS, max_new_tokens=20)
     parse = lambda reply: [{"name": "add", "arguments": {"a": int(reply), "b": 1}}]  # noqa: E731
@@ -169,6 +185,7 @@ def test_a_bad_line_is_named_before_anything_runs(policy, tmp_path, line, messag
     [
         (math.nan, NonFiniteError, "returned nan"),
         (-math.inf, NonFiniteError, "returned -inf"),
+        pytest.param(10**400, NonFiniteError, "returned 10+", id="beyond a float"),
         (None, UsageError, "must return a number, but returned None"),
         (0, RuntimeError, "raised ZeroDivisionError.*"),
     ],
@@ -184,12 +201,21 @@ def test_a_failing_reward_names_its_row_and_the_reply(policy, value, error, mess
 
 
 def test_other_mistakes(policy, tmp_path):
+    async def later():
+        """Would be answered with the name of a coroutine."""
+
+    class Frame(list):
+        columns = ("prompt",)
+
+    with pytest.raises(TypeError, match="a list of rows"):
+        one(policy, Frame(Frame.columns))
     for options, message in [
         ({"prompts": []}, "no prompts"),
         ({"prompts": tmp_path / "none.jsonl"}, "no file"),
         ({"reward": []}, "at least one reward"),
         ({"reward": lambda **_: 1}, "reply as its first argument"),
         ({"tools": [lambda x: x]}, "needs type hints"),
+        ({"tools": [later]}, "is async"),
         ({"tools": [add, add]}, "same name"),
         ({"max_prompt_tokens": 2000}, "room for 2,048 tokens"),
         ({"num_prompts": 10**5}, "num_prompts x group_size"),

@@ -153,3 +153,8 @@ def test_it_serves_a_learner_and_refuses_parts_of_episodes_or_groups():
     loss.kl_coeff = 0.1
     with pytest.raises(UsageError, match="no reference"):
         loss(batch)
+
+
+def test_one_huge_reward_does_not_wipe_out_its_groups_advantages():
+    found = group_advantage(torch.tensor([0, 0, 0, -1e25]), torch.zeros(4, dtype=torch.int64), True)
+    torch.testing.assert_close(found, torch.tensor([0.5, 0.5, 0.5, -1.5]))

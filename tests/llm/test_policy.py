@@ -41,9 +41,10 @@ def prompts(lengths=(19, 22, 25), copies=2):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_the_short_cuts_agree_with_plain_passes(kind):
+def test_the_short_cuts_agree_with_plain_passes(kind, monkeypatch):
+    monkeypatch.setattr("canter.llm.policy._CHUNK", 4)
     shares, changes = MODELS[kind]
-    policy = tiny.talker(kind, changes, temperature=0.7, chunk_size=4).train()
+    policy = tiny.talker(kind, changes, temperature=0.7).train()
     assert policy._decoder.shares == shares
     steps = policy(prompts())
     mask = token_mask(steps["action_length"], 6)
@@ -128,10 +129,9 @@ def test_a_token_that_would_now_be_cut_off_keeps_a_finite_score():
     assert found.exp().item() == pytest.approx(1 / 7)
 
 
-def test_no_more_than_a_chunk_of_logits_is_made_or_kept():
-    policy = ChatPolicy(
-        tiny.model(vocabulary=999), tiny.tokenizer(), max_new_tokens=6, chunk_size=5, lora=2
-    )
+def test_no_more_than_a_chunk_of_logits_is_made_or_kept(monkeypatch):
+    monkeypatch.setattr("canter.llm.policy._CHUNK", 5)
+    policy = ChatPolicy(tiny.model(vocabulary=999), tiny.tokenizer(), max_new_tokens=6, lora=2)
     steps, made, kept = policy(prompts()), [], []
 
     class Watch(TorchDispatchMode):
@@ -191,6 +191,10 @@ def test_a_saved_model_and_a_saved_adapter_load_anywhere(tmp_path):
         for p in adapted.parameters():
             p.data += 0.1 * p.requires_grad * torch.randn_like(p)
         adapted.save(tmp_path / "adapter")
+    with pytest.raises(UsageError, match="holds an adapter"):
+        whole.save(tmp_path / "adapter")
+    with pytest.raises(UsageError, match="holds a whole model"):
+        adapted.save(tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "whole"]
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     torch.testing.assert_close(

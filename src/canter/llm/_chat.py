@@ -33,12 +33,15 @@ class Tools:
 
         self.parse, self.schemas = parse or tagged_calls, []
         for function in functions:
+            name = getattr(function, "__name__", function)
+            if inspect.iscoroutinefunction(function):
+                raise UsageError(f"the tool {name} is async: make it a plain function")
             try:
                 self.schemas.append(get_json_schema(function))
             except Exception as error:
                 raise UsageError(
-                    f"the tool {getattr(function, '__name__', function)} needs type hints, and a "
-                    f'docstring with each argument under "Args:" ({error})'
+                    f"the tool {name} needs type hints, and a docstring with each argument "
+                    f'under "Args:" ({error})'
                 ) from error
         self.functions = {
             x["function"]["name"]: f for x, f in zip(self.schemas, functions, strict=True)
@@ -69,6 +72,8 @@ class Tools:
             return _failure(name, str(error) if isinstance(arguments, Mapping) else "bad arguments")
         try:
             result = function(**arguments)
+            if not isinstance(result, str):  # this can fail too, as for a number of 5,000 digits
+                result = json.dumps(result, default=str, ensure_ascii=False)
         except Exception as error:  # the model chose the arguments, so this is part of the task
             if name not in self.warned:
                 self.warned.add(name)
@@ -78,12 +83,7 @@ class Tools:
                     stacklevel=2,
                 )
             return _failure(name, f"{type(error).__name__}: {error}")
-        text = (
-            result
-            if isinstance(result, str)
-            else json.dumps(result, default=str, ensure_ascii=False)
-        )
-        return _message(name, text), False
+        return _message(name, result), False
 
 
 def _message(name: str, text: str) -> Message:

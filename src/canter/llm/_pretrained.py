@@ -82,6 +82,10 @@ def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, Tensor]
     A folder cannot be replaced by one rename. But the weights are one file, and the other files
     are the same at each save.
     """
+    other = "config.json" if has_adapter(model) else "adapter_config.json"
+    if (folder / other).exists():  # the files of both kinds together would load as neither
+        held = "a whole model" if has_adapter(model) else "an adapter"
+        raise UsageError(f"{folder} holds {held}, and this policy is none: choose another folder")
     folder.parent.mkdir(parents=True, exist_ok=True)
     for left in folder.parent.glob(".canter-model.*.tmp"):
         if (left / folder.name).exists():

@@ -30,6 +30,8 @@ class Row(NamedTuple):
 def read_rows(prompts: Prompts) -> list[Row]:
     if isinstance(prompts, str | os.PathLike):
         found = _lines(Path(prompts).expanduser())
+    elif hasattr(prompts, "columns"):  # a data frame would give the names of those
+        raise TypeError('prompts must be a list of rows, as from `frame.to_dict("records")`')
     elif isinstance(prompts, Iterable) and not isinstance(prompts, Mapping):
         found = ((f"prompts[{index}]", value) for index, value in enumerate(prompts))
     else:

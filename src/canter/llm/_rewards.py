@@ -17,7 +17,7 @@ class RewardError(RuntimeError):
     """A reward function raised an error, which is this one's cause."""
 
 
-def name_of(function: Any) -> str:
+def _name_of(function: Any) -> str:
     function = getattr(function, "func", function)  # a `partial`
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
@@ -28,7 +28,7 @@ class Reward:
     def __init__(self, function: Callable[..., Any], rows: Sequence[Row]) -> None:
         if not callable(function):
             raise TypeError(f"a reward must be a function, not {function!r:.60}")
-        self.function, self.name = function, name_of(function)
+        self.function, self.name = function, _name_of(function)
         parameters = list(inspect.signature(function).parameters.values())
         if not parameters or parameters[0].kind > inspect.Parameter.VAR_POSITIONAL:
             raise UsageError(f"the reward {self.name} must take the reply as its first argument")
@@ -56,12 +56,11 @@ class Reward:
             value = self.function(reply, **given)
         except Exception as error:
             raise RewardError(f"{who} raised {error!r:.200} {when}") from error
-        if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.reshape(
-            -1
-        ).shape == (1,):
+        is_array = isinstance(value, torch.Tensor | np.ndarray | np.generic)
+        if is_array and len(value.reshape(-1)) == 1:
             value = value.item()
         if not isinstance(value, numbers.Real):
             raise UsageError(f"{who} must return a number, but returned {value!r:.60} {when}")
-        if not abs(float(value)) <= 1e30:  # nor may a sum overflow float32
+        if not abs(value) <= 1e30:  # nor may a sum overflow float32
             raise NonFiniteError(f"{who} returned {value} {when}")
         return float(value)

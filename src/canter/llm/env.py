@@ -17,7 +17,8 @@ from canter.envs._layout import chosen
 from canter.llm._chat import Parser, Template, Tools
 from canter.llm._prompts import Message, Prompts, Row, checksum, read_rows
 from canter.llm._rewards import Reward
-from canter.llm.policy import ChatPolicy, counted
+from canter.llm._tokens import counted
+from canter.llm.policy import ChatPolicy
 
 Function = Callable[..., Any]
 _MAX_ENVS = 65_536

@@ -13,8 +13,8 @@ from canter._errors import NonFiniteError, UsageError
 from canter._keys import Key, show, unchecked
 from canter.data.specs.base import Device
 from canter.llm._pretrained import has_adapter
-from canter.llm._tokens import token_mask
-from canter.llm.policy import ChatPolicy, counted
+from canter.llm._tokens import counted, token_mask
+from canter.llm.policy import ChatPolicy
 from canter.modules._sampling import required
 from canter.objectives._base import real_rows
 from canter.objectives.common import LossModule, one_of, shaped
@@ -27,10 +27,11 @@ def group_advantage(reward: Tensor, group: Tensor, normalize: bool) -> Tensor:
     best = reward.new_zeros(len(reward)).scatter_reduce(
         0, group, reward, "amax", include_self=False
     )
-    reward, count = reward - best[group], _totals(torch.ones_like(reward), group)
+    reward = (reward - best[group]).double()  # in float32, the square of 1e20 is infinite
+    count = _totals(torch.ones_like(reward), group)
     centred = reward - _totals(reward, group) / count
     variance = _totals(centred.square(), group) / (count - 1).clamp(min=1)
-    return centred / (variance.sqrt() + 1e-4) if normalize else centred
+    return (centred / (variance.sqrt() + 1e-4) if normalize else centred).to(best.dtype)
 
 
 def _totals(value: Tensor, index: Tensor) -> Tensor:

@@ -15,17 +15,11 @@ from canter._errors import UsageError, require
 from canter.data.specs.base import Device
 from canter.llm import _pretrained
 from canter.llm._decoder import Decoder, Reading
-from canter.llm._tokens import distinct, draw, log_prob_among, token_mask
+from canter.llm._tokens import counted, distinct, draw, log_prob_among, token_mask
 from canter.modules._sampling import required
 from canter.objectives._base import real_rows
 
-_MAX_TOKENS = 2**20
-
-
-def counted(name: str, value: Any, most: int = _MAX_TOKENS) -> int:
-    if type(value) is not int or not 1 <= value <= most:
-        raise UsageError(f"{name} must be a whole number from 1 to {most:,}, not {value!r:.40}")
-    return value
+_CHUNK = 128  # tokens whose logits are held at a time
 
 
 class ChatPolicy(nn.Module):
@@ -41,7 +35,6 @@ class ChatPolicy(nn.Module):
         tokenizer: a name, a folder or a tokenizer. By default, the model's.
         lora: train only an adapter: its rank, or a `peft.LoraConfig`.
         dtype: float32 or bfloat16, to compute in. Weights that are trained are always float32.
-        chunk_size: `log_prob` holds the logits of this many tokens at a time.
         gradient_checkpointing: compute each layer again in the backward pass, to save memory.
         trust_remote_code: allow a model to run the code that comes with it.
 
@@ -64,7 +57,6 @@ class ChatPolicy(nn.Module):
         top_p: float = 1.0,
         lora: Any = None,
         dtype: torch.dtype | None = None,
-        chunk_size: int = 128,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
         device: Device = None,
@@ -80,7 +72,6 @@ class ChatPolicy(nn.Module):
         self.max_new_tokens = counted("max_new_tokens", max_new_tokens)
         self.top_k = None if top_k is None else counted("top_k", top_k)
         self.temperature, self.top_p = temperature, top_p
-        self.chunk_size = counted("chunk_size", chunk_size)
         self.gradient_checkpointing = gradient_checkpointing
 
         if isinstance(model, str | os.PathLike):
@@ -193,7 +184,7 @@ class ChatPolicy(nn.Module):
         columns = hidden[mask[:, :width]], action[mask], choices[rows][mask]
         scores = [
             checkpoint(self._chunk, *chunk, use_reentrant=False, preserve_rng_state=False)
-            for chunk in zip(*(column.split(self.chunk_size) for column in columns), strict=True)
+            for chunk in zip(*(column.split(_CHUNK) for column in columns), strict=True)
         ]
         out = torch.zeros_like(action, dtype=torch.float32).masked_scatter(mask, torch.cat(scores))
         return out.index_select(0, kind)

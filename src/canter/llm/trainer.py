@@ -20,10 +20,11 @@ from canter.envs import ExplorationType, set_exploration_type
 from canter.llm import _pretrained
 from canter.llm._backward import accumulate
 from canter.llm._prompts import Prompts, Row, read_rows
+from canter.llm._tokens import counted
 from canter.llm.config import GRPOConfig
 from canter.llm.env import ChatEnv
 from canter.llm.loss import GRPOLoss
-from canter.llm.policy import ChatPolicy, counted
+from canter.llm.policy import ChatPolicy
 from canter.trainers._config.user_code import load
 from canter.trainers._loops.recipe import Recipe, _threads, evaluation_seed
 from canter.trainers.evaluation import Evaluation
