@@ -21,7 +21,15 @@ from canter.distributed import sync_normalizers
 from canter.envs import GymEnv, TransformedEnv, VecNorm
 from canter.modules import QValueActor
 from canter.objectives import ClipPPOLoss, DQNLoss, SoftUpdate
-from canter.trainers import A2CTrainer, Learner, Phase, PPOTrainer, SACTrainer, resume
+from canter.trainers import (
+    A2CTrainer,
+    AlphaZeroTrainer,
+    Learner,
+    Phase,
+    PPOTrainer,
+    SACTrainer,
+    resume,
+)
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
 # The ranks meet in a file: torch's usual store listens on every interface, and asks DNS for names.
@@ -149,6 +157,8 @@ def what_differs_between_ranks_is_agreed_or_refused():
         PPOTrainer("CartPole-v1", seed=RANK)
     with pytest.raises(UsageError, match="num_envs=3 must be a multiple of ranks=2"):
         PPOTrainer("CartPole-v1", num_envs=3)
+    with pytest.raises(UsageError, match="alphazero runs in one process"):
+        AlphaZeroTrainer("native/TicTacToe")
 
 
 def normalizers_hold_what_all_ranks_saw():

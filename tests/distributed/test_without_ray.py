@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from toys import counting
 
 from canter._errors import UsageError
-from canter.distributed import RayCollector, RayReplayBuffer
+from canter.distributed import RayCollector, RayReplayBuffer, sync_normalizers
 from canter.distributed._limiter import Limiter
 
 
@@ -58,6 +58,11 @@ def test_another_server_at_the_address(reserved):
 def test_bad_options_are_refused_before_joining(reserved, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         RayCollector([counting], frames_per_batch=1, **{"address": reserved[1], **options})
+
+
+def test_an_env_with_no_normalizer_in_reach_is_refused():
+    with pytest.raises(UsageError, match="no VecNorm in this process"):
+        sync_normalizers(counting())
 
 
 SIZES = st.integers(1, 300)

@@ -3,13 +3,14 @@
 from torch import nn
 
 from canter import _ranks
+from canter._errors import UsageError
 from canter.data._moments import moments_in
 
 
 def sync_normalizers(env: nn.Module) -> None:
     """Give each `VecNorm` of `env` the mean and variance of what all ranks have seen.
 
-    Every rank must call it, after each batch, say. In a lone process it does nothing.
+    Every rank must call it, after each batch, say. In a lone process it changes nothing.
 
     >>> from canter.distributed import sync_normalizers
     >>> from canter.envs import GymEnv, TransformedEnv, VecNorm
@@ -19,6 +20,10 @@ def sync_normalizers(env: nn.Module) -> None:
     """
     if not isinstance(env, nn.Module):
         raise TypeError(f"give an env or a transform, not a {type(env).__name__}")
+    if not (found := moments_in(env)):
+        raise UsageError(
+            "the env has no VecNorm in this process: put it around a ParallelEnv, not inside it"
+        )
     if _ranks.join() > 1:
-        for moments in moments_in(env):
+        for moments in found:
             moments.pool()

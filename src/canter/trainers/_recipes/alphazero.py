@@ -95,6 +95,7 @@ class AlphaZeroTrainer(Agent):
     _algorithm = "alphazero"
     _config_class = AlphaZeroConfig
     _columns = ("loss_policy", "loss_value", "entropy", "grad_norm", "lr")
+    _takes_ranks = False
     _update_seconds = 5e-4  # an update, or a simulation's call of the model
 
     @classmethod
@@ -141,7 +142,7 @@ class AlphaZeroTrainer(Agent):
         self.learner = Learner(
             loss, optimizer, max_grad_norm=config.max_grad_norm, compile=config.compile
         )
-        self.replay_buffer = TensorDictReplayBuffer(
+        self.replay = TensorDictReplayBuffer(
             storage=LazyTensorStorage(config.replay.capacity, device=config.device)
         )
         self._episodes, self._reward = EpisodeLog(config.num_envs), env.reward_key
@@ -159,7 +160,7 @@ class AlphaZeroTrainer(Agent):
         else:
             collector = Collector(Games(game, config.num_envs), player, **options)
         collector.set_seed(config.seed)
-        parts = {"learner": self.learner, "replay": self.replay_buffer, "episodes": self._episodes}
+        parts = {"learner": self.learner, "replay": self.replay, "episodes": self._episodes}
         return collector, self._learn, parts
 
     def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
@@ -169,13 +170,12 @@ class AlphaZeroTrainer(Agent):
         self._episodes.add(reward * side_of(batch)[..., 0], ended, None)
         targets = value_targets(batch, reward, network, config.gamma, config.lmbda)
         positions = batch.select(*network.in_keys, "search_probs").set("value_target", targets)
-        self.replay_buffer.extend(positions.reshape(-1))
+        self.replay.extend(positions.reshape(-1))
 
         lr = self._set_lr()
         updates = max(round(config.updates_per_frame * batch.numel()), 1)
         seen = [
-            self.learner.update(self.replay_buffer.sample(config.minibatch_size))
-            for _ in range(updates)
+            self.learner.update(self.replay.sample(config.minibatch_size)) for _ in range(updates)
         ]
         if self.frames < config.total_frames:  # the final policy keeps the scale that it learned on
             network.features.observe(leaves(batch), None)
