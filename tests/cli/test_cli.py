@@ -40,6 +40,7 @@ def test_train_then_eval(canter, tmp_path):
     ("words", "message"),
     [
         ("train pop CartPole-v1", 'unknown algorithm "pop"; the nearest is "ppo"'),
+        ("train grop rows.jsonl", 'the nearest is "grpo"'),
         ("train ppo cartpole-v1", 'unknown env "cartpole-v1"; the nearest is "CartPole-v1"'),
         ("train ppo CartPole-v1 gama=0.9", 'unknown key "gama"; the nearest is "gamma"'),
         ("train ppo CartPole-v1 out=x", 'unknown key "out"'),
@@ -181,10 +182,16 @@ def test_a_runs_code_is_imported_only_when_trusted(canter, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, canter.cli\ntry: canter.cli.main(['--help'])\n"
-    script += "finally: print('torch' in sys.modules)"
+    commands = ["train", "resume", "config", "eval", "export", "plot"]
+    script = f"""
+import contextlib, sys, canter.cli
+for command in [[], *zip({commands})]:
+    with contextlib.suppress(SystemExit):
+        canter.cli.main([*command, "--help"])
+print("torch" in sys.modules)
+"""
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert "train" in out
+    assert all(f"Usage: canter {command} " in out for command in commands)
     assert out.endswith("False\n")
 
 

@@ -5,15 +5,14 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from canter._errors import score_text
+from canter.cli._common import Trust, import_library, summary
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy, not the latest.")]
-Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run names.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -35,6 +34,7 @@ def evaluate_run(
     trust_code: Trust = False,
 ) -> None:
     """Evaluate a trained policy."""
+    import_library()
     import torch
 
     from canter.envs.libs._adapter import allow_headless
@@ -56,14 +56,6 @@ def evaluate_run(
     print(json.dumps(dataclasses.asdict(result)) if as_json else summary(result))
 
 
-def summary(result: Any) -> str:
-    low, high, count = min(result.returns), max(result.returns), len(result.returns)
-    return (
-        f"mean return {score_text(result.mean_return)} over {count} episodes, "
-        f"from {score_text(low)} to {score_text(high)}"
-    )
-
-
 def export(
     folder: Folder,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Ends in .onnx or .pt2.")],
@@ -71,6 +63,7 @@ def export(
     trust_code: Trust = False,
 ) -> None:
     """Write a trained policy as a file that runs without canter."""
+    import_library()
     from canter.trainers._deploy.exporting import export_policy
 
     description = export_policy(folder, file, best=best, trust_code=trust_code)
@@ -98,6 +91,7 @@ def plot(
     ] = "frames",
 ) -> None:
     """Draw learning curves, with a band across seeds."""
+    import_library()
     from canter.record._plots import draw
     from canter.trainers._runs.curves import read_curves
 

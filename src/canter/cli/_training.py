@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from canter._errors import UsageError, score_text
-from canter.cli._results import summary
+from canter.cli._common import Trust, import_library, summary
 
 _ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero or grpo."
 
@@ -21,7 +21,6 @@ Words = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 total_frames=1e6 lr=3e-4."),
 ]
-Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run names.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -48,6 +47,7 @@ def train(
     if file is None and env is None:
         raise UsageError("Missing argument: give ALGO and ENV, as in `train ppo CartPole-v1`")
 
+    import_library()
     from canter import _ranks
     from canter.trainers._config.base import Seeds
     from canter.trainers._config.text import parse_settings
@@ -113,6 +113,7 @@ def resume(
     trust_code: Trust = False,
 ) -> None:
     """Go on with a run from its newest checkpoint."""
+    import_library()
     from canter.trainers._config.text import parse_settings
     from canter.trainers._runs.run_folder import refuse_links, runs_in
 
@@ -133,6 +134,7 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
     if algorithm is None:
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
 
+    import_library()
     from canter.trainers._config.text import as_yaml, commented, parse_settings
     from canter.trainers._recipes.registry import recipe_named
 

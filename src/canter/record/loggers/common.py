@@ -9,8 +9,6 @@ from torch import Tensor
 
 from canter._keys import as_path, show
 
-__all__ = ["Logger"]
-
 
 class Logger:
     """A subclass defines `log_scalar`, and those of the other `log_` methods that it can serve.

@@ -12,8 +12,6 @@ from canter._errors import UsageError
 from canter.record._video import FORMATS, as_frames, write_video
 from canter.record.loggers.common import Logger, number
 
-__all__ = ["CSVLogger"]
-
 
 class CSVLogger(Logger):
     """Writes under `log_dir/exp_name`: a file of `step,value` rows for each name, and videos.

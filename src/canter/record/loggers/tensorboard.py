@@ -14,8 +14,6 @@ from canter._errors import require
 from canter.record._video import as_frames, encode_gif
 from canter.record.loggers.common import Logger, flat, number
 
-__all__ = ["TensorboardLogger"]
-
 
 class TensorboardLogger(Logger):
     """Writes event files under `log_dir/exp_name`. `experiment` is torch's `SummaryWriter`.

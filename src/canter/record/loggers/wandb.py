@@ -13,8 +13,6 @@ from canter._errors import require
 from canter.record._video import as_frames, write_video
 from canter.record.loggers.common import Logger, number
 
-__all__ = ["WandbLogger"]
-
 
 class WandbLogger(Logger):
     """Logs to a run called `exp_name`, which is `experiment`. Other keywords go to `wandb.init`.

@@ -10,7 +10,6 @@ from torch import nn
 
 from canter._errors import UsageError
 from canter._storage.generators import forked
-from canter._storage.tree import load_tree
 from canter.data.specs.base import Device
 from canter.trainers._config.base import Config
 from canter.trainers._deploy import omissions
@@ -71,9 +70,7 @@ def open_run(
             f"{folder} is a run of {recipe._algorithm}, which has no policy for an env"
         )
     file = folder / ("best.safetensors" if best else "policy.safetensors")
-    if not file.is_file():
-        raise UsageError(f"{folder} has no {file.name}")
-    weights = load_tree(file, run_folder._POLICY)
+    weights = run_folder.read_policy(file)
     source = recipe._open_source(env, config)
     source.statistics = {name: weights.pop(name) for name in [*weights] if name.startswith(PREFIX)}
     with forked(), source.sample() as sample:

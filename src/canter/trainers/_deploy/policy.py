@@ -47,13 +47,8 @@ class Policy(nn.Module):
         self.register_load_state_dict_pre_hook(_as_in_the_module)
 
     @property
-    def module(self) -> Any:
-        """The recipe's own policy, which reads what the transforms give."""
-        return self._step.pipeline.module
-
-    @property
     def _match(self) -> Any:
-        return getattr(self.module, "_match", None)
+        return getattr(self._step.pipeline.module, "_match", None)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not isinstance(tensordict, TensorDictBase):

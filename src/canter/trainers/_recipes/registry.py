@@ -36,5 +36,6 @@ def recipe_named(name: str) -> type[Recipe]:
     if name == "grpo":  # which lives above this package
         return importlib.import_module("canter.llm").GRPOTrainer
     if name not in RECIPES:
-        raise UsageError(f'unknown algorithm "{name}"{nearest(name, RECIPES)}')
+        known = [*RECIPES, "grpo"]
+        raise UsageError(f'unknown algorithm "{name}"{nearest(name, known)}')
     return RECIPES[name]

@@ -17,7 +17,7 @@ import yaml
 from canter import _ranks
 from canter._errors import UsageError, nearest
 from canter._storage.atomic import atomic_write
-from canter._storage.tree import save_tree
+from canter._storage.tree import load_tree, save_tree
 from canter.trainers._config.base import Group, RunConfig, Seeds, merged
 from canter.trainers._config.text import Settings, as_yaml, read_settings, settings_in
 from canter.trainers._config.user_code import UNNAMED, Reference
@@ -180,6 +180,12 @@ class RunFolder:
         for kind in ("yaml", "csv", "safetensors"):
             for draft in self.path.glob(f".*.{kind}.*.tmp"):
                 draft.unlink()
+
+
+def read_policy(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise UsageError(f"{file.parent} has no {file.name}")
+    return load_tree(file, _POLICY)
 
 
 def _config_text(settings: Mapping[str, Any]) -> bytes:
