@@ -2,6 +2,6 @@
 
 from canter.search._matches import Match, play_match
 from canter.search._models import LearnedModel
-from canter.search.policies import GumbelSearch, PUCTSearch, UCTSearch
+from canter.search._policies import GumbelSearch, PUCTSearch, UCTSearch
 
 __all__ = ["GumbelSearch", "LearnedModel", "Match", "PUCTSearch", "UCTSearch", "play_match"]

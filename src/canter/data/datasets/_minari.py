@@ -13,7 +13,8 @@ from tensordict import TensorDict
 from canter._errors import UsageError, nearest, require
 from canter.data.replay_buffers import LazyTensorStorage, TensorDictReplayBuffer
 from canter.data.replay_buffers._layout import object_array, wrap
-from canter.data.replay_buffers.storages import Device, Storage
+from canter.data.replay_buffers.storages import Storage
+from canter.data.specs.base import Device
 
 
 def import_minari() -> Any:

@@ -14,7 +14,7 @@ from canter._storage import objects
 from canter._storage.archive import CHUNK, Stream
 from canter._storage.memory import Block
 from canter._storage.raw import from_bytes, numpy_dtype, row_bytes, to_numpy, to_tensor
-from canter.data.replay_buffers._layout import Field, Rows, object_array
+from canter.data.replay_buffers._layout import Field, Rows, from_nested
 from canter.data.replay_buffers._objects import keep, snapshot
 
 # Loading has two steps, so that a bad save changes nothing: a loader checks all that can fail,
@@ -151,10 +151,7 @@ class ObjectColumn(Column):
         return list(map(self.items.__getitem__, slots.ravel().tolist()))
 
     def read(self, slots: np.ndarray) -> Any:
-        items = self._take(slots)
-        for _ in self._field.shape:
-            items = [item for nested in items for item in nested]
-        return object_array(items).reshape(slots.shape + self._field.shape)
+        return from_nested(self._take(slots), slots.shape, self._field.shape)
 
     def state(self, used: int) -> Stream:
         return objects.encode(self.items[:used])

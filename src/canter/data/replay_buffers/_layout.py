@@ -222,10 +222,14 @@ def object_array(items: Collection[Any]) -> np.ndarray:
 
 def unwrap(value: Any) -> np.ndarray:
     """A TensorDict's non-tensor entry as an array of objects."""
-    items = [value.tolist()]
-    for _ in value.shape:
+    return from_nested([value.tolist()], (), value.shape)
+
+
+def from_nested(items: list[Any], batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """Objects [*batch, *shape], from a flat list of nested lists that each have that `shape`."""
+    for _ in shape:
         items = [item for nested in items for item in nested]
-    return object_array(items).reshape(value.shape)
+    return object_array(items).reshape((*batch, *shape))
 
 
 def wrap(items: np.ndarray, device: torch.device | None = None) -> Any:

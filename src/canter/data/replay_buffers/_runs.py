@@ -114,7 +114,6 @@ class EpisodeRule:
                 f"cannot tell episodes apart: the data has neither {show(DONE)} nor "
                 f"{show(TRAJ_IDS)}; add one, or give the sampler a traj_key or an end_key"
             )
-        self.has_ids = bool(ids)
         same = [path for path in (*ids, MASK) if path and path in tensors]
         carried = [] if ids or end_key else observation_paths(fields)
         self.before = same + carried

@@ -21,13 +21,13 @@ from canter.data.replay_buffers._columns import (
     ZstdColumn,
 )
 from canter.data.replay_buffers._layout import Field
+from canter.data.specs.base import Device
 
 if TYPE_CHECKING:
     from canter.data.replay_buffers._table import Table
 
 __all__ = ["CompressedListStorage", "LazyMemmapStorage", "LazyTensorStorage", "ListStorage"]
 
-Device = torch.device | str | int
 UNBOUNDED = 2**62
 
 
@@ -47,7 +47,7 @@ class Storage(abc.ABC):
 
     _format = "arrays"  # storages of one format can load each other's saves
 
-    def __init__(self, max_size: int, device: Device | None, ndim: int = 1) -> None:
+    def __init__(self, max_size: int, device: Device, ndim: int = 1) -> None:
         self.max_size = positive("max_size", max_size)
         if self.max_size > UNBOUNDED:
             raise UsageError(f"max_size={max_size} cannot fit; the limit is 2**62")
@@ -168,7 +168,7 @@ class ListStorage(Storage):
     """
 
     def __init__(
-        self, max_size: int | None = None, *, compilable: bool = False, device: Device | None = None
+        self, max_size: int | None = None, *, compilable: bool = False, device: Device = None
     ) -> None:
         super().__init__(UNBOUNDED if max_size is None else max_size, device)
 
