@@ -1,6 +1,7 @@
 """Known answers, options and mistakes of single losses."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from toys import continuous_actor, critic, discrete_actor
 
+from canter._errors import UsageError
 from canter.data import Bounded, Composite, MultiStep
 from canter.modules import (
     MLP,
@@ -28,6 +30,7 @@ from canter.objectives import (
     DQNLoss,
     IQLLoss,
     KLPENPPOLoss,
+    LossModule,
     ReinforceLoss,
     SACLoss,
     TD3Loss,
@@ -163,7 +166,8 @@ def test_no_slice_of_a_flat_batch_depends_on_another(name, monkeypatch):
         flat, stacked, last = (
             terms(loss(x.copy())) for x in (batch, batch.reshape(2, 3), batch[3:])
         )
-    single = terms(loss(batch.exclude("is_init")))
+    with set_recurrent_mode(False):
+        single = terms(loss(batch.exclude("is_init")))
     for term, values in flat.items():
         assert_close(values, stacked[term].flatten())
         assert_close(values[3:], last[term])
@@ -187,6 +191,86 @@ def test_the_following_step_restarts_at_the_batchs_starts_and_at_its_own(by_defa
         )
     assert_close(flat, stacked.flatten(0, 1))
     assert_close(flat[5:], last)
+
+
+def remembered(name):
+    """A loss with a GRU, and two episodes with the states that single steps gave."""
+    gru = GRUModule(3, 3, in_key="observation", out_key="features")
+    loss, batch = make(name, encoder=gru), batch_for(name, (12,))
+    batch["next", "done"] = batch["next", "terminated"] = (torch.arange(12) == 4)[:, None]
+    batch["next", "observation"] = batch["observation"].roll(-1, 0)
+    batch["recurrent_state"], batch["next", "recurrent_state"] = torch.zeros(2, 12, 1, 3)
+    with torch.no_grad():
+        for t in range(12):
+            batch["next", "recurrent_state"][t] = left = gru(batch[t])["next", "recurrent_state"]
+            if t not in (4, 11):
+                batch["recurrent_state"][t + 1] = left
+    batch.names = ["time"]
+    return loss, batch, gru
+
+
+@pytest.mark.parametrize("name", ["DQN", "SAC", "CQL", "ClipPPO"])
+def test_gradients_flow_through_a_dimension_named_time_without_being_asked(name):
+    loss, batch, gru = remembered(name)
+    found = {}
+    for mode in (None, True, False):
+        torch.manual_seed(0)
+        with set_recurrent_mode(mode):
+            total = sum(terms(loss(batch.copy())).values())
+        (found[mode],) = torch.autograd.grad(total, gru.gru.weight_hh_l0)
+    assert_close(found[None], found[True])
+    assert not torch.allclose(found[None], found[False], atol=1e-5)
+
+
+def test_a_critic_that_did_not_act_remembers_along_time():
+    loss, batch, _ = remembered("A2C")
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=loss.critic_network)
+    with set_recurrent_mode(False):
+        expected = loss.critic_network(batch.copy())["state_value"]
+    bare = batch.exclude("recurrent_state", ("next", "recurrent_state"))
+    assert_close(gae(bare)["state_value"], expected)
+
+
+def test_recurrent_networks_refuse_rows_whose_order_is_unknown():
+    class Own(LossModule):
+        def __init__(self, network):
+            super().__init__()
+            self.network = network
+
+        def forward(self, batch):
+            return self.reduce(self.network(batch)["features"], batch)
+
+    loss, batch, gru = remembered("A2C")
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=loss.critic_network)
+    flat, shuffled = batch.copy(), batch[torch.arange(12) * 5 % 12]
+    flat.names = None
+    for user in (loss, loss.loss_entropy, gae, gae.value_estimate, Own(gru)):
+        with pytest.raises(UsageError, match=r'not named "time": use set_recurrent_mode'):
+            user(flat.copy())
+        with pytest.raises(UsageError, match="are not consecutive"):
+            user(shuffled.copy())
+        user(batch.copy())
+        with set_recurrent_mode(False):
+            user(shuffled.copy())
+    with pytest.raises(UsageError, match="a sequence_length"):
+        Learner(loss, [Phase(torch.optim.Adam(loss.parameters()))]).fit(
+            batch, epochs=1, minibatch_size=4
+        )
+
+
+def test_a_recurrent_estimator_compiles_as_one_graph():
+    loss, batch, _ = remembered("A2C")
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=loss.critic_network)
+    compiled = torch.compile(gae, fullgraph=True, backend="eager")
+    assert_close(compiled(batch[:2].copy())["advantage"], gae(batch[:2].copy())["advantage"])
+
+
+def test_a_discount_other_than_that_of_multi_step_is_reported():
+    loss, batch = make("DQN"), MultiStep(0.9, 3)(batch_for("DQN"))
+    with pytest.warns(UserWarning, match=r"gamma is 0\.99 here, but MultiStep"):
+        loss(batch)
+    with warnings.catch_warnings(action="error"):
+        loss.make_value_estimator(gamma=0.9)(batch)
 
 
 @pytest.mark.parametrize("kind", [SACLoss, CQLLoss])

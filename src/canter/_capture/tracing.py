@@ -6,8 +6,15 @@ import platform
 import threading
 from contextvars import ContextVar
 
+import torch
+
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
 is_tracing = TRACING.get
+
+
+def in_graph() -> bool:
+    """Whether a trace or `torch.compile` is recording. The second cannot read a ContextVar."""
+    return torch.compiler.is_compiling() or is_tracing()
 
 
 class _Modes(threading.local):

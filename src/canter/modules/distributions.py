@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributions
 from torch.nn.functional import softplus
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 from canter._errors import NonFiniteError
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -50,7 +50,7 @@ class Categorical(distributions.Categorical):
 
     @property
     def mode(self) -> Tensor:
-        traced = is_tracing() or torch.compiler.is_compiling()
+        traced = in_graph()
         if not traced and self.logits.isnan().any():  # or the choice would silently be 0
             raise NonFiniteError("the policy's logits are NaN: check its inputs and its weights")
         return self.logits.argmax(-1)

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import Key, as_key, as_keys
 from canter.data import Categorical, OneHot
@@ -79,7 +79,7 @@ class QValueModule(TensorDictModuleBase):
         if self.action_mask_key is not None:
             legal = masked(values, required(tensordict, self.action_mask_key))
         best, index = legal.max(-1, keepdim=True)
-        if not (is_tracing() or torch.compiler.is_compiling()) and best.isnan().any():
+        if not in_graph() and best.isnan().any():
             raise NonFiniteError("the action values are NaN: check the inputs and the weights")
         if self.action_space == "one_hot":
             action = (index == torch.arange(values.shape[-1], device=index.device)).long()

@@ -11,8 +11,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 from canter._capture.tracing import MODES
+from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Key, align, as_key, as_keys, show
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
@@ -24,7 +25,8 @@ Cell = Callable[[Tensor, State], State]
 class set_recurrent_mode(ContextDecorator):
     """While it is on, recurrent modules take the last batch dimension for time.
 
-    Turn it on around a loss. Off, they take one step, as they must while collecting.
+    Off, they take each row as one step, as they must while collecting. Where it is not set, it is
+    on for a batch whose last dimension is named "time", as that of a rollout or a collector is.
 
     >>> import torch
     >>> from tensordict import TensorDict
@@ -70,7 +72,7 @@ def scan(cell: Cell, inputs: Tensor, stored: State, starts: Tensor, real: Tensor
     The first step, and each that `starts` marks, begins from its `stored` state. Steps that are
     not `real` leave the state as it is.
     """
-    if inputs.shape[1] > 32 and not (is_tracing() or torch.compiler.is_compiling()):
+    if inputs.shape[1] > 32 and not in_graph():
         # Side by side, the pieces take only as many steps as the longest of them.
         starts = starts.clone()
         starts[:, 0] = True
@@ -146,6 +148,10 @@ class _Recurrent(TensorDictModuleBase):
     def recurrent_mode(self) -> bool:
         return self._default_mode if MODES.recurrent is None else MODES.recurrent
 
+    def _takes_sequences(self, batch: TensorDictBase) -> bool:
+        unset = MODES.recurrent is None
+        return self.recurrent_mode or (unset and batch.ndim > 0 and batch.names[-1] == "time")
+
     def make_tensordict_primer(self) -> Any:
         """A transform that does nothing: collectors and rollouts carry the state without one."""
         from canter.envs import Compose
@@ -163,7 +169,7 @@ class _Recurrent(TensorDictModuleBase):
         for name, state in zip(state_keys, stored, strict=True):
             if state.shape != shape:
                 raise ValueError(f"{show(name)} has shape {list(state.shape)}, not {list(shape)}")
-        if self.recurrent_mode:
+        if self._takes_sequences(tensordict):
             out = self._sequences(x, stored, tensordict)
         else:
             if (fresh := _flag(tensordict, init_key)) is not None:
@@ -213,13 +219,54 @@ class _Recurrent(TensorDictModuleBase):
 
 def _warn_of_slices(fresh: Tensor, state: Tensor) -> None:
     """A collector's first steps have no state yet, but a sampled slice's do."""
-    eager = not (is_tracing() or torch.compiler.is_compiling())
+    eager = not in_graph()
     if eager and torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
         warnings.warn(
             "these look like sampled slices, but each row is taken as a single step, and a slice's "
             "first one forgets its state: call the loss under set_recurrent_mode(True)",
             stacklevel=2,
         )
+
+
+def check_order(module: _Recurrent, batch: TensorDictBase) -> None:
+    """Where no mode is set, refuse a batch to learn from that does not show how its rows relate."""
+    if MODES.recurrent is not None or module._default_mode or not batch.ndim:
+        return
+    if not module._takes_sequences(batch):
+        fault = 'the last dimension of the batch is not named "time"'
+    elif not in_graph() and _is_shuffled(module, batch):
+        fault = 'the rows along "time" are not consecutive steps'
+    else:
+        return
+    raise UsageError(
+        f"a network has a {type(module).__name__}, but {fault}: use set_recurrent_mode(True) for "
+        "slices of consecutive steps, a sequence_length in Learner.fit, or "
+        "set_recurrent_mode(False) to take each row as one step from its stored state"
+    )
+
+
+def _is_shuffled(module: _Recurrent, batch: TensorDictBase) -> bool:
+    """Whether most rows do not go on from the row before. Indexing keeps the name "time"."""
+    state, after = batch.get(module.in_keys[1], None), batch.get("next", None)
+    if state is None or after is None or batch.get("steps_to_next_obs", None) is not None:
+        return False
+
+    def differs(a: Tensor, b: Tensor | int) -> Tensor:
+        return (a != b).reshape(*batch.shape, -1).any(-1)[..., 1:]
+
+    inner = differs(state, 0)  # an episode's first step has no state
+    if (real := _flag(batch, MASK)) is not None:
+        inner &= real[..., 1:]
+    if (first := _flag(batch, module.in_keys[-2])) is not None:
+        inner &= ~first[..., 1:]
+    # One entry that carries over is enough: a transform or an earlier pass may change the others.
+    pairs = [(batch.get(k, None), after.get(k, None)) for k in (*module.in_keys[:2], "observation")]
+    breaks = [
+        (differs(own, left.roll(1, batch.ndim - 1)) & inner).sum()
+        for own, left in pairs
+        if isinstance(own, Tensor) and isinstance(left, Tensor) and own.shape == left.shape
+    ]
+    return bool(breaks) and all(2 * count > inner.sum() for count in breaks)
 
 
 def _flag(batch: TensorDictBase, key: Key) -> Tensor | None:

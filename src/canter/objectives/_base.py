@@ -8,11 +8,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter._capture.tracing import MODES
 from canter._errors import nearest
 from canter._keys import MASK, TRAJ_IDS, Key, align, as_key, build, groups, leaves, show
-from canter.modules._sampling import required
+from canter.modules._sampling import log_prob, required
 from canter.modules.actors import with_distribution
+from canter.modules.recurrent import _Recurrent, check_order
 
 
 class Keyed(nn.Module):
@@ -25,7 +25,7 @@ class Keyed(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tensor_keys: Any = self._AcceptedKeys()
-        self._recurrent_by_default = False
+        self._recurrent: list[_Recurrent] = []  # those in its networks
         self._ranges: dict[str, tuple[float, float]] = {}
 
     def set_keys(self, **keys: Key | None) -> Self:
@@ -37,19 +37,21 @@ class Keyed(nn.Module):
             setattr(self.tensor_keys, name, defaults[name] if key is None else as_key(key))
         return self
 
-    def _note_recurrence(self) -> None:
-        """Call this once the networks are there."""
-        self._recurrent_by_default = any(vars(m).get("_default_mode") for m in self.modules())
+    def _check_order(self, batch: TensorDictBase) -> None:
+        for module in self._recurrent:
+            check_order(module, batch)
 
     def _following(self, batch: TensorDictBase) -> TensorDictBase:
         """What a network reads at the following step. Sequences start where the batch's do, too."""
         after = required(batch, "next")
-        if not (self._recurrent_by_default if MODES.recurrent is None else MODES.recurrent):
+        if not any(module._takes_sequences(batch) for module in self._recurrent):
             return after
         own, first = after.get("is_init", None), batch.get("is_init", None)
         after = after.copy().update(batch.select("is_init", MASK, TRAJ_IDS, strict=False))
         if own is not None and first is not None:
             after.set("is_init", own.bool() | first.bool().reshape(own.shape))
+        elif own is None and first is None and (done := after.get("done", None)) is not None:
+            after.set("is_init", done.roll(1, batch.ndim - 1))
         return after
 
     def _setting(self, name: str, value: float | Tensor, low: float, high: float) -> None:
@@ -71,6 +73,8 @@ class Keyed(nn.Module):
             if value.shape in ((), buffer.shape):
                 value = buffer.copy_(value)
         super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            self._recurrent = [m for m in self.modules() if isinstance(m, _Recurrent)]
 
 
 def shaped(value: Tensor, shape: torch.Size, key: Key) -> Tensor:
@@ -80,6 +84,12 @@ def shaped(value: Tensor, shape: torch.Size, key: Key) -> Tensor:
     if value.shape == (*shape, 1) or (*value.shape, 1) == shape:
         return value.reshape(shape)
     raise ValueError(f"{show(key)} has shape {list(value.shape)}, where {list(shape)} is needed")
+
+
+def joint_log_prob(heads: dict[Key, Any], batch: TensorDictBase) -> Tensor:
+    """The log-probability of the batch's actions together, given the distribution of each."""
+    first, *rest = (log_prob(head, batch, key) for key, head in heads.items())
+    return sum((shaped(x, first.shape, "an action's log-probability") for x in rest), first)
 
 
 def stochastic(policy: Any, user: str) -> Any:
@@ -96,10 +106,7 @@ def real_rows(tensordict: TensorDictBase) -> Tensor | None:
 
 
 def fill_padding(tensordict: TensorDictBase) -> TensorDictBase:
-    """A shallow copy, in which rows of padding are copies of a real row.
-
-    Masking a loss is not enough: a NaN in a masked row still reaches the gradients.
-    """
+    """See `LossModule.fill_padding`."""
     if (real := real_rows(tensordict)) is None or not real.ndim:
         return tensordict.copy()
     first = real.flatten().int().argmax(0, keepdim=True)

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 from canter._errors import UsageError
 from canter._keys import Key
 from canter.objectives import _batched
@@ -62,7 +62,7 @@ class Ensemble(nn.ModuleList):
     ) -> Tensor:
         """As `read`, for each member or for those whose indices are `among`: [members, ...]."""
         members: list[Any] = list(self._modules.values())
-        view, traced = View(batch, given), torch.compiler.is_compiling() or is_tracing()
+        view, traced = View(batch, given), in_graph()
         # With buffers all members run, or a graph and eager code would update different ones.
         if among is not None and not self._has_buffers:
             if not traced:

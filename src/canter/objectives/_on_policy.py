@@ -12,7 +12,7 @@ from torch import Tensor
 from canter._keys import Key, align
 from canter.modules import _sampling
 from canter.modules._sampling import required
-from canter.objectives._base import real_rows, shaped, standardize, stochastic
+from canter.objectives._base import joint_log_prob, real_rows, shaped, standardize, stochastic
 from canter.objectives._networks import View, checked, distribution, steps
 from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
 from canter.objectives.value import TD0Estimator
@@ -113,9 +113,10 @@ class OnPolicyLoss(LossModule):
             )
         return _sampling.heads(dist, [self._action, *self._actions[1:]]), start
 
-    def _log_prob(self, heads: Heads, batch: TensorDictBase) -> Tensor:
-        first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
-        return sum((shaped(x, first.shape, "an action's log-probability") for x in rest), first)
+    def _policy_gradient(self, heads: Heads, batch: TensorDictBase) -> Tensor:
+        """The term -A log pi(a | s)."""
+        log_prob = joint_log_prob(heads, batch)
+        return self._term(-log_prob * self._advantage(log_prob, batch), batch)
 
     def _advantage(self, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         """The advantage of each action, in the shape of `log_prob`."""

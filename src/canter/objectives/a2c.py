@@ -51,5 +51,4 @@ class A2CLoss(ActorCriticLoss):
         self._finish(device)
 
     def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
-        log_prob = self._log_prob(heads, batch)
-        return self._term(-log_prob * self._advantage(log_prob, batch), batch)
+        return self._policy_gradient(heads, batch)

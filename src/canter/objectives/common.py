@@ -99,6 +99,7 @@ class LossModule(Keyed):
         Dimensions after the batch's are averaged, over the elements where `present` is true.
         Each row is weighted by `"priority_weight"`, and padding counts for nothing.
         """
+        self._check_order(batch)
         key = getattr(self.tensor_keys, "priority_weight", "priority_weight")
         weight = batch.get(key, None) if self.use_prioritized_weights else None
         if weight is None and self.use_prioritized_weights is True:
@@ -158,13 +159,19 @@ class LossModule(Keyed):
     def _finish(self, device: Device) -> None:
         """The end of a constructor. A captured update could not make the estimator later."""
         self.to(device or next((p.device for p in self.parameters()), None))
-        self._note_recurrence()
         self.make_value_estimator()
 
-    fill_padding = staticmethod(fill_padding)
+    def fill_padding(self, batch: TensorDictBase) -> TensorDictBase:
+        """A shallow copy of the batch, in which rows of padding are copies of a real row.
+
+        Start `forward` with it: a NaN in a row that `reduce` leaves out would reach the gradients.
+        """
+        self._check_order(batch)
+        return fill_padding(batch)
 
     def _filled(self, batch: TensorDictBase) -> TensorDictBase:
         """`fill_padding` for code that writes nothing into the result, and so needs no copy."""
+        self._check_order(batch)
         return batch if batch.get(MASK, None) is None else fill_padding(batch)
 
     def _in_order(self, batch: TensorDictBase) -> TensorDictBase:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from canter.data.specs.base import Device
 from canter.modules import _sampling
-from canter.objectives._base import shaped, stochastic
+from canter.objectives._base import joint_log_prob, shaped, stochastic
 from canter.objectives._networks import View, checked, distribution, read
 from canter.objectives._off_policy import OffPolicyLoss, column
 
@@ -113,8 +113,7 @@ class IQLLoss(OffPolicyLoss):
     def _log_prob(self, batch: TensorDictBase) -> Tensor:
         keys = [self.tensor_keys.action, *self.actor_network.dist_sample_keys[1:]]
         heads = _sampling.heads(distribution(self.actor_network, View(batch))[0], keys)
-        first, *rest = (_sampling.log_prob(head, batch, key) for key, head in heads.items())
-        return sum(rest, first)
+        return joint_log_prob(heads, batch)
 
     def _actor(self, log_prob: Tensor, advantage: Tensor, batch: TensorDictBase) -> Tensor:
         log_prob = shaped(log_prob, advantage.shape, "the action's log-probability")

@@ -10,7 +10,7 @@ from canter._errors import UsageError
 from canter._keys import as_path
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
-from canter.objectives._on_policy import Heads, OnPolicyLoss
+from canter.objectives._on_policy import OnPolicyLoss
 from canter.objectives.common import ValueEstimators
 
 
@@ -59,7 +59,7 @@ class ReinforceLoss(OnPolicyLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._prepared(tensordict)
         heads, start = self._heads(batch)
-        out = {"loss_actor": self._actor(heads, batch)}
+        out = {"loss_actor": self._policy_gradient(heads, batch)}
         if self.critic_network is not None:
             out["loss_value"], seen = self._critic(start, tensordict)
             out |= seen
@@ -67,16 +67,12 @@ class ReinforceLoss(OnPolicyLoss):
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._prepared(tensordict)
-        return self._actor(self._heads(batch)[0], batch)
+        return self._policy_gradient(self._heads(batch)[0], batch)
 
     def loss_value(self, tensordict: TensorDictBase) -> Tensor:
         if self.critic_network is None:
             raise UsageError("loss_value needs a critic_network")
         return self._critic_alone(tensordict)
-
-    def _actor(self, heads: Heads, batch: TensorDictBase) -> Tensor:
-        log_prob = self._log_prob(heads, batch)
-        return self._term(-log_prob * self._advantage(log_prob, batch), batch)
 
     def _estimated(self, batch: TensorDictBase) -> TensorDictBase:
         if self.value_estimator.value_network is None:

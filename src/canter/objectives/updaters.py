@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 from canter._errors import UsageError
 
 
@@ -125,7 +125,7 @@ class HardUpdate(_TargetUpdate):
     @torch.no_grad()
     def step(self) -> None:
         due = self.counter.add_(1) >= self.value_network_update_interval
-        if is_tracing() or torch.compiler.is_compiling():
+        if in_graph():
             for targets, sources, name, _ in self._slots:
                 targets[name].copy_(sources[name].where(due, targets[name]))
             self.counter.masked_fill_(due, 0)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 
 Factor = float | Tensor
 
@@ -60,7 +60,7 @@ def scan(
     if not -reward.ndim <= time_dim < reward.ndim:
         raise ValueError(f"time_dim is {time_dim}, but reward has shape {list(reward.shape)}")
     arguments = (gamma, lmbda, value, next_value, reward, done, terminated, time_dim % reward.ndim)
-    if torch.compiler.is_compiling() or is_tracing() or not reward.numel():
+    if in_graph() or not reward.numel():
         return _with_torch(*arguments)
     wants_gradient = torch.is_grad_enabled()
     for x in (gamma, lmbda, value, next_value, reward):

@@ -1,13 +1,14 @@
 """Return estimators as modules: they run a critic on a batch, and write advantages into it."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._capture import is_tracing
+from canter._capture import in_graph
 from canter._keys import TRAJ_IDS, Key, align, as_path
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
@@ -31,6 +32,25 @@ def cuts(batch: TensorDictBase, done: Tensor, time: int) -> Tensor:
 def _flag(flag: Tensor, reward: Tensor) -> Tensor:
     flag = flag if flag.dtype is torch.bool else flag.bool()
     return flag if flag.ndim == reward.ndim else align(flag, reward)
+
+
+def _check_discount(gamma: Tensor, steps: Tensor, batch: TensorDictBase) -> None:
+    """`MultiStep` writes the discount that goes with its sum of rewards."""
+    theirs = batch.get("gamma", None)
+    if theirs is None or gamma.ndim or in_graph():
+        return
+    if theirs.shape != steps.shape or not theirs.is_floating_point():
+        return
+    rounding = max(1e-6, torch.finfo(theirs.dtype).eps, torch.finfo(gamma.dtype).eps)
+    differs = (gamma**steps - theirs).abs() > rounding * steps
+    if (real := real_rows(batch)) is not None:
+        differs &= align(real, differs)
+    if differs.any():
+        warnings.warn(
+            f"gamma is {float(gamma):.6g} here, but MultiStep summed these rewards with another: "
+            "give it the same one as make_value_estimator or the estimator",
+            stacklevel=2,
+        )
 
 
 class ValueEstimator(Keyed):
@@ -63,18 +83,15 @@ class ValueEstimator(Keyed):
         device: Device = None,
     ) -> None:
         super().__init__()
-        self.value_network, self.differentiable, self.time_dim = (
-            value_network,
-            differentiable,
-            time_dim,
-        )
+        self.value_network = value_network
+        self.differentiable, self.time_dim = differentiable, time_dim
         self._setting("gamma", gamma, 0, 1)
         self.register_buffer("lmbda", None)
-        self._note_recurrence()
         self.to(device)
 
     def forward(self, tensordict: TensorDictBase, *, time_dim: int | None = None) -> TensorDictBase:
         keys = self.tensor_keys
+        self._check_order(tensordict)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             batch = fill_padding(tensordict)
             value, next_value = self._value(batch), self._value(self._following(batch))
@@ -94,6 +111,7 @@ class ValueEstimator(Keyed):
         time_dim: int | None = None,
     ) -> Tensor:
         """The value target alone. `next_value`, if given, stands in for the critic's."""
+        self._check_order(tensordict)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             if next_value is None:
                 next_value = self._value(self._following(tensordict)).detach()
@@ -124,6 +142,7 @@ class ValueEstimator(Keyed):
             terminated = required(batch, ("next", *as_path(keys.terminated)))
         gamma = self.gamma.to(reward.device)
         if (steps := batch.get(keys.steps_to_next_obs, None)) is not None:
+            _check_discount(gamma, steps, batch)
             gamma = gamma ** align(steps, reward)
         return gamma, reward, _flag(done, reward), _flag(terminated, reward)
 
@@ -135,8 +154,7 @@ class ValueEstimator(Keyed):
         if not -batch.ndim <= time < batch.ndim:
             raise ValueError(f"a batch of shape {list(batch.shape)} has no time dimension {time}")
         steps = batch.get(self.tensor_keys.steps_to_next_obs, None)
-        traced = is_tracing() or torch.compiler.is_compiling()
-        if steps is not None and not traced and (steps > 1).any():
+        if steps is not None and not in_graph() and (steps > 1).any():
             raise ValueError(
                 "these rewards are already summed over several steps: use TD0Estimator"
             )

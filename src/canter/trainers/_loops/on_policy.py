@@ -15,6 +15,7 @@ from canter._errors import UsageError
 from canter._keys import MASK, Leaves, align, leaves
 from canter._workers.pool import usable_cores
 from canter.envs import EnvBase
+from canter.modules import set_recurrent_mode
 from canter.objectives import LossModule, PPOLoss
 from canter.objectives.value import GAE
 from canter.trainers._config.base import Count
@@ -177,6 +178,7 @@ class _TeamLoss(nn.Module):
         self.in_keys += [team.key("mask"), MASK]
 
     @torch.no_grad()
+    @set_recurrent_mode(False)  # each step from the state that it was collected with
     def prepare(
         self, batch: TensorDictBase, entries: Leaves, ended: Tensor, real: Tensor | None
     ) -> None:
