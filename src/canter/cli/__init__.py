@@ -19,12 +19,15 @@ app = typer.Typer(
 )
 
 
-@app.callback(invoke_without_command=True)
+# Typer's own --help would import pydantic here, which doubles the time of each command's help.
+@app.callback(invoke_without_command=True, add_help_option=False)
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+    help: Annotated[bool, typer.Option("--help", help="Show this message and exit.")] = False,
 ) -> None:
-    if version:
-        print(canter.__version__)
+    if help or version:
+        print(context.get_help() if help else canter.__version__)
         raise typer.Exit
 
 

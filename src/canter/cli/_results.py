@@ -78,7 +78,7 @@ def export(
 
 def plot(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders that hold runs.")
+        list[Path], typer.Argument(metavar="DIR", help="Runs, or folders that hold runs.")
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="Ends in .png, .svg or .pdf.")] = Path(
         "curves.png"

@@ -19,7 +19,7 @@ Env = Annotated[
 ]
 Words = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 total_frames=1e6 lr=3e-4."),
+    typer.Argument(metavar="KEY=VALUE", help="Such as seed=1 total_frames=1e6 lr=3e-4."),
 ]
 
 
@@ -108,7 +108,7 @@ def resume(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, or a folder of seeds.")],
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="total_frames=N extends the run."),
+        typer.Argument(metavar="KEY=VALUE", help="total_frames=N extends the run."),
     ] = None,
     trust_code: Trust = False,
 ) -> None:
