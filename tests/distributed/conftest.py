@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -53,7 +54,7 @@ def cluster(scratch_home):
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "ray was imported too early"
     # By default Ray lowers the priority of its workers, which the other tests would then starve.
     quick = {"health_check_period_ms": 500, "enable_worker_prestart": False, "worker_niceness": 0}
-    cluster = Cluster()
+    cluster, on_sigterm = Cluster(), signal.getsignal(signal.SIGTERM)
     try:
         cluster.add_node(num_cpus=2, no_monitor=True, _system_config=quick, **NODE)
         cluster.add_spare = lambda: cluster.add_node(num_cpus=1, **NODE)
@@ -62,3 +63,4 @@ def cluster(scratch_home):
     finally:
         ray.shutdown()
         cluster.shutdown()
+        signal.signal(signal.SIGTERM, on_sigterm)  # each node has put its own there
