@@ -368,8 +368,9 @@ def test_a_link_out_of_the_run_needs_trust(tmp_path, alone, name):
         assert trainer.frames == 384
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path, alone):
+def test_a_full_disk_leaves_the_last_checkpoint_good(tmp_path, monkeypatch, alone):
     """The system refuses to let a file grow, as it does when the disk is full."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or an import could cache half a module
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     trainer = new(tmp_path)
     full = (resource.RLIMIT_FSIZE, (4096, usual[1]))

@@ -26,7 +26,8 @@ DEFAULT_TIMEOUT = 300.0  # seconds
 MAX_WORKERS = 1024
 PATIENT_TIMEOUT = 900.0  # the least that starting or compiling is given
 _LOOK_EVERY = 0.1
-_GRACE = 5.0  # for an idle worker to close its envs
+_GRACE = 5.0  # for a worker to close its envs, to finish dying, or to say where it is
+_END_OF_STACKS = '"<string>", line 1 in <module>\n'  # the main thread's comes last
 
 
 class Worker:
@@ -125,7 +126,7 @@ class Worker:
 
     def _died(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(0.5)
+            self.process.wait(_GRACE)
         code = self.process.returncode
         how = f"exited with status {code}"
         if code is not None and code < 0:
@@ -135,9 +136,8 @@ class Worker:
 
     def _hung(self) -> None:
         self.process.send_signal(signal.SIGUSR1)  # it writes where it is into its log
-        text, until = "", time.monotonic() + 0.5
-        while time.monotonic() < until and (not text or text != self.log.text()):
-            text = self.log.text()
+        until = time.monotonic() + _GRACE
+        while not (text := self.log.text()).endswith(_END_OF_STACKS) and time.monotonic() < until:
             time.sleep(0.02)
         what = f"worker {self.index} timed out: it did not answer within {self.timeout:g} s"
         self._fail(WorkerError(f"{what}; it was here:\n{text.rstrip()}" if text else what))

@@ -129,7 +129,8 @@ def test_processes_write_while_the_parent_samples():
         assert (one.returncode, two.returncode) == (0, 0)
     assert [buffer.write_count for buffer in buffers] == [1000] * len(buffers)
     assert sorted(buffers[-1]["code"].tolist()) == episodes(*[5] * 200)["code"].tolist()
-    assert len(set(buffers[-1].sample(40_000)["code"].tolist())) == 1000
+    # The priorities depend on timing. At the worst, the rarest row is expected 32 times.
+    assert len(set(buffers[-1].sample(200_000)["code"].tolist())) == 1000
 
 
 @linux
