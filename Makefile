@@ -1,17 +1,23 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 ARGS ?= -n 2 --dist worksteal
+
+# The tests start many processes, which would each compile all that they import without a cache.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint stress peers
 
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
 
-# The tests start many processes, which would each compile the source where Python keeps no cache.
-test: lint
-	$(BIN)/python -m compileall -q src
+# With `make -j2 test`, the other checks run beside pytest.
+test: lint pytest
+
+.PHONY: pytest
+pytest: $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.dev
@@ -29,11 +35,20 @@ peers:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.14.1 -r benchmarks/peers.txt -e ".[minari,mujoco,pixels,zstd]"
 
-$(VENV)/.core: pyproject.toml
+$(VENV)/.torch-$(TORCH):
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0 -e .
+	rm -f $(VENV)/.torch-*
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.core
-	$(BIN)/pip install --quiet torch==2.13.0 -e ".[dev]"
+$(VENV)/.core: pyproject.toml $(VENV)/.torch-$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) -e .
+	touch $@
+
+# uv is several times as fast as pip, but ignores pip's settings. So pip chooses the build of torch,
+# and takes over if uv fails. The last line adds dm-control on Python 3.13: see pyproject.toml.
+DEV = --quiet torch==$(TORCH) -e ".[dev]"
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch-$(TORCH)
+	$(BIN)/pip install --quiet --no-compile --no-deps torch==$(TORCH) uv
+	$(BIN)/uv pip install --python $(BIN)/python $(DEV) || $(BIN)/pip install $(DEV)
+	$(BIN)/pip install --quiet --no-deps dm-control
 	touch $@
