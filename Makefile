@@ -8,13 +8,13 @@ ARGS ?= -n 2 --dist worksteal
 # The tests start many processes, which would each compile all that they import without a cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint stress peers
+.PHONY: demo test lint docs stress peers
 
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
 
 # With `make -j2 test`, the other checks run beside pytest.
-test: lint pytest
+test: lint docs pytest
 
 .PHONY: pytest
 pytest: $(VENV)/.dev
@@ -25,6 +25,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, in site/. A broken link or a page that the menu lacks is an error.
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # The tests with real processes, 20 times in a row. Four at once keep two cores busy.
 stress: $(VENV)/.dev

@@ -3,38 +3,88 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 
+import pages
 import pytest
+import typer
 from toys import ROOT
 
+from canter.cli import app
+from canter.trainers import PPOConfig
 from canter.trainers._recipes.registry import RECIPES
 
-# The pages on clusters and language models are run by those packages' own tests.
-PAGES = [
-    str(page.relative_to(ROOT))
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if "```python" in page.read_text() and page.stem not in ("cluster", "llm")
+# Those on clusters and language models are run by the tests that have a cluster or a model.
+WITH_CODE = [
+    page
+    for page in pages.PAGES
+    if pages.runnable(page.read_text()) and page.stem not in ("cluster", "llm")
 ]
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_python_on_a_page_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.stem)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {"__name__": "__main__"})
+    pages.run(page.read_text())
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target, _, anchor in (
-            x.partition("#") for x in re.findall(r"\]\(([^):]+)\)", page.read_text())
-        ):
-            text = (page.parent / target if target else page).read_text()
-            headings = [
-                h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
-            ]
-            assert not anchor or anchor in headings, (page, target, anchor)
+@pytest.mark.parametrize(
+    ("block", "error"),
+    [
+        ("```python\n1 / 0\n```", ZeroDivisionError),
+        ("1. Indented:\n\n    ```py\n    pass\n    ```", AssertionError),
+        ("```sh\ncanter train ppo CartPole-v1 sead=1\n```", AssertionError),
+        ("```sh\ntorchrun -m canter train ppo CartPole-v1\n```", AssertionError),
+        ("```yaml\nlr: 1\n```", AssertionError),
+    ],
+)
+def test_a_block_that_fails_or_cannot_run_is_noticed(block, error, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(error):
+        pages.run(block)
+
+
+def test_what_the_pages_tell_the_reader_to_make_or_install_exists():
+    text = "\n".join(page.read_text() for page in pages.PAGES)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    named = re.findall(r"(?:`|^)make ([\w-]+)(?=`| +#| [A-Z]|$)", text, re.MULTILINE)
+    assert "demo" in named
+    assert {*named} <= {*targets}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    assert {*",".join(re.findall(r'"\.\[(.*?)\]"', text)).split(",")} <= extras.keys()
+    assert all(f"`{extra}`" in (ROOT / "docs/first-steps.md").read_text() for extra in extras)
+
+
+def test_the_page_of_commands_has_every_option():
+    text = (ROOT / "docs/commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        synopsis = re.search(rf"^canter {name} .*", text, re.MULTILINE)[0]
+        options = {x for parameter in command.params for x in parameter.opts if x.startswith("--")}
+        assert {*re.findall(r"--[\w-]+", synopsis)} == options
+
+
+def test_the_reference_describes_every_public_name():
+    reference = runpy.run_path(ROOT / "docs/hooks/reference.py")
+    written, modules = reference["pages"](), list(reference["public_modules"]())
+    files = [path.relative_to(ROOT / "src") for path in (ROOT / "src").rglob("*.py")]
+    paths = {x: ".".join(x.with_suffix("").parts).removesuffix(".__init__") for x in files}
+    assert {module.__name__ for module in modules} == {
+        path
+        for file, path in paths.items()
+        if "._" not in path and "\n__all__" in (ROOT / "src" / file).read_text()
+    }
+    for module in modules:
+        for name in module.__all__:
+            assert f"`{name}`" in written[module.__name__.split(".")[1]]
+            assert getattr(module, name).__doc__, f"{name} has no docstring"
+    assert f"| `gamma` | `{PPOConfig().gamma}` |" in written["trainers"]  # not the inherited one
+
+
+def test_every_example_is_run_by_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [x for x in (ROOT / "examples").glob("*.py") if f"examples/{x.name}" not in tests] == []
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values())

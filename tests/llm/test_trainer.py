@@ -1,11 +1,11 @@
 import csv
 import json
 import math
-import re
 import runpy
 import shutil
 import sys
 
+import pages
 import peft
 import pytest
 import torch
@@ -168,6 +168,6 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     tiny.policy().save(tmp_path / "tiny")
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/llm.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    pages.run(page)
     assert rows(tmp_path / "runs/doubles")[-1]["frames"] == "192"
     assert (tmp_path / "adder/adapter_model.safetensors").exists()
