@@ -21,6 +21,7 @@ import pydantic
 import canter
 
 _WIDTH = 80  # a longer signature has a line for each parameter
+_ONLY_RETURNED = {"Tree"}  # classes whose constructors are not for users
 
 
 def public_modules(package: ModuleType = canter) -> Iterator[ModuleType]:
@@ -90,7 +91,7 @@ def _class(name: str, kind: type, homes: dict[int, str]) -> Iterator[str]:
         yield markdown(kind.__doc__)
         yield f"Its members are {', '.join(f'`{member.name}`' for member in kind)}."
         return
-    if inspect.isfunction(kind.__init__):
+    if inspect.isfunction(kind.__init__) and name not in _ONLY_RETURNED:
         yield _signature(name, kind.__init__)
     yield markdown(kind.__doc__)
     base = next((base for base in kind.__mro__[1:] if id(base) in homes), object)
