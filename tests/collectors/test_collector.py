@@ -206,6 +206,14 @@ def test_using_the_env_between_batches_starts_new_episodes():
     assert not collector.next()["observation"].any()
 
 
+def test_so_does_using_a_transforms_parent():
+    env = TransformedEnv(counting(99), StepCounter()).append_transform(lambda td: td)
+    collector = Collector(env, frames_per_batch=2)
+    collector.next()
+    env.transform[1].parent.rollout(7)
+    assert collector.next()["observation"].flatten().tolist() == [200, 201]
+
+
 def test_nan_logits_are_not_taken_for_action_0():
     actor = discrete_actor()
     actor[0].module[0].bias.data.fill_(torch.nan)

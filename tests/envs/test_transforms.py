@@ -265,3 +265,31 @@ def test_transforms_can_be_added_later_and_a_bad_one_changes_nothing():
         TransformedEnv(counting(), env.transform[0])
     for own in (env, TransformedEnv(counting(), env.transform.clone())):
         assert own.rollout(9)["next", "episode_reward"].flatten().tolist() == [3, 6]
+
+
+def test_assigning_transform_replaces_the_transforms_unless_the_new_ones_do_not_fit():
+    env = TransformedEnv(counting(99), first := StepCounter(5))
+    env.transform = Compose(StepCounter(3), envs.RewardSum())
+    with pytest.raises(UsageError, match="RewardSum cannot sum"):
+        env.transform = envs.RewardSum(["nothing"])
+    assert env.rollout(9)["next", "episode_reward"].flatten().tolist() == [1, 2, 3]
+    assert len(TransformedEnv(counting(99), first).rollout(9)) == 5
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "low", "high", "expected"),
+    [
+        ([0, 100, 255], torch.uint8, -1, 300, [0, 100, 255]),
+        ([0, 2, 9], torch.int32, 0.5, 3.5, [1, 2, 3]),
+        ([-1, 2**24 + 1], torch.int64, 0.0, torch.inf, [0, 2**24 + 1]),
+    ],
+)
+def test_clipping_integers_neither_wraps_nor_rounds(values, dtype, low, high, expected):
+    clip = envs.ClipTransform(["x"], low=low, high=high)
+    out = clip(TensorDict(x=torch.tensor(values, dtype=dtype)))["x"]
+    assert (out.tolist(), out.dtype) == (expected, dtype)
+
+
+def test_joining_stored_data_needs_keys():
+    with pytest.raises(UsageError, match="needs in_keys"):
+        envs.CatTensors()(TensorDict(a=torch.zeros(1)))

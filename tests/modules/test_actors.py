@@ -1,3 +1,6 @@
+import contextlib
+
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -10,12 +13,15 @@ from canter.envs import ExplorationType, set_exploration_type
 from canter.modules import (
     MLP,
     Actor,
+    ActorValueOperator,
     ConvNet,
     IndependentNormal,
     MaskedCategorical,
     MultiAgentMLP,
     ProbabilisticActor,
+    ValueOperator,
 )
+from canter.modules._modes import in_eval_mode, modes_of
 
 
 @pytest.mark.parametrize("make", [discrete_actor, continuous_actor])
@@ -90,3 +96,29 @@ def test_what_each_agent_sees_and_shares(centralized, share_params):
     assert alike.grad[:, 1].any() == centralized
     with pytest.raises(ValueError, match="3 agents"):
         net(torch.zeros(5, 4))
+
+
+def test_sizes_may_be_numpy_integers_as_gymnasium_gives_them():
+    two = np.int64(2)
+    assert MLP(two, two, depth=1, num_cells=two)(torch.zeros(5, 2)).shape == (5, 2)
+    assert ConvNet(1, 1, two, kernel_sizes=two)(torch.zeros(1, 3, 3)).shape == (8,)
+
+
+def test_a_policy_on_a_shared_network_can_be_sliced_and_scores_actions():
+    common = TensorDictModule(nn.Linear(2, 3), ["raw"], ["observation"])
+    both = ActorValueOperator(common, discrete_actor(3), ValueOperator(nn.Linear(3, 1)))
+    policy = both.get_policy_operator()
+    assert policy[:1].out_keys == both[:1].out_keys == ["observation"]
+    out = policy(TensorDict(raw=torch.randn(5, 2), batch_size=[5]))
+    torch.testing.assert_close(policy.log_prob(out.select("raw", "action")), out["action_log_prob"])
+
+
+def test_each_part_gets_its_mode_back_also_a_shared_one_and_after_an_error():
+    shared = nn.Dropout().eval()
+    net = nn.ModuleList([nn.Sequential(shared), nn.Sequential(shared, nn.Dropout())])
+    before = modes_of(net)
+    with contextlib.suppress(ZeroDivisionError), in_eval_mode(net):
+        assert not any(modes_of(net).values())
+        raise ZeroDivisionError
+    assert modes_of(net) == before
+    assert (net.training, shared.training) == (True, False)

@@ -75,3 +75,15 @@ def test_reparameterised_samples_have_gradients(make):
     parameter = torch.zeros(3, requires_grad=True)
     make(parameter).rsample()[0].backward()
     assert parameter.grad[0] > 0
+
+
+def test_half_precision_draws_no_illegal_action_and_rare_ones_as_often_as_it_should():
+    torch.manual_seed(0)
+    logits = torch.zeros(50_000, 2, dtype=torch.float16)
+    assert MaskedCategorical(logits, mask=torch.tensor([False, True])).sample().all()
+    rare = Categorical(logits=torch.tensor([0, -8], dtype=torch.bfloat16))
+    assert 60 < rare.sample((300_000,)).sum() < 140  # 300,000 / e^8 = 101
+
+
+def test_a_probability_of_nan_is_not_taken_for_zero():
+    assert Categorical(torch.tensor([torch.nan, 1])).log_prob(torch.tensor(1)).isnan()

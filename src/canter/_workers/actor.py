@@ -46,9 +46,7 @@ class Actor:
 
     def __init__(self, timeout: float) -> None:
         self.timeout, self.server = timeout, None
-        self.memories: list[
-            Flat
-        ] = []  # what goes back with the answer, and what came with the call
+        self.memories: list[Flat] = []  # the answer's tensors, and the call's
         self._beat_due = 0.0
         signal.signal(signal.SIGALRM, _interrupt)
 

@@ -20,24 +20,30 @@ from canter._workers.channel import PING, Channel, wait_readable
 from canter._workers.memory import Shared
 from canter._workers.pickling import dumps
 from canter._workers.serve import LOADING
-from canter._workers.supervision import BasePool, Ticket
+from canter._workers.supervision import (
+    GRACE,
+    LOOK_EVERY,
+    BasePool,
+    BaseWorker,
+    Ticket,
+    raised,
+)
 
 DEFAULT_TIMEOUT = 300.0  # seconds
 MAX_WORKERS = 1024
 PATIENT_TIMEOUT = 900.0  # the least that starting or compiling is given
-_LOOK_EVERY = 0.1
-_GRACE = 5.0  # for a worker to close its envs, to finish dying, or to say where it is
 _END_OF_STACKS = '"<string>", line 1 in <module>\n'  # the main thread's comes last
 
 
-class Worker:
+class Worker(BaseWorker):
+    """A process. Its open tickets are held by number, and a ping has None."""
+
     def __init__(self, index: int, memories: Sequence[Shared], timeout: float) -> None:
-        self.index, self.timeout = index, timeout
+        super().__init__(index)
+        self.timeout = timeout
         self.log, self._pulse_memory = Shared(), Shared()
         self._pulse = memoryview(self._pulse_memory.view(8)).cast("q")
-        self.open: dict[int | None, Ticket] = {}  # by number; a ping has None
         self.started = False  # whether its object has been built
-        self.failure: WorkerError | None = None
         self._numbers = itertools.count()
         self._last_pulse, self._since = 0, time.monotonic()
         ours, theirs = socket.socketpair()
@@ -71,7 +77,6 @@ class Worker:
             os.close(lifeline)
 
     def submit(self, target: Any, *arguments: Any) -> Ticket:
-        """Call the method named `target` of the worker's object."""
         call = dumps((target, arguments))
         number = next(self._numbers)
         return self._send(number, self.channel.send, (number, call))
@@ -108,9 +113,7 @@ class Worker:
             if ok:
                 ticket.value, self.started = value, True
             else:
-                original, text = value
-                ticket.error = WorkerError(f"worker {self.index} raised an error:\n{text.rstrip()}")
-                ticket.error.original = original
+                ticket.error = raised(f"worker {self.index}", *value)
         return None
 
     def check(self) -> None:
@@ -126,7 +129,7 @@ class Worker:
 
     def _died(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_GRACE)
+            self.process.wait(GRACE)
         code = self.process.returncode
         how = f"exited with status {code}"
         if code is not None and code < 0:
@@ -136,18 +139,11 @@ class Worker:
 
     def _hung(self) -> None:
         self.process.send_signal(signal.SIGUSR1)  # it writes where it is into its log
-        until = time.monotonic() + _GRACE
+        until = time.monotonic() + GRACE
         while not (text := self.log.text()).endswith(_END_OF_STACKS) and time.monotonic() < until:
             time.sleep(0.02)
         what = f"worker {self.index} timed out: it did not answer within {self.timeout:g} s"
         self._fail(WorkerError(f"{what}; it was here:\n{text.rstrip()}" if text else what))
-
-    def _fail(self, error: WorkerError) -> None:
-        self.failure = error
-        for ticket in self.open.values():
-            ticket.done, ticket.error = True, error
-        self.open.clear()
-        self.kill()
 
     def kill(self) -> None:
         """End it now, with any processes that it started. Doing so twice is harmless."""
@@ -210,13 +206,13 @@ class Pool(BasePool):
 
     def _receive(self, block: bool) -> None:
         poller = self._poller
-        ready = wait_readable(poller, _LOOK_EVERY, self._spin) if block else poller.poll(0)
+        ready = wait_readable(poller, LOOK_EVERY, self._spin) if block else poller.poll(0)
         for descriptor, _ in ready:
             if (worker := self._by_descriptor[descriptor]).failure is not None:
                 return self._listen()
             worker.receive()
         if (now := time.monotonic()) > self._look_at:
-            self._look_at = now + _LOOK_EVERY
+            self._look_at = now + LOOK_EVERY
             for worker in self.workers:
                 if worker.open:
                     worker.check()
@@ -232,7 +228,7 @@ def _close(workers: list[Worker], memories: Sequence[Sequence[Shared]], parent: 
         return
     idle = [worker for worker in workers if worker.failure is None and not worker.open]
     failing = sys.exception() is not None or len(idle) < len(workers)
-    until = time.monotonic() + (0.5 if failing else _GRACE)
+    until = time.monotonic() + (0.5 if failing else GRACE)
     try:
         for worker in idle:
             with contextlib.suppress(OSError):

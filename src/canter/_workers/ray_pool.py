@@ -16,12 +16,17 @@ from canter._errors import UsageError, WorkerError
 from canter._workers.actor import Actor, Answer, Flat, Message
 from canter._workers.cluster import as_options, checked_resources, join, shortage
 from canter._workers.pickling import dumps
-from canter._workers.supervision import BasePool, Ticket
+from canter._workers.supervision import (
+    GRACE,
+    LOOK_EVERY,
+    BasePool,
+    BaseWorker,
+    Ticket,
+    raised,
+)
 
 DEFAULT_START_TIMEOUT = 60.0  # seconds
-_LOOK_EVERY = 0.1
 _WARN_AFTER = 15.0
-_GRACE = 5.0  # for an idle worker to close its envs
 _GONE_WITHIN = 30.0  # a killed actor, unless its node is cut off
 
 
@@ -39,11 +44,12 @@ class RayTicket(Ticket):
         self.vital = False  # whether the worker has failed if this call does
 
 
-class RayWorker:
+class RayWorker(BaseWorker):
+    """An actor. Its open tickets are held by the reference to their answer."""
+
     def __init__(self, index: int, actor: Any, ray: Any, news: list[Any]) -> None:
-        self.index, self.actor, self._ray = index, actor, ray
-        self.open: dict[Any, RayTicket] = {}  # by the reference to the answer
-        self.failure: WorkerError | None = None
+        super().__init__(index)
+        self.actor, self._ray = actor, ray
         self._news, self._told = news, list[Any]()
         self.greeting = self.submit(
             "greet", canter.__version__, [p or os.getcwd() for p in sys.path]
@@ -79,11 +85,7 @@ class RayWorker:
         del self.open[reference]
         return None
 
-    def _fail(self, error: WorkerError) -> None:
-        self.failure = error
-        for ticket in self.open.values():
-            ticket.done, ticket.error = True, error
-        self.open.clear()
+    def kill(self) -> None:
         self._ray.kill(self.actor)
 
 
@@ -98,8 +100,7 @@ def opened(answer: Answer, name: str) -> tuple[Any, Flat]:
     if outcome == "hung":
         raise _HungError(f"{name} timed out; it was here:\n{value.rstrip()}")
     if outcome == "raised":
-        error = WorkerError(f"{name} raised an error:\n{value[1].rstrip()}")
-        error.original = value[0]
+        error = raised(name, *value)
         if isinstance(error.original, ModuleNotFoundError):
             error.add_note("install that on every node, or send it with Ray's runtime_env")
         raise error
@@ -176,7 +177,7 @@ class RayPool(BasePool):
         ray, references = self.ray, list(owners)
         if not owners:
             return
-        ready = ray.wait(references, timeout=_LOOK_EVERY)[0] if block else references
+        ready = ray.wait(references, timeout=LOOK_EVERY)[0] if block else references
         if ready and (len(references) > 1 or not block):
             ready = ray.wait(references, num_returns=len(references), timeout=0)[0]
         unplaced = self._unplaced()
@@ -220,7 +221,7 @@ def _close(ray: Any, job: str | None, workers: list[RayWorker], parent: int) -> 
         with contextlib.suppress(ray.exceptions.RayError):
             calls = [worker.actor.call.remote(message("close")) for worker in idle]
             if calls:
-                ray.wait(calls, num_returns=len(calls), timeout=_GRACE)
+                ray.wait(calls, num_returns=len(calls), timeout=GRACE)
     finally:
         for worker in workers:
             worker._fail(WorkerError("the actors have been shut down"))

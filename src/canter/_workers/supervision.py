@@ -8,6 +8,9 @@ from typing import Any
 
 from canter._errors import UsageError, WorkerError
 
+LOOK_EVERY = 0.1  # seconds between looks for a failure that no message shows
+GRACE = 5.0  # for a worker to close its envs, to finish dying, or to say where it is
+
 
 class Ticket:
     """A call that has been sent. `error` is set if it failed, in whatever way."""
@@ -20,9 +23,35 @@ class Ticket:
         self.error: WorkerError | None = None
 
 
-class BasePool:
-    """A worker has an `index`, `submit`, its `open` tickets, and a `failure` that `_fail` sets."""
+def raised(who: str, original: Exception | None, traceback: str) -> WorkerError:
+    """The error for a call that raised `original`."""
+    error = WorkerError(f"{who} raised an error:\n{traceback.rstrip()}")
+    error.original = original
+    return error
 
+
+class BaseWorker:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.open: dict[Any, Any] = {}  # the tickets that await an answer
+        self.failure: WorkerError | None = None
+
+    def submit(self, target: Any, *arguments: Any) -> Ticket:
+        """Call the method named `target` of the worker's object."""
+        raise NotImplementedError
+
+    def kill(self) -> None:
+        raise NotImplementedError
+
+    def _fail(self, error: WorkerError) -> None:
+        self.failure = error
+        for ticket in self.open.values():
+            ticket.done, ticket.error = True, error
+        self.open.clear()
+        self.kill()
+
+
+class BasePool:
     _finalizer: weakref.finalize
 
     def __init__(self, build: Callable[..., Any], timeout: float, restarts: float) -> None:
@@ -88,12 +117,23 @@ class BasePool:
         while behind := [ticket for worker in self.workers for ticket in worker.open.values()]:
             self.wait(behind, first=True)
 
-    def replaceable(self, tickets: Sequence[Ticket]) -> Ticket | None:
-        """If restarts are left, wait for the calls, and return one whose worker was lost."""
-        if not self.restarts_left:
-            return None
+    def ask(
+        self, submit: Callable[[Any], Ticket], replace: Callable[[Ticket], None] | None
+    ) -> list[Any]:
+        """The values of `submit(worker)` for every worker, once all are idle.
+
+        While restarts are left, a lost worker is passed to `replace`, and its successor is asked.
+        """
         self.settle()
-        return next((ticket for ticket in tickets if ticket.error and ticket.worker.failure), None)
+        tickets = [submit(worker) for worker in self.workers]
+        while replace is not None and self.restarts_left:
+            self.settle()
+            lost = next((own for own in tickets if own.error and own.worker.failure), None)
+            if lost is None:
+                break
+            replace(lost)
+            tickets[lost.worker.index] = submit(self.workers[lost.worker.index])
+        return self.results(tickets)
 
     def replace(self, ticket: Ticket, arguments: tuple[Any, ...]) -> Any:
         """Start a worker in the place of the one whose call failed, or close the pool and raise."""

@@ -16,11 +16,12 @@ from canter._workers.parcel import Label, joined, pack, unpack
 from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool
 from canter._workers.supervision import BasePool, Ticket
 from canter.collectors._worker import Server
-from canter.collectors.base import BaseCollector, steps_for, weights_of
+from canter.collectors.base import BaseCollector, steps_for, weights_of, with_time
 from canter.collectors.single import for_buffer
 from canter.data.specs.base import Device
 from canter.envs import ExplorationType, _inherit
 from canter.envs.base import checked_seed, derive_seed
+from canter.modules._modes import modes_of
 
 _IDS_PER_LIFE = 2**40  # a worker that replaces another numbers its trajectories from the next block
 
@@ -162,14 +163,10 @@ class PooledCollector(BaseCollector):
 
     def _ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call every worker, once it has finished any batch that it is collecting."""
-        self._pool.settle()
-        pool = self._pool
-        tickets = [w.submit(method, *own) for w, own in zip(pool.workers, arguments, strict=True)]
-        while self._begun and (lost := pool.replaceable(tickets)) is not None:
-            self._replace(lost)
-            index = lost.worker.index
-            tickets[index] = pool.workers[index].submit(method, *arguments[index])
-        return pool.results(tickets)
+        return self._pool.ask(
+            lambda worker: worker.submit(method, *arguments[worker.index]),
+            self._replace if self._begun else None,
+        )
 
     def _order(self, index: int, random: bool) -> None:
         unfinished = self._last[index] if index in self._replaced else None
@@ -279,7 +276,7 @@ class PooledCollector(BaseCollector):
                 stacklevel=2,
             )
         if isinstance(source, nn.Module):
-            self._modes = {name: module.training for name, module in source.named_modules()}
+            self._modes = modes_of(source)
         self._first_weights = {}
         self._send(weights)
         self.policy_version += 1
@@ -368,11 +365,6 @@ def _initialized(policy: Any) -> dict[str, Tensor]:
             "the policy has lazy layers: call it once, so that all workers start alike"
         )
     return weights
-
-
-def with_time(batch: TensorDictBase) -> TensorDictBase:
-    batch.names = [*[None] * (batch.ndim - 1), "time"]
-    return batch
 
 
 def _joined(parts: list[TensorDictBase], dim: int) -> TensorDictBase:

@@ -45,7 +45,7 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
                 dist = sampler.get_dist(build(data, size, acting.groups))
                 head = heads(dist, sampler.dist_sample_keys)[key]
                 assert isinstance(head, TanhNormal)
-                data[pre_tanh] = head.unsquash(data[path])
+                data[pre_tanh] = head._unsquash(data[path])
             if (old := data.get(as_path(log_prob_key))) is not None:
                 mask = data.get(env._action_masks.get(path, ()))
                 terms = _log_density(layout.actions[path], data[path], mask, ndim)

@@ -17,6 +17,7 @@ from canter._workers.serve import Host
 from canter.collectors.base import load_weights, weights_of
 from canter.collectors.single import Collector
 from canter.envs import EnvBase, EnvCreator, _inherit
+from canter.modules._modes import set_modes
 
 
 class Server:
@@ -90,8 +91,7 @@ class Server:
         if label[1]:
             load_weights(self.collector.policy, unpack(label, self.host.memories[1]))
         if isinstance(policy := self.collector.policy, torch.nn.Module):
-            for name, module in policy.named_modules():
-                module.training = modes.get(name, module.training)
+            set_modes(policy, modes)
         self.collector.policy_version = version
 
     def set_seed(self, seed: int) -> None:

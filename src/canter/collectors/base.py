@@ -118,9 +118,12 @@ def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
         if isinstance(value, Tensor):
             value[~real] = 0
     entries.setdefault(MASK, real)
-    out = build(entries, real.shape, groups(batch), batch.device)
-    out.names = [None, "time"]
-    return out
+    return with_time(build(entries, real.shape, groups(batch), batch.device))
+
+
+def with_time(batch: TensorDictBase) -> TensorDictBase:
+    batch.names = [*[None] * (batch.ndim - 1), "time"]
+    return batch
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:

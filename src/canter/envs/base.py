@@ -53,12 +53,8 @@ class EnvBase(HasSpecs):
 
     batch_locked = True  # False lets a stateless env take TensorDicts of any batch size
     _traceable = False  # whether `step` and a masked `reset` can be captured with the policy
-    _unwatched = (
-        "_latest_entries",
-        "_times_used",
-        "_step_layout",
-        "_role_specs",
-    )  # no graph depends on these
+    # No graph depends on these.
+    _unwatched = ("_latest_entries", "_times_used", "_step_layout", "_role_specs")
 
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         super().__init__(device, batch_size)

@@ -136,24 +136,17 @@ class ParallelEnv(BatchedEnv):
     def _each(
         self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
     ) -> list[Any]:
-        pool = self._pool
-        pool.settle()
+        def submit(worker: Worker) -> Ticket:
+            own = arguments and arguments[self._parts[worker.index]]
+            return worker.submit("each", function, own)
 
-        def ask(index: int) -> Ticket:
-            return pool.workers[index].submit(
-                "each", function, arguments and arguments[self._parts[index]]
-            )
-
-        tickets = [ask(index) for index in range(len(self._parts))]
-        while "_board" in vars(self) and (lost := pool.replaceable(tickets)) is not None:
-            self._replace(lost)
-            tickets[lost.worker.index] = ask(lost.worker.index)
         try:
-            return [value for values in self._pool.results(tickets) for value in values]
+            answers = self._pool.ask(submit, self._replace if "_board" in vars(self) else None)
         except WorkerError as error:
             if error.original is None or self._pool.closed:
                 raise
             raise error.original from error  # as a `SerialEnv` would, so that `hasattr` works
+        return [value for values in answers for value in values]
 
     def _set_seed(self, seed: int) -> None:
         self._seed = seed

@@ -150,7 +150,33 @@ class ValueOperator(TensorDictModule):
         super().__init__(module, reads, as_keys(out_keys or default))
 
 
-class ProbabilisticActor(TensorDictSequential):
+class Chain(TensorDictSequential):
+    """A sequence whose constructor takes particular parts, so that a slice is a plain sequence."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.module[index]
+        return TensorDictSequential(*found) if isinstance(index, slice) else found
+
+
+class _Stochastic(Chain):
+    """A network, followed by something that draws actions from what it wrote."""
+
+    def __init__(self, network: Any, head: Any) -> None:
+        super().__init__(network, head)
+        self.dist_sample_keys, self.log_prob_keys = head.dist_sample_keys, head.log_prob_keys
+
+    def get_dist(self, tensordict: TensorDictBase) -> Any:
+        """Run the network on `tensordict`, and return the distribution of actions."""
+        network, head = self.module
+        return head.get_dist(network(tensordict))
+
+    def log_prob(self, tensordict: TensorDictBase) -> Any:
+        """The log-probability of the stored actions under the present weights."""
+        found = heads(self.get_dist(tensordict.copy()), self.dist_sample_keys)
+        return sum(log_prob(dist, tensordict, key) for key, dist in found.items())
+
+
+class ProbabilisticActor(_Stochastic):
     """A stochastic policy: `module` writes a distribution's parameters, and an action is drawn.
 
     `in_keys` are those parameters, as a list or as a mapping from argument names to keys. The
@@ -200,7 +226,6 @@ class ProbabilisticActor(TensorDictSequential):
         super().__init__(module, sampler)
         self.spec, self.safe = _as_composite(spec, actions[0], safe), safe
         sampler.within = self.spec if safe else None
-        self.dist_sample_keys, self.log_prob_keys = actions, sampler.log_prob_keys
 
     def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -214,31 +239,9 @@ class ProbabilisticActor(TensorDictSequential):
         network, sampler = self.module
         return sampler(network(tensordict))
 
-    def log_prob(self, tensordict: TensorDictBase) -> Any:
-        """The log-probability of the stored actions under the present weights."""
-        found = heads(self.get_dist(tensordict.copy()), self.dist_sample_keys)
-        return sum(log_prob(dist, tensordict, key) for key, dist in found.items())
 
-    def __getitem__(self, index: Any) -> Any:
-        found = self.module[index]
-        return TensorDictSequential(*found) if isinstance(index, slice) else found
-
-    def get_dist(self, tensordict: TensorDictBase) -> Any:
-        """Run the network on `tensordict`, and return the distribution of actions."""
-        network, sampler = self.module
-        return sampler.get_dist(network(tensordict))
-
-
-class _Behind(TensorDictSequential):
+class _Behind(_Stochastic):
     """A stochastic policy that reads what a shared network wrote."""
-
-    def __init__(self, common: Any, policy: Any) -> None:
-        super().__init__(common, policy)
-        self.dist_sample_keys, self.log_prob_keys = policy.dist_sample_keys, policy.log_prob_keys
-
-    def get_dist(self, tensordict: TensorDictBase) -> Any:
-        common, policy = self.module
-        return policy.get_dist(common(tensordict))
 
 
 def with_distribution(policy: Any) -> Any:
@@ -253,7 +256,7 @@ def with_distribution(policy: Any) -> Any:
     )
 
 
-class ActorValueOperator(TensorDictSequential):
+class ActorValueOperator(Chain):
     """A policy and a critic on one shared network.
 
     >>> from tensordict.nn import TensorDictModule

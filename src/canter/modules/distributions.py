@@ -34,7 +34,8 @@ class Categorical(distributions.Categorical):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         logits = self.logits.detach()
-        unit = torch.rand((*sample_shape, *logits.shape), dtype=logits.dtype, device=logits.device)
+        dtype = torch.promote_types(logits.dtype, torch.float32)  # 16 bits would bias the draw
+        unit = torch.rand((*sample_shape, *logits.shape), dtype=dtype, device=logits.device)
         # Kept above 0, or a lone legal action could tie at -inf with the illegal ones.
         return (logits - (-unit.clamp(min=1e-20).log()).log()).argmax(-1)
 
@@ -50,8 +51,7 @@ class Categorical(distributions.Categorical):
 
     @property
     def mode(self) -> Tensor:
-        traced = in_graph()
-        if not traced and self.logits.isnan().any():  # or the choice would silently be 0
+        if not in_graph() and self.logits.isnan().any():  # or the choice would silently be 0
             raise NonFiniteError("the policy's logits are NaN: check its inputs and its weights")
         return self.logits.argmax(-1)
 
@@ -64,7 +64,8 @@ def _logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
     if logits is not None and probs is None:
         return logits
     if probs is not None and logits is None:
-        return probs.clamp(min=torch.finfo(probs.dtype).tiny).log().where(probs > 0, -math.inf)
+        logs = probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
+        return logs.masked_fill(probs <= 0, -math.inf)  # a NaN stays
     raise ValueError("give either logits or probs")
 
 
@@ -240,7 +241,7 @@ class TanhNormal(distributions.Distribution):
             raise ValueError(f"the bounds do not fit actions of shape {list(pre_tanh.shape)}")
         return action.clamp(self.low, self.high)
 
-    def unsquash(self, action: Tensor) -> Tensor:
+    def _unsquash(self, action: Tensor) -> Tensor:
         """The inverse of `squash`, kept finite at the bounds."""
         limit = 1 - torch.finfo(self.loc.dtype).resolution
         return ((action - (self.low + self._half)) / self._half).clamp(-limit, limit).atanh()
@@ -257,7 +258,7 @@ class TanhNormal(distributions.Distribution):
         return _total(terms, self.base_dist._event_dims)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.log_prob_pre_tanh(self.unsquash(value))
+        return self.log_prob_pre_tanh(self._unsquash(value))
 
     @property
     def deterministic_sample(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from canter.data.specs.base import Device
 
 
-def widths(depth: int | None, num_cells: int | Sequence[int] | None) -> list[int]:
+def _widths(depth: int | None, num_cells: int | Sequence[int] | None) -> list[int]:
     """The sizes of the hidden layers."""
     if num_cells is None:
         return [32] * (depth or 0)
-    if isinstance(num_cells, int):
+    if not isinstance(num_cells, Iterable):
         if depth is None:
             raise ValueError("a single num_cells needs a depth too")
         return [num_cells] * depth
@@ -63,9 +63,10 @@ class MLP(_Stack):
     ) -> None:
         if out_features is None:
             raise ValueError("MLP needs out_features")
-        shape = None if isinstance(out_features, int) else tuple(out_features)
-        last = out_features if isinstance(out_features, int) else math.prod(out_features)
-        sizes = [*widths(depth, num_cells), last]
+        # Not `isinstance(..., int)`: Gymnasium's spaces give their sizes as numpy integers.
+        shape = tuple(out_features) if isinstance(out_features, Iterable) else None
+        last = math.prod(out_features) if isinstance(out_features, Iterable) else out_features
+        sizes = [*_widths(depth, num_cells), last]
         layers: list[nn.Module] = []
         for index, (before, size) in enumerate(zip([in_features, *sizes], sizes, strict=False)):
             hidden = index < len(sizes) - 1
@@ -116,9 +117,10 @@ class ConvNet(_Stack):
         *,
         device: Device = None,
     ) -> None:
-        sizes = widths(3 if depth is None and num_cells is None else depth, num_cells)
+        sizes = _widths(3 if depth is None and num_cells is None else depth, num_cells)
         settings = [
-            [x] * len(sizes) if isinstance(x, int) else x for x in (kernel_sizes, strides, paddings)
+            x if isinstance(x, Iterable) else [x] * len(sizes)
+            for x in (kernel_sizes, strides, paddings)
         ]
         if any(len(values) != len(sizes) for values in settings):
             raise ValueError(

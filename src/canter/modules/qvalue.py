@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 
 from canter._capture import in_graph
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import Key, as_key, as_keys
 from canter.data import Categorical, OneHot
 from canter.modules._sampling import required
-from canter.modules.actors import _as_composite, action_spec_of
+from canter.modules.actors import Chain, _as_composite, action_spec_of
 from canter.modules.distributions import masked
 
 
@@ -62,7 +62,7 @@ class QValueModule(TensorDictModuleBase):
         self.out_keys = as_keys(out_keys or ["action", self.in_keys[0], "chosen_action_value"])
         if len(self.out_keys) != 3:
             raise ValueError("out_keys must name the action, all values, and the chosen value")
-        self.action_key, _, self.chosen_key = self.out_keys
+        self.action_key, _, self._chosen_key = self.out_keys
         given = [x for x in (action_space, spec) if x is not None]
         if len(spaces := {action_space_of(x, self.action_key) for x in given}) != 1:
             raise UsageError("give an action_space or a spec; if both, they must agree")
@@ -88,7 +88,7 @@ class QValueModule(TensorDictModuleBase):
         if self.action_mask_key is not None:
             values = legal.clamp(min=torch.finfo(legal.dtype).min)
         tensordict.set(self.out_keys[1], values)
-        return tensordict.set(self.action_key, action).set(self.chosen_key, best)
+        return tensordict.set(self.action_key, action).set(self._chosen_key, best)
 
 
 def _ends_in_one(spec: torch.Size | None, batch: torch.Size) -> bool:
@@ -96,7 +96,7 @@ def _ends_in_one(spec: torch.Size | None, batch: torch.Size) -> bool:
     return spec is not None and spec[-1:] == (1,) and batch[-len(spec) :] != spec
 
 
-class QValueActor(TensorDictSequential):
+class QValueActor(Chain):
     """A network that gives each action a value, followed by a `QValueModule`.
 
     >>> from torch import nn
@@ -132,7 +132,3 @@ class QValueActor(TensorDictSequential):
             raise KeyError(f"the module writes {module.out_keys}, not {head.action_value_key!r}")
         super().__init__(module, head)
         self.action_space, self.spec, self.safe = head.action_space, head.spec, safe
-
-    def __getitem__(self, index: Any) -> Any:
-        found = self.module[index]
-        return TensorDictSequential(*found) if isinstance(index, slice) else found

@@ -219,8 +219,7 @@ class _Recurrent(TensorDictModuleBase):
 
 def _warn_of_slices(fresh: Tensor, state: Tensor) -> None:
     """A collector's first steps have no state yet, but a sampled slice's do."""
-    eager = not in_graph()
-    if eager and torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
+    if not in_graph() and torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
         warnings.warn(
             "these look like sampled slices, but each row is taken as a single step, and a slice's "
             "first one forgets its state: call the loss under set_recurrent_mode(True)",

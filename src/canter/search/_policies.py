@@ -198,7 +198,7 @@ class UCTSearch(Search):
         if (
             isinstance(env, InARow)
             and not overrides(env, "_step", "step")
-            and self.max_playout >= len(env.lines)
+            and self.max_playout >= len(env._lines)
         ):
             return env._play_out(state["observation",], float(self.gamma)).to(model.device)
         returns = torch.zeros(count, device=model.device)

@@ -4,11 +4,10 @@ import contextlib
 import dataclasses
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from canter._keys import MASK
 from canter._storage.generators import forked, seed_all
@@ -16,6 +15,7 @@ from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs._acting import Acting, device_of
 from canter.envs._stream import Stream
 from canter.envs.transforms.episodes import limited
+from canter.modules._modes import in_eval_mode
 from canter.trainers._envs.sources import EnvSource
 from canter.trainers._episodes import EpisodeLog, mean_reward
 
@@ -62,8 +62,8 @@ def evaluate(
         for context in (
             torch.no_grad(),
             set_exploration_type(exploration_type),
-            _in_eval_mode(policy),
-            _in_eval_mode(env),
+            in_eval_mode(policy),
+            in_eval_mode(env),
         ):
             stack.enter_context(context)
         if seed is not None:
@@ -104,17 +104,3 @@ def _play(
         ):
             played[index].append((total, length))
     return [episode for own, share in zip(played, shares, strict=True) for episode in own[:share]]
-
-
-@contextlib.contextmanager
-def _in_eval_mode(thing: Any) -> Iterator[None]:
-    if not isinstance(thing, nn.Module):
-        yield
-        return
-    modes = [(module, module.training) for module in thing.modules()]
-    thing.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:  # outermost first; a batched env passes it on to its envs
-            module.train(mode)

@@ -26,7 +26,7 @@ class InARow(EnvBase):
 
     batch_locked = False
 
-    lines: Tensor  # [cells, lines]: 1 where the line passes through the cell
+    _lines: Tensor  # [cells, lines]: 1 where the line passes through the cell
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class InARow(EnvBase):
             raise ValueError(f"num_envs must be at least 1, got {num_envs}")
         super().__init__(device=device, batch_size=num_envs)
         self._board, self._length, self._actions = board, length, actions
-        self.register_buffer("lines", _lines(*board, length).to(device), persistent=False)
+        self.register_buffer("_lines", _lines_of(*board, length).to(device), persistent=False)
         self.observation_spec_unbatched = Composite(
             observation=Bounded(0, 1, (2, *board), dtype=torch.float32),
             player=Categorical(2),
@@ -53,12 +53,12 @@ class InARow(EnvBase):
         if kwargs:
             raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
         size = tensordict.shape if tensordict is not None and tensordict.ndim else self.batch_size
-        stones = self.lines.new_zeros(size.numel(), 2, len(self.lines))
+        stones = self._lines.new_zeros(size.numel(), 2, len(self._lines))
         no = torch.zeros_like(stones[:, 0, 0], dtype=torch.bool)
         return unchecked(self._position(size, stones, no.long(), no), size, self.device)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        size, actions, cells = tensordict.shape, self._actions, len(self.lines)
+        size, actions, cells = tensordict.shape, self._actions, len(self._lines)
         shapes = {"observation": (2, *self._board), "player": (), "action_mask": (actions,)}
         board, player, legal, action = (
             self._read(tensordict, name, shape) for name, shape in (shapes | {"action": ()}).items()
@@ -78,7 +78,7 @@ class InARow(EnvBase):
         own, other = board.reshape(-1, 2, cells).float().unbind(1)
         filled = (own + other).view(-1, cells // actions, actions).sum(1).gather(1, place).long()
         own = own.scatter(1, (cells - actions * (filled + 1)).clamp(min=0) + place, 1.0)
-        won = (own @ self.lines).amax(1) == self._length
+        won = (own @ self._lines).amax(1) == self._length
         entries = self._position(size, torch.stack([other, own], 1), 1 - player, won)
         entries["reward"] = won.float().view(*size, 1)
         return unchecked(entries, size, self.device)
@@ -87,7 +87,7 @@ class InARow(EnvBase):
         if (value := tensordict.get(name, None)) is None:
             raise SpecError(f'the step has no "{name}": start from what reset returns')
         check_shape(value, tensordict.shape + shape, (name,))
-        return value.reshape(-1, *shape).to(self.lines.device)
+        return value.reshape(-1, *shape).to(self._lines.device)
 
     def _position(
         self, size: torch.Size, stones: Tensor, player: Tensor, won: Tensor
@@ -108,8 +108,8 @@ class InARow(EnvBase):
         from canter.envs.native._playouts import play_out
 
         stones = board.reshape(len(board), 2, -1).bool().numpy(force=True)
-        noise = torch.rand(len(board), len(self.lines), dtype=torch.float64).numpy()
-        lines = self.lines.to(torch.int8).numpy(force=True)
+        noise = torch.rand(len(board), len(self._lines), dtype=torch.float64).numpy()
+        lines = self._lines.to(torch.int8).numpy(force=True)
         return torch.from_numpy(play_out(stones, noise, lines, self._length, self._actions, gamma))
 
     def _set_seed(self, seed: int) -> None:
@@ -120,7 +120,7 @@ class InARow(EnvBase):
         return True
 
 
-def _lines(height: int, width: int, length: int) -> Tensor:
+def _lines_of(height: int, width: int, length: int) -> Tensor:
     found = []
     directions = (0, 1), (1, 0), (1, 1), (1, -1)
     for row, column, (down, right) in itertools.product(range(height), range(width), directions):

@@ -59,6 +59,10 @@ class _Layer(EnvBase):
         able = self._ours and self.transform._steps_in_place and all(map(has_numpy_dtype, specs))
         return able and self.inner._in_place
 
+    @property
+    def _innermost(self) -> EnvBase:
+        return self.inner._innermost
+
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
         return self.transform._bind(now, next)
 
@@ -103,6 +107,9 @@ class TransformedEnv(EnvBase):
             for transform in transforms:
                 transform._parent = []
             raise
+        for old in self._layers[1:]:
+            if isinstance(old, _Layer) and old.transform not in transforms:
+                old.transform._parent = []  # free to serve another env
         self._layers, top = layers, layers[-1]
         for role in ROLES:
             self._set_role_spec(role, top._role_spec(role))
@@ -132,7 +139,6 @@ class TransformedEnv(EnvBase):
     def _composed(self) -> Compose:
         if not isinstance(self.transform, Compose):
             self.transform = Compose(self.transform)
-            self.transform._on_change = self._rebuild
         return self.transform
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -186,6 +192,19 @@ class TransformedEnv(EnvBase):
     @property
     def _restored(self) -> bool:
         return self.base_env._restored
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning `transform` replaces the transforms, unless the new ones do not fit."""
+        if name != "transform" or "_layers" not in self.__dict__:
+            return super().__setattr__(name, value)
+        before = self.transform
+        super().__setattr__(name, Compose() if value is None else as_transform(value))
+        try:
+            return self._rebuild()
+        except Exception:
+            super().__setattr__(name, before)
+            self._rebuild()
+            raise
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in self._modules or "base_env" not in self._modules:

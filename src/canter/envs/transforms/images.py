@@ -14,7 +14,7 @@ from canter.envs.transforms.base import Keys
 
 
 class _OnPixels(Rewrite):
-    def __init__(self, in_keys: Keys, out_keys: Keys) -> None:
+    def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
         super().__init__(["pixels"] if in_keys is None else in_keys, out_keys)
 
     def _refuse(self, image: Tensor, expected: str) -> SpecError:
@@ -67,9 +67,6 @@ class GrayScale(_OnPixels):
     >>> GrayScale()(TensorDict(pixels=torch.zeros(3, 8, 6)))["pixels"].shape
     torch.Size([1, 8, 6])
     """
-
-    def __init__(self, in_keys: Keys = None, out_keys: Keys = None) -> None:
-        super().__init__(in_keys, out_keys)
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         if obs.shape[-3:-2] != (3,):

@@ -104,12 +104,8 @@ class CatTensors(Rewrite):
     ) -> None:
         super().__init__()
         _from_the_end("CatTensors", dim)
-        self.dim, self.del_keys, self.unsqueeze_if_oor, self.sort = (
-            dim,
-            del_keys,
-            unsqueeze_if_oor,
-            sort,
-        )
+        self.dim, self.del_keys, self.sort = dim, del_keys, sort
+        self.unsqueeze_if_oor = unsqueeze_if_oor
         self.out_keys, self._automatic = as_keys(out_key), in_keys is None
         self._choose(as_keys(in_keys))
 
@@ -146,6 +142,8 @@ class CatTensors(Rewrite):
         return {as_path(self.out_keys[0]): self._joined(parts, parts[0].ndim - own_dims)}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self.in_keys:
+            raise UsageError("outside an env, CatTensors needs in_keys")
         joined = self._joined([tensordict[key] for key in self.in_keys], tensordict.ndim)
         return self._rewritten(tensordict, {as_path(self.out_keys[0]): joined})
 
@@ -207,9 +205,8 @@ class CatFrames(Rewrite):
         for index, (source, target) in enumerate(self._pairs):
             frame, stack = entries[source], getattr(self, f"stack_{index}")
             size = frame.shape[self.dim]
-            if (
-                reset and stack.shape[: self.dim] != frame.shape[: self.dim]
-            ):  # a stateless env has been given a batch
+            # A stateless env may be given a batch.
+            if reset and stack.shape[: self.dim] != frame.shape[: self.dim]:
                 setattr(self, f"stack_{index}", stack := self._repeated(frame.detach()))
             if reset:
                 pad = (

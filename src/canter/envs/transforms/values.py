@@ -102,12 +102,21 @@ class ClipTransform(_OnRewards):
             raise ValueError(f"the lower bound {low} is above the upper bound {high}")
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
-        return obs.clamp(self.low, self.high).to(obs.dtype)
+        if obs.is_floating_point():
+            return obs.clamp(self.low, self.high).to(obs.dtype)
+        # In the entry's own dtype a bound could wrap around, and in a float the entry would round.
+        low = None if self.low is None else _whole(self.low.ceil())
+        high = None if self.high is None else _whole(self.high.floor())
+        return obs.long().clamp(low, high).to(obs.dtype)
 
     _inv_apply_transform = _apply_transform  # type: ignore[assignment]
 
     def _outer_spec_of(self, spec: Any) -> TensorSpec:
         return self._spec_of(spec)
+
+
+def _whole(bound: Tensor) -> Tensor:
+    return (bound.clamp(-(2**62), 2**62) if bound.is_floating_point() else bound).long()
 
 
 class RewardClipping(ClipTransform):

@@ -13,6 +13,7 @@ from canter._keys import Leaves, Path, as_key
 from canter.data import Bounded, Categorical, MultiCategorical, Unbounded
 from canter.data._moments import RunningMoments
 from canter.modules import ConvNet
+from canter.modules._modes import in_eval_mode
 
 _LIMIT = 10.0  # standard deviations
 _MAX_SIDE = 96  # larger images are shrunk to 84 by 84
@@ -92,11 +93,8 @@ def made_by(key: str, make: Callable[..., Any], *arguments: Any) -> nn.Module:
 
 def output_size(key: str, module: nn.Module, probe: list[Tensor]) -> int:
     """Try the user's module on two rows, which also gives lazy layers their sizes."""
-    modes = [(inner, inner.training) for inner in module.modules()]
-    with torch.no_grad():
-        out = module.eval()(*probe)
-    for inner, mode in modes:
-        inner.training = mode
+    with torch.no_grad(), in_eval_mode(module):
+        out = module(*probe)
     if not isinstance(out, Tensor) or out.ndim != 2 or len(out) != 2:
         found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
         raise UsageError(f"for 2 rows, {key} must give a tensor [2, features], but it gave {found}")
