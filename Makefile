@@ -8,7 +8,8 @@ ARGS ?= -n 2 --dist worksteal
 # The tests start many processes, which would each compile all that they import without a cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs stress peers
+.PHONY: demo test lint docs stress
+.PHONY: bench bench-peers bench-page bench-compare peers
 
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -34,10 +35,31 @@ docs: $(VENV)/.dev
 stress: $(VENV)/.dev
 	for round in $$(seq 20); do $(BIN)/pytest -q -n 4 -m processes || exit 1; done
 
+# docs/benchmarks.md describes these four. `set -f` keeps the shell from expanding a * in ROWS.
+DEVICE ?= cpu
+BASE ?= main
+CHOICE = --device $(DEVICE) --rows $(ROWS) --skip $(SKIP) $(OPTIONS)
+
+bench: $(VENV)/.dev
+	set -f; $(BIN)/pytest -c benchmarks/pytest.ini benchmarks $(CHOICE)
+
+bench-peers: peers
+	set -f; $(PEERS)/bin/python benchmarks/peers.py $(CHOICE)
+
+bench-page: $(VENV)/.dev
+	$(BIN)/python benchmarks/page.py
+
+bench-compare: $(VENV)/.dev
+	set -f; $(BIN)/python benchmarks/compare.py '$(BASE)' --out benchmarks/report.md $(CHOICE)
+
+peers: $(PEERS)/.ready
+
 # The libraries that benchmarks/ measures beside canter. TorchRL's extension needs this torch.
-peers:
+$(PEERS)/.ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet torch==2.14.1 -r benchmarks/peers.txt -e ".[minari,mujoco,pixels,zstd]"
+	$(PEERS)/bin/pip install --quiet torch==2.14.1 -r benchmarks/peers.txt \
+		-e ".[atari,dm-control,envpool,minari,mujoco,pettingzoo,pixels,zstd]"
+	touch $@
 
 $(VENV)/.torch-$(TORCH):
 	$(PYTHON) -m venv $(VENV)

@@ -1,64 +1,51 @@
-"""Timing and reporting shared by the benchmark scripts."""
+"""Markdown tables, and the machine that their figures come from."""
 
 import os
 import platform
-import statistics
-import time
+import re
 from importlib.metadata import version
 from pathlib import Path
 
 
-def race(contenders, *, rounds=7, seconds=0.2):
-    """Median microseconds per call of each function.
+def hardware():
+    """A virtual machine may name only the family of its CPU, so the model's number is given too."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", info.read_text() if info.exists() else ""))
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    name = re.sub(r"\((R|TM)\)| Processor", "", name)
+    model = f" (model {fields['model']})" if "model" in fields else ""
+    return f"{name}{model}, {os.cpu_count()} cores"
 
-    The contenders take turns, so that a slow moment on the machine hits them all.
-    """
-    calls = {}
-    for name, function in contenders.items():
-        function()  # compiles, and fills caches
-        start = time.perf_counter()
-        function()
-        calls[name] = max(1, int(seconds / (time.perf_counter() - start)))
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            start = time.perf_counter()
-            for _ in range(calls[name]):
-                function()
-            times[name].append((time.perf_counter() - start) / calls[name] * 1e6)
-    return {name: statistics.median(values) for name, values in times.items()}
+
+def text(words):
+    """Markdown that shows `words` as they are, on one line."""
+    # In a code span nothing is a link, a mention or an emoji. A table splits even that at a bar.
+    words = " ".join(words.split()).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", words)), default=0))
+    return f"{fence} {words} {fence}" if "`" in words else f"`{words}`"
+
+
+def line(cells):
+    return "| " + " | ".join(str(cell) for cell in cells) + " |"
+
+
+def table(columns, rows):
+    return "\n".join(line(cells) for cells in [columns, ["---"] * len(columns), *rows])
 
 
 def header(*columns, packages=("torch", "torchrl")):
-    """Print the hardware, the versions and the head of a Markdown table."""
-    cpu = platform.processor()
-    if (info := Path("/proc/cpuinfo")).exists():
-        names = [line for line in info.read_text().splitlines() if line.startswith("model name")]
-        cpu = names[0].split(":")[1].strip() if names else cpu
-    print(f"{cpu}, {os.cpu_count()} cores; " + ", ".join(f"{p} {version(p)}" for p in packages))
-    print()
-    row(*columns)
-    row(*["---"] * len(columns))
+    """Print the hardware, the versions and the head of a table, for `row` to fill."""
+    print(f"{hardware()}; " + ", ".join(f"{name} {version(name)}" for name in packages))
+    print(f"\n{table(columns, [])}", flush=True)
 
 
 def row(*cells):
-    print("| " + " | ".join(str(cell) for cell in cells) + " |", flush=True)
+    print(line(cells), flush=True)
 
 
-def verdict(ratio, target):
-    """The cells for a measured ratio and its target."""
-    return f"{ratio:.2f}x", f"{target:g}x" + ("" if ratio >= target else " (missed)")
-
-
-def bare(env, steps):
-    """A Gymnasium env alone, with actions that were drawn beforehand."""
-    actions = [env.action_space.sample() for _ in range(steps)]
-
-    def run():
-        env.reset()
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
-
-    return run
+def replace_file(path, content):
+    """Write text or bytes, all or nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.write_bytes(content.encode() if isinstance(content, str) else content)
+    draft.replace(path)

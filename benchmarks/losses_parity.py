@@ -1,6 +1,6 @@
 """Each term and its gradients beside TorchRL's, on equal weights, data and noise.
 
-It exits with 1 if they differ in any way but those in `EXPECTED`, which docs/losses.md explains.
+It exits with 1 if they differ in any way but those in `EXPECTED`, which docs/torchrl.md explains.
 """
 
 import math
@@ -9,7 +9,7 @@ import warnings
 
 import torch
 from common import header, row
-from losses import ALL, ROWS, batch_for, build
+from suite.losses import ALL, ROWS, batch_for, build
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 

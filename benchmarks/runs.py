@@ -2,7 +2,7 @@
 
 `python benchmarks/runs.py kills [ALGO ENV KEY=VALUE ...]` kills 30 runs, each at a random moment,
 resumes them, and compares them with one left alone. `... cost` gives the share of a run that its
-checkpoints take, and `... memory` the resident memory over a million frames (on Linux).
+checkpoints take.
 """
 
 import csv
@@ -125,37 +125,13 @@ def cost(folder):
         row(label, *apart(saving_cost, folder / str(index), *job))
 
 
-def resident(out, name, settings):
-    def note(trainer):
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        sizes.append(f"{pages * os.sysconf('SC_PAGE_SIZE') / 2**20:.1f}")
-
-    sizes = []
-    settings |= {"total_frames": 1e6, "checkpoint_every": 2e4, "eval_every": 1e5, "compile": False}
-    with getattr(trainers, name)("CartPole-v1", out=out, progress=False, **settings) as trainer:
-        trainer.add_hook("update", note, every=200_000)
-        trainer.train()
-    return sizes
-
-
-def memory(folder):
-    header("MiB after", *(f"{n},000" for n in (200, 400, 600, 800, "1,000")), packages=("torch",))
-    replay = {"capacity": 100_000, "prioritized": True}
-    small = {
-        "num_envs": 32,
-        "frames_per_batch": 256,
-        "updates_per_frame": 1 / 256,
-        "replay": replay,
-    }
-    row("PPO", *apart(resident, folder / "ppo", "PPOTrainer", {"epochs": 1, "num_envs": 32}))
-    row("DQN, 100,000 prioritized rows", *apart(resident, folder / "dqn", "DQNTrainer", small))
-
-
 def apart(function, *arguments):
     with ProcessPoolExecutor(1, PROCESSES) as pool:
         return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] not in (["kills"], ["cost"]):
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        {"kills": kills, "cost": cost, "memory": memory}[sys.argv[1]](Path(scratch))
+        {"kills": kills, "cost": cost}[sys.argv[1]](Path(scratch))
