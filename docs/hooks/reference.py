@@ -79,7 +79,7 @@ def _module(module: ModuleType, homes: dict[int, str]) -> Iterator[str]:
             yield _signature(name, thing)
             yield markdown(thing.__doc__)
     if elsewhere:
-        yield f"It also has {', '.join(elsewhere)}."
+        yield f"These can be imported from here too: {', '.join(elsewhere)}."
 
 
 def _class(name: str, kind: type, homes: dict[int, str]) -> Iterator[str]:
