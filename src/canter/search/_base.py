@@ -102,9 +102,10 @@ class Search(TensorDictModuleBase):
             root = {path: x[rows] for path, x in root.items()}
         explore, predict = interaction_type() is InteractionType.RANDOM, self._predictor()
         self._last = None
-        search = Simulation(model, predict, root, rows, whole("simulations", self.simulations))
+        settings = whole("simulations", self.simulations), self._rule(), float(self.gamma)
+        search = Simulation(model, predict, root, rows, *settings)
         self._begin(search.trees, explore)
-        search.run(model, predict, self._rule(), float(self.gamma), self._capture_for(len(rows)))
+        search.run(model, predict, self._capture_for(len(rows)))
         action, probs, value = self._choose(search.trees, explore)
         visits = search.trees.edges["visits"][:, 0]
         found = [model.encode(torch.from_numpy(action)), torch.tensor(probs, dtype=torch.float32)]

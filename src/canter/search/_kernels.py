@@ -6,74 +6,109 @@ from typing import Any
 import numpy as np
 
 from canter._jit import kernel
-from canter.search._trees import BAD_LOGITS, BAD_REWARD, BAD_VALUE, NO_ACTION, PUCT, UCT
+from canter.search._trees import (
+    BAD_LOGITS,
+    BAD_REWARD,
+    BAD_VALUE,
+    ENDED,
+    NO_ACTION,
+    PARTS,
+    PASSES,
+    PUCT,
+    REWARD,
+    TERMINAL,
+    UCT,
+    VALUE,
+)
 
 _TINY = 1e-300  # the least prior of a legal action
 
 
 @kernel
-def grow(
+def advance(
     edges: Any,
     nodes: Any,
     roots: Any,
+    scores: np.ndarray,
+    chosen: np.ndarray,
+    rule: int,
+    c1: float,
+    c2: float,
+    gamma: float,
     new: int,
-    logits: np.ndarray,
-    legal: np.ndarray,
-    value: np.ndarray,
-    reward: np.ndarray,
-    discount: np.ndarray,
-    done: np.ndarray,
+    report: np.ndarray,
 ) -> tuple[int, int]:
-    """Add node `new` where each simulation stopped, and back its value up to the root.
+    """End simulation `new` of every tree with the model's `report`, and begin the next one.
 
-    Returns a fault and its tree, or zeros.
+    Simulation 0 adds the roots, and begins nothing. Returns a fault and its tree, or zeros.
     """
-    for b in range(len(roots)):
-        root, at = roots[b], new
-        if new and edges[b, root.parent, root.action].child:  # an end that is already known
-            at = edges[b, root.parent, root.action].child
-        else:
-            node = nodes[b, new]
-            node.parent, node.action, node.final = root.parent, root.action, done[b]
-            node.reward, node.discount = reward[b], discount[b]
-            node.guess = 0.0 if done[b] and not discount[b] else value[b]
-            if not math.isfinite(node.reward):
-                return BAD_REWARD, b
-            if not math.isfinite(node.guess):
-                return BAD_VALUE, b
-            top, total = -math.inf, 0.0
-            for a in range(edges.shape[2]):
-                edge = edges[b, new, a]
-                edge.prior, edge.value, edge.visits, edge.child = 0.0, 0.0, 0, 0
-                if legal[b, a] and not done[b]:
-                    if not logits[b, a] < math.inf:
-                        return BAD_LOGITS, b
-                    top = max(top, logits[b, a])
-            if not done[b]:
-                if top == -math.inf:
-                    return NO_ACTION, b
-                for a in range(edges.shape[2]):
-                    if legal[b, a] and logits[b, a] > -math.inf:
-                        edges[b, new, a].prior = max(math.exp(logits[b, a] - top), _TINY)
-                        total += edges[b, new, a].prior
-                for a in range(edges.shape[2]):
-                    edges[b, new, a].prior *= 1 / total
+    count, width = len(roots), edges.shape[2]
+    parts = report[: PARTS * count].reshape((PARTS, count))
+    wide = report[PARTS * count :].reshape((2, count, width))
+    for b in range(count):
+        root = roots[b]
+        at = edges[b, root.parent, root.action].child if new else 0  # an end that is already known
+        if not at:
+            at, node = new, nodes[b, new]
+            node.parent, node.action, node.reward = root.parent, root.action, parts[REWARD, b]
+            node.final, node.terminated = parts[ENDED, b] != 0, parts[TERMINAL, b] != 0
+            node.discount = 0.0 if node.terminated else -gamma if parts[PASSES, b] else gamma
+            node.guess = 0.0 if node.final and not node.discount else parts[VALUE, b]
+            fault = _expand(edges[b, new], node, wide[0, b], wide[1, b])
+            if fault:
+                return fault, b
             if not new:
                 root.low = root.high = node.guess
-        gain = nodes[b, at].guess
-        while True:
-            node = nodes[b, at]
-            node.visits += 1
-            node.total += gain
-            if not at:
-                break
-            gain = node.reward + node.discount * gain
-            edge = edges[b, node.parent, node.action]
-            edge.visits, edge.child = node.visits, at
-            edge.value += (gain - edge.value) / edge.visits
-            root.low, root.high = min(root.low, edge.value), max(root.high, edge.value)
-            at = node.parent
+        _back_up(edges[b], nodes[b], root, at)
+    if 0 < new < nodes.shape[1] - 1:
+        select(edges, nodes, roots, scores, chosen, rule, c1, c2)
     return 0, 0
+
+
+@kernel
+def _expand(edges: Any, node: Any, logits: np.ndarray, legal: np.ndarray) -> int:
+    """Give a new node its edges, whose priors are the softmax of the legal logits."""
+    if not math.isfinite(node.reward):
+        return BAD_REWARD
+    if not math.isfinite(node.guess):
+        return BAD_VALUE
+    top, total = -math.inf, 0.0
+    for a in range(len(edges)):
+        edge = edges[a]
+        edge.prior, edge.value, edge.visits, edge.child = 0.0, 0.0, 0, 0
+        if legal[a] and not node.final:
+            if not logits[a] < math.inf:
+                return BAD_LOGITS
+            top = max(top, logits[a])
+    if node.final:
+        return 0
+    if top == -math.inf:
+        return NO_ACTION
+    for a in range(len(edges)):
+        if legal[a] and logits[a] > -math.inf:
+            edges[a].prior = max(math.exp(logits[a] - top), _TINY)
+            total += edges[a].prior
+    for a in range(len(edges)):
+        edges[a].prior *= 1 / total
+    return 0
+
+
+@kernel
+def _back_up(edges: Any, nodes: Any, root: Any, at: int) -> None:
+    """Add the value of node `at` to every step between it and the root."""
+    gain = nodes[at].guess
+    while True:
+        node = nodes[at]
+        node.visits += 1
+        node.total += gain
+        if not at:
+            break
+        gain = node.reward + node.discount * gain
+        edge = edges[node.parent, node.action]
+        edge.visits, edge.child = node.visits, at
+        edge.value += (gain - edge.value) / edge.visits
+        root.low, root.high = min(root.low, edge.value), max(root.high, edge.value)
+        at = node.parent
 
 
 @kernel
@@ -82,38 +117,60 @@ def select(
     nodes: Any,
     roots: Any,
     scores: np.ndarray,
+    chosen: np.ndarray,
     rule: int,
     c1: float,
     c2: float,
-    rows: np.ndarray,
-    actions: np.ndarray,
 ) -> None:
     """Walk down each tree to an edge that is new or that ends the episode.
 
-    Writes its action, and the row of its parent among states laid out as [nodes * roots].
+    Into `chosen` go the row of its parent among states laid out as [nodes * roots], and its
+    action. The trees take one step each in turn, so that the processor can overlap their work.
     """
-    weights = np.empty(edges.shape[2])
-    for b in range(len(roots)):
-        root, at = roots[b], 0
-        scale = 1 / (root.high - root.low) if root.high > root.low else 0.0
-        while True:
+    count = len(roots)
+    weights, going = np.empty(edges.shape[2]), np.arange(count)
+    for b in range(count):
+        roots[b].parent = 0
+    while count:
+        kept = 0
+        for i in range(count):
+            b = going[i]
+            root = roots[b]
+            at, scale = root.parent, _scale(root)
+            node = nodes[b, at]
             if rule == UCT:
-                action = _uct(edges[b, at], nodes[b, at], c1)
+                action = _uct(edges[b, at], node, c1)
             elif rule == PUCT:
-                action = _puct(edges[b, at], nodes[b, at], scale, c1, c2)
-            elif at and nodes[b, at].visits == 1:  # the improved policy is still the prior
-                action = _uct(edges[b, at], nodes[b, at], 0.0)
-            elif at:
-                _improve(edges[b, at], nodes[b, at], scale, c1, c2, weights)
-                action = _follow(edges[b, at], nodes[b, at], weights)
-            else:
+                action = _puct(edges[b, at], node, scale, c1, c2)
+            elif not at:
                 action = _halve(edges[b, 0], root, scores[b], scale, c1, c2, nodes.shape[1] - 1)
+            elif node.visits == 1:  # the improved policy is still the prior
+                action = _likeliest(edges[b, at])
+            else:
+                _improve(edges[b, at], node, scale, c1, c2, weights)
+                action = _follow(edges[b, at], node, weights)
             child = edges[b, at, action].child
-            if not child or nodes[b, child].final:
-                break
-            at = child
-        root.parent, root.action = at, action
-        rows[b], actions[b] = at * len(roots) + b, action
+            deeper = (child != 0) & (nodes[b, child].final == 0)
+            root.parent, root.action = child if deeper else at, action
+            chosen[0, b], chosen[1, b] = at * len(roots) + b, action
+            going[kept] = b
+            kept += deeper
+        count = kept
+
+
+@kernel
+def _scale(root: Any) -> float:
+    """One over the range of the values in a tree."""
+    return 1 / (root.high - root.low) if root.high > root.low else 0.0
+
+
+@kernel
+def _likeliest(edges: Any) -> int:
+    best, top = 0, 0.0
+    for a in range(len(edges)):
+        if edges[a].prior > top:
+            best, top = a, edges[a].prior
+    return best
 
 
 @kernel
@@ -138,9 +195,9 @@ def _puct(edges: Any, node: Any, scale: float, c1: float, c2: float) -> int:
     best, top, mean = 0, -math.inf, node.total / node.visits
     for a in range(len(edges)):
         edge = edges[a]
-        advantage = (edge.value - mean) * scale if edge.visits else 0.0
+        advantage = (edge.value - mean) * scale * (edge.visits > 0)
         score = advantage + c * edge.prior / (1 + edge.visits)
-        if edge.prior and score > top:
+        if (edge.prior > 0) & (score > top):  # no branches: they could not be predicted
             best, top = a, score
     return best
 
@@ -181,7 +238,7 @@ def _follow(edges: Any, node: Any, policy: np.ndarray) -> int:
     best, top, share = 0, -math.inf, 1 / node.visits
     for a in range(len(edges)):
         score = policy[a] - edges[a].visits * share
-        if edges[a].prior and score > top:
+        if (edges[a].prior > 0) & (score > top):
             best, top = a, score
     return best
 
@@ -217,6 +274,5 @@ def improved(edges: Any, nodes: Any, roots: Any, c1: float, c2: float) -> Any:
     """Gumbel search's policy at each root, and the value of an untried action there."""
     policy, mixed = np.empty((len(roots), edges.shape[2])), np.empty(len(roots))
     for b in range(len(roots)):
-        scale = 1 / (roots[b].high - roots[b].low) if roots[b].high > roots[b].low else 0.0
-        mixed[b] = _improve(edges[b, 0], nodes[b, 0], scale, c1, c2, policy[b])
+        mixed[b] = _improve(edges[b, 0], nodes[b, 0], _scale(roots[b]), c1, c2, policy[b])
     return policy, mixed

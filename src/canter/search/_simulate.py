@@ -11,7 +11,7 @@ from canter._capture import Capture, Program
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter._keys import Leaves, build
 from canter.search._models import DONE, TERMINATED, TRUNCATED, EnvModel, Model, Outcome
-from canter.search._trees import BAD_LOGITS, BAD_VALUE, NO_ACTION, Trees
+from canter.search._trees import BAD_LOGITS, BAD_VALUE, NO_ACTION, PARTS, REWARD, VALUE, Trees
 
 # Logits [rows, actions] and values [rows] for states, and the step that led to them if any.
 Predict = Callable[[Leaves, Outcome | None], tuple[Tensor, Tensor]]
@@ -33,92 +33,102 @@ class Simulation:
         root: Leaves,
         rows: np.ndarray,
         simulations: int,
+        rule: Rule,
+        gamma: float,
     ) -> None:
         from canter.search import _kernels
 
         self._kernels, self.rows = _kernels, rows  # each root's place in the caller's batch
         count, state = len(rows), model.start(root)
         logits, value = predict(state, None)
+        logits = _tensor(logits, "logits")
         self.actions = model.actions if isinstance(model, EnvModel) else logits.shape[-1]
         size = sum(x.nbytes for x in state.values()) // count
-        self.trees = Trees(count, simulations, self.actions, size)
+        self.trees = trees = Trees(count, simulations, self.actions, size)
         self.states = {path: x.new_empty(simulations + 1, *x.shape) for path, x in state.items()}
         for path, x in state.items():
             self.states[path][0] = x
-        self.terminated = np.zeros((simulations + 1, count), bool)
-        self._all, self._none = np.ones((count, self.actions), bool), np.zeros(count, bool)
-        zeros = np.zeros(count, np.float32)
-        self._grow(0, logits, root.get(model.legal), value, zeros, np.zeros(count), self._none)
+        self._chosen = np.zeros((2, count), np.int64)
+        self._search = trees.edges, trees.nodes, trees.roots, trees.scores, self._chosen, *rule
+        self._gamma = gamma
+        self._zeros = torch.zeros(count, dtype=torch.float32, device=logits.device)
+        self._ones = self._zeros.new_ones(count * self.actions)
+        before = Outcome(state, self._zeros, None, None, None)
+        self._advance(0, self._report(before, logits, value, root.get(model.legal)))
 
-    def run(
-        self, model: Model, predict: Predict, rule: Rule, gamma: float, capture: Capture | None
-    ) -> None:
-        trees, count, paths = self.trees, len(self.rows), list(self.states)
-        rows, actions = np.zeros((2, count), np.int64)
-        selection = trees.edges, trees.nodes, trees.roots, trees.scores, *rule, rows, actions
-        chosen = [torch.from_numpy(rows), torch.from_numpy(actions)]
+    def run(self, model: Model, predict: Predict, capture: Capture | None) -> None:
+        paths, chosen = list(self.states), torch.from_numpy(self._chosen)
         flat = [x.flatten(0, 1) for x in self.states.values()]
         slots = [(path, x.unbind(0)) for path, x in self.states.items()]
-        arguments, plain = [*(x.to(flat[0].device) for x in chosen), *flat], np.full(count, gamma)
+        there = chosen.to(flat[0].device)
+        arguments = [*there, *flat]
 
         def call_model(at: Tensor, action: Tensor, *states: Tensor) -> dict[Any, Tensor]:
             parents = {path: x.index_select(0, at) for path, x in zip(paths, states, strict=True)}
             step = model.step(parents, action)
             logits, value = predict(step.state, step)
-            out: dict[Any, Any] = {"logits": logits, "value": value, "reward": step.reward}
-            out.update(step.state)
-            if step.done is not None:
-                out["done"], out["terminated"] = step.done, step.terminated
-            if step.passes is not None:
-                out["passes"] = step.passes
-            return out
+            report = self._report(step, logits, value, step.state.get(model.legal))
+            return {"report": report, **step.state}
 
         def simulate(new: int, program: Program | None) -> None:
-            self._kernels.select(*selection)
-            if arguments[0] is not chosen[0]:
-                for there, here in zip(arguments, chosen, strict=False):
-                    there.copy_(here)
+            if there is not chosen:
+                there.copy_(chosen)
             out = call_model(*arguments) if program is None else program(arguments)
             for path, own in slots:
                 own[new].copy_(out[path])
-            discount, done = plain, self._none
-            if "passes" in out:
-                discount = np.where(self._array(out["passes"], "players", bool), -gamma, gamma)
-            if "done" in out:
-                done = self._array(out["done"], "done flags", bool)
-                self.terminated[new] = self._array(out["terminated"], "done flags", bool)
-                discount = np.where(self.terminated[new], 0.0, discount)
-            step = self._array(out["reward"], "rewards", np.float32), discount, done
-            self._grow(new, out["logits"], out.get(model.legal), out["value"], *step)
+            self._advance(new, out["report"])
 
+        self._kernels.select(*self._search)
         simulate(1, None)  # lazy layers make their weights neither in a graph nor in inference mode
         program = None if capture is None else capture.program(call_model, arguments, ())
         with torch.inference_mode(program is None), torch.no_grad():
-            for new in range(2, len(self.terminated)):
+            for new in range(2, self.trees.nodes.shape[1]):
                 simulate(new, program)
 
-    def _grow(
-        self, new: int, logits: Tensor, mask: Tensor | None, value: Tensor, *step: Any
-    ) -> None:
-        trees, width = self.trees, self.actions
-        legal = self._all if mask is None else self._array(mask, "action mask", bool, width)
-        numbers = self._array(logits, "logits", np.float32, width)
-        values = self._array(value, "values", np.float32)
-        fault, tree = self._kernels.grow(
-            trees.edges, trees.nodes, trees.roots, new, numbers, legal, values, *step
+    def _report(self, step: Outcome, logits: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """All that the kernels need, as one tensor, because each costs a conversion."""
+        zeros, flat = self._zeros, self._flat
+        return torch.cat(
+            [
+                flat(value, "values"),
+                flat(step.reward, "rewards"),
+                zeros if step.passes is None else flat(step.passes, "players"),
+                zeros if step.done is None else flat(step.done, "done flags"),
+                zeros if step.terminated is None else flat(step.terminated, "done flags"),
+                flat(logits, "logits", self.actions),
+                self._ones if mask is None else flat(mask, "action mask", self.actions),
+            ]
         )
+
+    def _flat(self, x: Any, name: str, width: int | None = None) -> Tensor:
+        """[roots] or [roots, width] as a part of a report."""
+        shape = (len(self.rows),) if width is None else (len(self.rows), width)
+        found = _tensor(x, name).shape
+        if found != shape and (width is not None or found != (*shape, 1)):
+            raise SpecError(
+                f"the search needs {name} of shape {list(shape)}, but got {list(found)}"
+            )
+        if x.dtype is not torch.float32 or x.device != self._zeros.device:
+            x = x.to(self._zeros)
+        return x.ravel() if len(found) > 1 else x
+
+    def _advance(self, new: int, report: Tensor) -> None:
+        numbers = report.numpy() if report.is_cpu else report.cpu().numpy()
+        fault, tree = self._kernels.advance(*self._search, self._gamma, new, numbers)
         if not fault:
             return
-        where = f"root {self.rows[tree]}"
+        count, where = len(self.rows), f"root {self.rows[tree]}"
+        parts = numbers[: PARTS * count].reshape(PARTS, count)[:, tree]
+        logits, legal = numbers[PARTS * count :].reshape(2, count, -1)[:, tree]
         if new:
             where = f"the state that the actions {self._path(tree, new)} reach from {where}"
         if fault == NO_ACTION:
-            cause = "every legal logit is -inf" if legal[tree].any() else "its mask is all false"
+            cause = "every legal logit is -inf" if legal.any() else "its mask is all false"
             raise UsageError(f"{where} has no legal action, though it is not done: {cause}")
-        name, bad = {BAD_LOGITS: ("logits", numbers), BAD_VALUE: ("value", values)}.get(
-            fault, ("reward", step[0])
+        name, bad = {BAD_LOGITS: ("logits", logits), BAD_VALUE: ("value", parts[VALUE])}.get(
+            fault, ("reward", parts[REWARD])
         )
-        kind = "NaN" if np.isnan(bad[tree]).any() else "infinity"
+        kind = "NaN" if np.isnan(bad).any() else "infinity"
         raise NonFiniteError(
             f"the model returned {kind} in the {name} of {where}; "
             "look for a learning rate that is too high, or inputs that are too large"
@@ -132,7 +142,7 @@ class Simulation:
         # Siblings in the order of their actions. Parents were made, and so come, before them.
         order = np.lexsort((own["action"], own["parent"]))
         ids, own = np.append(0, ids[1:][order]), own[order]
-        done, terminated = own["final"] > 0, self.terminated[ids[1:], tree]
+        done, terminated = own["final"] > 0, own["terminated"] > 0
         flags: Leaves = {DONE: done, TERMINATED: terminated, TRUNCATED: done & ~terminated}
         entries: Leaves = {
             model.action: model.encode(torch.tensor(own["action"], dtype=torch.int64))
@@ -157,19 +167,8 @@ class Simulation:
             actions.append(action)
         return actions[::-1]
 
-    def _array(self, x: Any, name: str, dtype: Any, width: int | None = None) -> np.ndarray:
-        """[roots] or [roots, width], in the one layout that the kernels are compiled for."""
-        shape = (len(self.rows),) if width is None else (len(self.rows), width)
-        try:
-            array = x.numpy()
-        except (TypeError, RuntimeError):  # another device, a gradient, or bfloat16
-            array = x.detach().to("cpu", torch.float32).numpy()
-        except AttributeError:
-            raise SpecError(f"the {name} must be a tensor, not a {type(x).__name__}") from None
-        if array.shape != shape:
-            if width is not None or array.shape != (*shape, 1):
-                raise SpecError(
-                    f"the search needs {name} of shape {list(shape)}, but got {list(array.shape)}"
-                )
-            array = array[:, 0]
-        return np.ascontiguousarray(array, dtype)
+
+def _tensor(x: Any, name: str) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise SpecError(f"the {name} must be a tensor, not a {type(x).__name__}")
+    return x

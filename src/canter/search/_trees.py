@@ -8,6 +8,10 @@ UCT, PUCT, GUMBEL = range(3)  # the rules of selection
 BAD_LOGITS, BAD_VALUE, BAD_REWARD, NO_ACTION = range(1, 5)  # what a model may do wrong
 _MAX_BYTES = 2**34
 
+# What the model says of the new states is one flat float32 array, a report: a part [roots] for
+# each of these, and then the logits and the legal actions, each [roots, actions].
+VALUE, REWARD, PASSES, ENDED, TERMINAL, PARTS = range(6)
+
 # Values are from the side of the player who acts at the node.
 EDGE = np.dtype(
     [
@@ -26,7 +30,8 @@ NODE = np.dtype(
         ("visits", "i4"),  # 0 if the node is not in use
         ("parent", "i4"),
         ("action", "i4"),
-        ("final", "i4"),  # whether the episode ends here
+        ("final", "i2"),  # whether the episode ends here,
+        ("terminated", "i2"),  # and not just by a limit
     ]
 )
 ROOT = np.dtype(
