@@ -71,6 +71,16 @@ def window(
 
 
 @kernel
+def places(real: Array, length: int) -> Array:
+    """[3, slices, length]: each row's slice, its place there, and that slice's `real` steps."""
+    out = np.empty((3, len(real), length), np.int64)
+    for i in range(len(real)):
+        for step in range(length):
+            out[0, i, step], out[1, i, step], out[2, i, step] = i, step, real[i]
+    return out
+
+
+@kernel
 def list_ends(
     ends: Array, span: Array, age: Array, lanes: int, oldest: int, first: int, stop: int, need: int
 ) -> None:

@@ -195,7 +195,10 @@ class PrioritizedSampler(Sampler):
         return slots, weights
 
     def _weigh(self, draw: Draw, weights: np.ndarray) -> Draw:
-        draw.weights = torch.from_numpy(weights).to(self.dtype)
+        if self.dtype is torch.float32:  # numpy converts in a fraction of torch's time
+            draw.weights = torch.from_numpy(weights.astype(np.float32))
+        else:
+            draw.weights = torch.from_numpy(weights).to(self.dtype)
         draw.stamps = self._ring.rows(draw.slots) + self._ring.first_stamp
         return draw
 

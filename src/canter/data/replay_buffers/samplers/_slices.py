@@ -95,41 +95,50 @@ class _Slicer(Sampler):
     def _cut(self, starts: np.ndarray, length: int) -> tuple[Draw, np.ndarray]:
         """Slices from the rows `starts`, and for each of their rows the slice that it is in."""
         slots, real = self._runs.window(starts, self._ring.written, ahead=length - 1)
-        owners, steps = np.divmod(np.arange(slots.size).reshape(slots.shape), length)
+        places = kernels().places(real, length)
         if not (self._strict or self._pad):
-            kept = steps < real[:, None]
-            slots, owners, steps = slots[kept], owners[kept], steps[kept]
+            kept = places[1] < places[2]
+            slots, places = slots[kept], places[:, kept]
         elif self._flat:
-            slots, owners, steps = slots.ravel(), owners.ravel(), steps.ravel()
-        return Draw(slots, steps=steps, lengths=real[owners]), owners
+            slots, places = slots.ravel(), places.reshape(3, -1)
+        return Draw(slots, steps=places[1], lengths=places[2]), places[0]
 
     def _mark(self, draw: Draw, entries: Leaves, device: torch.device) -> Leaves:
         assert draw.steps is not None
         assert draw.lengths is not None
-
-        def flag(rows: np.ndarray, path: Path, combine: Any = torch.logical_or) -> torch.Tensor:
-            if (stored := entries.get(path)) is None:
-                return torch.from_numpy(rows if path == MASK else rows[..., None]).to(device)
-            return combine(stored, align(torch.from_numpy(rows).to(device), stored)).to(stored)
-
         marks: Leaves = {}
-        last = draw.steps == draw.lengths - 1
+        last = draw.steps + 1 == draw.lengths
         if self._init:
-            marks[self._init] = flag(draw.steps == 0, self._init)
+            marks[self._init] = _flag(draw.steps == 0, entries.get(self._init), device)
         if self._flags:
             truncated, done, ended = self._flags
             if truncated not in entries and done in entries:  # so that the flags have one shape
-                entries = entries | {truncated: torch.zeros_like(entries[done])}
-            marks[truncated], marks[done] = flag(last, truncated), flag(last.copy(), done)
+                marks[truncated] = _flag(last, torch.zeros_like(entries[done]), device)
+            else:
+                marks[truncated] = _flag(last.copy(), entries.get(truncated), device)
+            marks[done] = _flag(last, entries.get(done), device)
             if ended in entries:
                 marks[ended] = entries[ended]
             else:
                 marks[ended] = terminated(entries, last.shape, device)
         if not self._flat:
-            marks[_SLICE_END] = flag(last, _SLICE_END)
+            marks[_SLICE_END] = _flag(last, entries.get(_SLICE_END), device)
         if self._pad:
-            marks[MASK] = flag(draw.steps < draw.lengths, MASK, torch.logical_and)
+            real = torch.from_numpy(draw.steps < draw.lengths).to(device)
+            if (stored := entries.get(MASK)) is not None:
+                real = stored.logical_and(align(real, stored)).to(stored)
+            marks[MASK] = real
         return marks
+
+
+def _flag(rows: np.ndarray, stored: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    """The `stored` flags, if there are any, with those of `rows` set too."""
+    if stored is None:
+        return torch.from_numpy(rows[..., None]).to(device)
+    rows = rows.reshape(rows.shape + (1,) * (stored.ndim - rows.ndim))
+    if stored.is_cpu and stored.dtype is torch.bool:
+        return torch.from_numpy(stored.numpy() | rows)
+    return stored.logical_or(torch.from_numpy(rows).to(device)).to(stored)
 
 
 class SliceSampler(_Slicer):
