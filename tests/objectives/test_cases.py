@@ -193,6 +193,19 @@ def test_the_following_step_restarts_at_the_batchs_starts_and_at_its_own(by_defa
     assert_close(flat[5:], last)
 
 
+@pytest.mark.parametrize("kind", [nn.Linear, nn.ReLU])
+def test_a_hook_on_one_layer_of_a_plain_network_is_obeyed(kind):
+    network = MLP(4, 1, num_cells=[8], activation_class=nn.ReLU, bias_last_layer=False)
+    layer = next(layer for layer in network if type(layer) is kind)
+    layer.register_forward_hook(lambda module, inputs, out: out + 1)
+    actor, batch = Actor(MLP(3, 1)), batch_for("DDPG")
+    term = DDPGLoss(actor, ValueOperator(network, ["observation", "action"])).loss_actor(batch)
+    assert term == -network(batch["observation"], actor.module(batch["observation"])).mean()
+    term.backward()
+    assert all(weight.grad is None for weight in network.parameters())
+    assert all(weight.grad.any() for weight in actor.parameters())
+
+
 def remembered(name):
     """A loss with a GRU, and two episodes with the states that single steps gave."""
     gru = GRUModule(3, 3, in_key="observation", out_key="features")

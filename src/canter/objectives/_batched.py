@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from canter._keys import Key
-from canter.modules import MLP
-from canter.objectives._networks import Held, View, is_bare, is_held, layers
+from canter.objectives._networks import ELEMENTWISE, Held, View, fixed, is_bare, is_sequence, layers
 
-_ELEMENTWISE = (nn.ReLU, nn.Tanh, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.LeakyReLU, nn.Identity)
 _IGNORED = ("_parameters", "_buffers", "_modules")
 
 
@@ -39,9 +37,8 @@ def _value(thing: Any) -> Any:
 
 def is_perceptron(network: Any, inputs: int) -> bool:
     """Whether it joins its inputs, and then has only linear layers and elementwise functions."""
-    joins = type(network) is MLP and network._shape is None
-    return (joins or (type(network) is nn.Sequential and inputs == 1)) and all(
-        type(layer) in _ELEMENTWISE or (type(layer) is nn.Linear and layer.bias is not None)
+    return is_sequence(network, inputs) and all(
+        type(layer) in ELEMENTWISE or (type(layer) is nn.Linear and layer.bias is not None)
         for layer in network
     )
 
@@ -100,9 +97,7 @@ def _run(network: Any, tensors: dict[str, Tensor], view: View, key: Key) -> Tens
 
 
 def _stack(tensors: list[Tensor], held: Held) -> Tensor:
-    return torch.stack(
-        [x.detach() if is_held(x, held) else x for x in tensors] if held else tensors
-    )
+    return torch.stack([fixed(x, held) for x in tensors] if held else tensors)
 
 
 def _tensors(members: Sequence[Any], held: Held) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -112,7 +107,7 @@ def _tensors(members: Sequence[Any], held: Held) -> tuple[dict[str, Tensor], dic
     for name, first in each[0].items():
         same = [tensors[name] for tensors in each]
         if all(x is first for x in same):
-            shared[name] = first.detach() if is_held(first, held) else first
+            shared[name] = fixed(first, held)
         else:
             own[name] = _stack(same, held)
     return own, shared

@@ -5,7 +5,7 @@ TensorDictModule is called on its tensors, and only other modules get a TensorDi
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -13,15 +13,19 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.functional import linear
 from torch.nn.parameter import is_lazy
 
+from canter._capture import in_graph
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Key, show
 from canter.modules._sampling import Sampler
 from canter.modules.actors import Actor, ProbabilisticActor, ValueOperator, _Behind
+from canter.modules.networks import MLP
 from canter.modules.qvalue import QValueActor
 
 Held = nn.Module | Literal[True] | None  # no gradient reaches its parameters, or any if True
+ELEMENTWISE = (nn.ReLU, nn.Tanh, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.LeakyReLU, nn.Identity)
 _SEQUENCES = (TensorDictSequential, ProbabilisticActor, _Behind, QValueActor)
 
 
@@ -165,12 +169,14 @@ def _named(out: Any, keys: Sequence[Key]) -> dict[Key, Any]:
     return dict(zip(keys, values, strict=True))
 
 
-def _call(module: Callable[..., Any], inputs: list[Any], held: Held) -> Any:
+def _call(module: Any, inputs: list[Any], held: Held) -> Any:
+    if not in_graph() and is_sequence(module, len(inputs)) and is_bare(module):
+        return _chain(module, inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1), held)
     if held is None or not isinstance(module, nn.Module):
         return module(*inputs)
     if torch.compiler.is_compiling():
-        fixed = {name: x.detach() for name, x in module.named_parameters() if is_held(x, held)}
-        return functional_call(module, fixed, tuple(inputs))
+        own = {name: x.detach() for name, x in module.named_parameters() if is_held(x, held)}
+        return functional_call(module, own, tuple(inputs))
     found = [x for layer in layers(module) for x in layer._parameters.values() if x is not None]
     weights = [x for x in found if x.requires_grad and is_held(x, held)]
     try:
@@ -180,6 +186,32 @@ def _call(module: Callable[..., Any], inputs: list[Any], held: Held) -> Any:
     finally:
         for weight in weights:
             weight.requires_grad = True
+
+
+def is_sequence(network: Any, inputs: int) -> bool:
+    """Whether it only joins that many inputs, and passes them from layer to layer."""
+    kind = type(network)
+    return network._shape is None if kind is MLP else kind is nn.Sequential and inputs == 1
+
+
+def _chain(network: Any, x: Any, held: Held) -> Any:
+    """What calling the network gives, without the cost of `nn.Module`'s calls and look-ups."""
+    for layer in network._modules.values():
+        kind, own = type(layer), layer._parameters
+        if kind is nn.Linear and len(own) == 2 and is_bare(layer):
+            weight, bias = own["weight"], own["bias"]
+            if held is not None:
+                weight, bias = fixed(weight, held), bias if bias is None else fixed(bias, held)
+            x = linear(x, weight, bias)
+        elif kind in ELEMENTWISE and is_bare(layer):
+            x = layer.forward(x)
+        else:
+            x = _call(layer, [x], held)
+    return x
+
+
+def fixed(weight: Tensor, held: Held) -> Tensor:
+    return weight.detach() if is_held(weight, held) else weight
 
 
 def is_held(weight: Tensor, held: Held) -> bool:
