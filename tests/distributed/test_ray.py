@@ -220,6 +220,24 @@ def test_priorities_waits_and_errors_of_the_replay_actor():
             assert within_band(buffer, 70)
         thread.join()
         assert (buffer.write_count, buffer.sample_count) == (800, 2330)
+
+        class Feeder:
+            def __init__(self, name, batches):
+                self.name, self.left = name, batches
+                buffer._feed_from(self)
+
+            def _feed(self):
+                if not self.left:
+                    return False
+                self.left -= 1
+                turns.append(self.name)
+                buffer._extend_now(rows(0, 50))
+                return True
+
+        # Several collectors take turns, and the samples end only with the last of them.
+        turns, feeders = [], [Feeder("a", 3), Feeder("b", 1)]
+        assert len(list(buffer)) > 0
+        assert (turns, [own.left for own in feeders]) == (["a", "b", "a", "a"], [0, 0])
     with pytest.raises(WorkerError, match="lost with its rows"):
         len(writer)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
@@ -25,7 +26,7 @@ _NAPS = 0.001, 0.25  # the shortest and the longest, in seconds, between two loo
 class RayReplayBuffer:
     """A `TensorDictReplayBuffer` in a Ray actor. Pass it to other actors and tasks to share it.
 
-    Iterating gives samples until the `RayCollector` that writes into it has ended.
+    Iterating gives samples until each `RayCollector` that writes into it has ended.
 
     Args:
         make: a function that makes the buffer, with its storage, sampler and batch size.
@@ -79,13 +80,13 @@ class RayReplayBuffer:
             here=not resources,
         )
         self._actor = self._pool.workers[0].actor
-        self._feeder: Callable[[], Any] | None = None  # a weak reference to a collector
-        self._has_sampled = False  # since that collector last asked for room
+        self._feeders: deque[Callable[[], Any]] = deque()  # weak references to collectors
+        self._has_sampled = False  # since one of them last asked for room
         (ndim, self.batch_size, self.priority_key), _ = self._call("describe")
         self.storage = SimpleNamespace(ndim=ndim)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_feeder": None}
+        return vars(self) | {"_pool": None, "_feeders": deque()}
 
     def _call(self, method: str, *arguments: Any, tensors: Flat | None = None) -> tuple[Any, Flat]:
         import ray
@@ -140,7 +141,7 @@ class RayReplayBuffer:
         return sample
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        if self._feeder is not None and self._limiter().samples_per_insert is None:
+        if self._feeders and self._limiter().samples_per_insert is None:
             raise UsageError(
                 "without samples_per_insert, samples never run out and the collector would never "
                 "get a turn: set it, or iterate over the collector"
@@ -151,16 +152,24 @@ class RayReplayBuffer:
     def _sample(self, batch_size: int | None) -> TensorDictBase | None:
         while (answer := self._call("sample", batch_size))[0] is None:
             # A collector in this process gets on only when it is called, so waiting is in vain.
-            if self._feeder is None:
+            if not self._feeders:
                 self._wait("sample")
-            elif (collector := self._feeder()) is None or not collector._feed():
+            elif not self._collect():
                 return None
         self._has_sampled = True
         sample = _unpacked(*answer)
         return sample if self.device is None else sample.to(self.device)
 
     def _feed_from(self, collector: Any) -> None:
-        self._feeder = weakref.ref(collector)
+        self._feeders.append(weakref.ref(collector))
+
+    def _collect(self) -> bool:
+        """Have the collectors write a batch, each in its turn. False once all have ended."""
+        for feeder in list(self._feeders):
+            self._feeders.rotate(-1)
+            if (collector := feeder()) is not None and collector._feed():
+                return True
+        return False
 
     def _has_room(self) -> bool:
         """For a collector. If its own process samples, it must go back to that, and not wait."""
