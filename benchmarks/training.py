@@ -141,6 +141,7 @@ def ppo():
         run = torchrl_ppo(compile, device)
         return lambda: (run(), run())
 
+    found["canter, captured, 2 workers"] = partial(found["canter, captured"], num_workers=2)
     found |= on_threads("TorchRL, compiled", partial(twice, True))
     found |= on_threads("TorchRL, eager", partial(twice, False))
     return Workload(2 * BATCH, found, {"Stable-Baselines3": 4, "TorchRL": 10})
@@ -159,6 +160,7 @@ def sac():
     ours |= {"hidden": (256, 256), "num_critics": 2, "warmup_frames": 1024}
     theirs = {"train_freq": 16, "gradient_steps": 16, "batch_size": 256, "learning_starts": 1024}
     found = contenders("SAC", "HalfCheetah-v5", 1, 64, ours, theirs)
+    found["canter, captured, 2 threads"] = partial(found["canter, captured"], num_threads=2)
     return Workload(64, found, {"Stable-Baselines3": 3, "SBX": 1.1})
 
 

@@ -1,51 +1,102 @@
 import shutil
-from itertools import starmap
 
 import pytest
 import torch
 
-from canter._capture import Capture, compiler
-from canter._capture.product import product
-from canter._capture.rewrites import tanh
-from canter._capture.tracing import processor
+from canter._capture import Capture, compiler, flat
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 
 
-def test_tanh_is_within_rounding_error():
-    x = torch.cat([torch.linspace(-12, 12, 400_001), torch.logspace(-37, 2, 10_000)])
-    exact = x.double().tanh()
-    size = exact.float().abs()
-    assert ((tanh(x) - exact).abs() <= 2 * (size.nextafter(size + 1) - size)).all()
-    odd = torch.tensor([0, torch.inf, -torch.inf, torch.nan])
-    torch.testing.assert_close(tanh(odd), odd.tanh(), equal_nan=True)
+def matrices(count, rows, columns, layout):
+    if layout == 1:
+        return torch.randn(count, columns, rows).mT
+    wide = torch.randn(count, rows, 2 * columns)
+    return wide[..., ::2] if layout == 2 else wide[..., :columns]
 
 
-@pytest.mark.filterwarnings("error:.*runs eagerly")
-@pytest.mark.skipif("avx512f" not in processor(), reason="the product is used only with AVX-512")
-def test_our_product_is_the_product_for_every_edge_and_layout():
-    def matrix(count, rows, columns, layout):
-        if layout == 1:
-            return torch.randn(count, columns, rows).mT
-        wide = torch.randn(count, rows, 2 * columns)
-        return [
-            wide[..., :columns],
-            None,
-            wide[..., ::2],
-            wide[:1, :, :1].expand(count, -1, columns),
-        ][layout]
-
-    sizes = [(1, 1, 1, 1), (1, 9, 17, 16), (2, 13, 300, 23), (1, 19, 32, 40), (3, 70, 80, 130)]
+@pytest.fixture(scope="module")
+def arithmetic():
+    """One flat library for several tests, since each takes seconds to compile."""
+    # Whole and partial tiles, dot products, more than a panel, two threads, and BLAS.
+    sizes = [(1, 9, 17, 16), (2, 13, 300, 23), (1, 2, 40, 19), (1, 21, 33, 3), (3, 71, 140, 130)]
     pairs = [
-        (matrix(count, rows, inner, (layout + 1) % 4), matrix(count, inner, columns, layout))
+        (matrices(count, rows, inner, left), matrices(count, inner, columns, right))
         for count, rows, inner, columns in sizes
-        for layout in range(4)
+        for left, right in [(0, 1), (1, 0)]
     ]
+    pairs += [(matrices(1, 7, 5, 2), matrices(1, 5, 40, 2))]
+    pairs += [(matrices(count, 513, 3, 1), matrices(count, 3, 513, 0)) for count in (1, 2)]
+    odd = torch.tensor([0, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([odd, torch.linspace(-12, 12, 400_001), torch.logspace(-37, 2, 10_000)])
+
+    def step(index, total):
+        products = {i: a[0] @ b[0] if len(a) == 1 else a @ b for i, (a, b) in enumerate(pairs)}
+        total = total + torch.rand(3) + torch.randn(3) + torch.randint(2, 9, (3,)) + odd[index]
+        return products | {"tanh": x.tanh(), "index": index, "total": total}
+
+    arguments = [torch.zeros(3, dtype=torch.int64), torch.ones(3)]
     torch.set_num_threads(2)
-    program = Capture("it").program(lambda: dict(enumerate(starmap(product, pairs))), [], None)
-    for found, (a, b) in zip(program([]).values(), pairs, strict=True):
-        torch.testing.assert_close(found, (a.double() @ b.double()).float(), atol=2e-4, rtol=1e-5)
+    program = Capture("it").program(step, arguments, None)
+    assert isinstance(program._run, flat.Flat)
+    return program, arguments, step, pairs, x
 
 
-@pytest.mark.filterwarnings("error:.*runs eagerly")
+def test_tanh_is_within_rounding_error(arithmetic):
+    program, arguments, *_, x = arithmetic
+    found, exact = program(arguments)["tanh"], x.double().tanh()
+    size = exact.float().abs()
+    assert ((found - exact).abs() <= 2 * (size.nextafter(size + 1) - size))[4:].all()
+    torch.testing.assert_close(found[:4], x[:4].tanh(), equal_nan=True, atol=0, rtol=0)
+
+
+def test_our_product_is_the_product_for_every_edge_and_layout(arithmetic):
+    program, arguments, _, pairs, _ = arithmetic
+    out = program(arguments)
+    for i, (a, b) in enumerate(pairs):
+        exact = (a.double() @ b.double()).float().squeeze(0)
+        torch.testing.assert_close(out[i], exact, atol=2e-4, rtol=1e-5)
+
+
+def test_a_tape_equals_eager_calls_that_feed_each_other(arithmetic):
+    program, (index, total), step, *_ = arithmetic
+    tape = program.tape([index, total], ["index", "total"], 4)
+    torch.manual_seed(1)
+    for _ in range(4):
+        tape.step()
+    with pytest.raises(IndexError, match="full"):
+        tape.step()
+    torch.manual_seed(1)
+    for found in tape.outputs()["total"]:
+        torch.testing.assert_close(found, total := step(index, total)["total"])
+    torch.testing.assert_close(tape.following(), [index, total])
+    assert program.tape([index, total], ["total", "index"], 4) is None
+
+
+def test_an_index_out_of_range_raises_and_spoils_nothing(arithmetic):
+    program, (index, total), *_ = arithmetic
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        program([index + 4, total])
+    assert program([index, total])["total"].isfinite().all()
+
+
+def test_a_tensor_that_is_given_other_memory_is_followed(arithmetic):
+    program, arguments, _, pairs, _ = arithmetic
+    before, b = program(arguments)[0], pairs[0][1]
+    kept, b.data = b.data, (2 * b.mT).mT
+    try:
+        torch.testing.assert_close(program(arguments)[0], 2 * before)
+    finally:
+        b.data = kept
+
+
+def test_a_graph_that_needs_torchs_own_operations_is_packaged():
+    convolution, x = torch.nn.Conv1d(2, 3, 3), torch.randn(4, 2, 8)
+    program = Capture("it").program(lambda x: {"out": convolution(x).relu()}, [x], None)
+    assert not isinstance(program._run, flat.Flat)
+    torch.testing.assert_close(program([x])["out"], convolution(x).relu())
+
+
 def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
     monkeypatch.setenv("CANTER_CACHE_DIR", str(tmp_path))
 

@@ -8,66 +8,13 @@ import torch
 from tensordict.nn import interaction_type
 from torch import Tensor
 
+from canter._capture.program import Program
 from canter._capture.tracing import MODES, CannotCapture
 from canter._capture.watch import Watch
 from canter._clock import counted_as
 
 MAX_GRAPHS = 8  # for one step: each costs a compilation
 MAX_PYTHON_STATES = 2  # a number that changes more often than this is a schedule
-
-
-class Program:
-    """A compiled step. Call it with arguments shaped like those that it was asked for."""
-
-    def __init__(self, trace: Any, runner: Any, watch: Watch) -> None:
-        self.keys: list[Any] = trace.keys
-        self._run, self._inputs, self._written = runner, list(trace.inputs), trace.written
-        self._arguments, self._draws = list(trace.arguments.items()), trace.draws
-        changing = {*trace.arguments, *(place for place, _ in trace.draws)}
-        self._held = [x for place, x in enumerate(trace.inputs) if place not in changing]
-        self._marks, self._layouts = self._mark(), self._layout()
-        self._watch = watch  # keeps alive the objects whose ids are in this program's key
-
-    def __call__(self, arguments: Sequence[Tensor]) -> dict[Any, Tensor]:
-        inputs = self._inputs
-        for place, index in self._arguments:
-            inputs[place] = arguments[index].contiguous()
-        for place, draw in self._draws:
-            noise = draw()
-            if place is not None:
-                inputs[place] = noise
-        return dict(zip(self.keys, self._run(inputs), strict=True))
-
-    def _mark(self) -> list[Any]:
-        return [(x.data_ptr(), x.requires_grad, _hooks(x)) for x in self._held]
-
-    def _layout(self) -> list[Any]:
-        # A CUDA graph holds addresses.
-        return [
-            (
-                x.shape,
-                x.stride(),
-                x.dtype,
-                x.device,
-                x.requires_grad,
-                _hooks(x),
-                x.is_cuda and x.data_ptr(),
-            )
-            for x in self._held
-        ]
-
-    def _still_fits(self) -> bool:
-        """Whether the tensors it holds are laid out as they were: `module.to` changes that."""
-        if (marks := self._mark()) != self._marks:
-            if self._layout() != self._layouts:
-                return False
-            self._marks = marks
-        torch.autograd.graph.increment_version(self._written)  # as an eager write would
-        return True
-
-
-def _hooks(tensor: Tensor) -> Any:
-    return tensor._backward_hooks and tuple(tensor._backward_hooks)
 
 
 class Capture:

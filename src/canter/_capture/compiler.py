@@ -4,19 +4,17 @@ import contextlib
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from canter._capture import product
+from canter._capture import flat, packaged
+from canter._capture.packaged import Runner
 from canter._capture.trace import Trace
 from canter._capture.tracing import processor
 from canter._storage.atomic import atomic_write
-
-Runner = Callable[[list[Tensor]], list[Tensor]]
 
 _OPTIONS = {
     # Random operations that stay in the graph use torch's generators, not Inductor's own stream.
@@ -39,10 +37,10 @@ def compile_trace(trace: Trace) -> Runner:
     runner = None
     with contextlib.suppress(OSError, RuntimeError):  # a missing or damaged file is built again
         if cached.with_suffix(".sha256").read_bytes() == _checksum(cached):
-            runner = _load(cached, device)
+            runner = _load(cached, trace, device)
     if runner is None:
         built = _build(trace)
-        runner = _load(built, device)
+        runner = _load(built, trace, device)
         _rehearse(runner, trace.inputs, device)
         # Operations that run through the dispatcher are listed in a file beside the library.
         with contextlib.suppress(OSError):
@@ -53,7 +51,10 @@ def compile_trace(trace: Trace) -> Runner:
                         file.write(built.with_suffix(suffix).read_bytes())
             with atomic_write(cached.with_suffix(".sha256")) as file:
                 file.write(_checksum(built))
-    return _as_cuda_graph(runner, trace, device) if device.type == "cuda" else runner
+    if device.type != "cuda":
+        return runner
+    _rehearse(runner, trace.inputs, device)
+    return packaged.as_cuda_graph(runner, trace, device)
 
 
 def _checksum(library: Path) -> bytes:
@@ -61,20 +62,18 @@ def _checksum(library: Path) -> bytes:
 
 
 def _build(trace: Trace) -> Path:
-    import torch._inductor
-
+    """A flat library where that can be, and otherwise a packaged one."""
     with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
-        examples = tuple(_copy(x) for x in trace.inputs)
-        options = _OPTIONS | product.compiler_options(trace.module.code)
-        return Path(str(torch._inductor.aot_compile(trace.module, examples, options=options)))
+        if all(x.is_cpu for x in trace.inputs):
+            # Beside `NotFlat`, a later Inductor may raise anything: that must cost only speed.
+            with contextlib.suppress(Exception):
+                return flat.build(trace, [_copy(x) for x in trace.inputs], _OPTIONS)
+        return packaged.build(trace, [_copy(x) for x in trace.inputs], _OPTIONS)
 
 
-def _load(library: Path, device: torch.device) -> Runner:
-    aoti: Any = torch._C._aoti
-    if device.type == "cpu":
-        return aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    return aoti.AOTIModelContainerRunnerCuda(str(library), 1, str(device)).run
+def _load(library: Path, trace: Trace, device: torch.device) -> Runner:
+    return flat.Flat(library, trace) if flat.is_flat(library) else packaged.load(library, device)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -90,29 +89,6 @@ def _rehearse(runner: Runner, inputs: Sequence[Tensor], device: torch.device) ->
         runner([_copy(x) for x in inputs])
 
 
-def _as_cuda_graph(runner: Runner, trace: Trace, device: torch.device) -> Runner:
-    """Replay the library's kernels as one CUDA graph, over inputs at fixed addresses."""
-    changing = [*trace.arguments, *(place for place, _ in trace.draws if place is not None)]
-    static = list(trace.inputs)
-    _rehearse(runner, static, device)
-    if any(x.device != device for x in static):
-        return runner
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph):
-            outputs = runner(static)
-    except RuntimeError:
-        return runner
-
-    def replay(inputs: list[Tensor]) -> list[Tensor]:
-        for place in changing:
-            static[place].copy_(inputs[place])
-        graph.replay()
-        return [x.clone() for x in outputs]
-
-    return replay
-
-
 def _digest(trace: Trace, device: torch.device) -> str:
     """Everything that the compiled code depends on. The tensors' values are not among it."""
     layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in trace.inputs]
@@ -124,6 +100,6 @@ def _digest(trace: Trace, device: torch.device) -> str:
         torch.get_float32_matmul_precision(),
     )
     # The code is built for this very CPU, and a home folder may be shared among several.
-    code = trace.module.code, product.SOURCE
+    code = trace.module.code, flat.RECIPE
     parts = (code, layouts, settings, _OPTIONS, torch.__version__, processor(), gpu)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]

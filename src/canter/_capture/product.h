@@ -1,130 +1,191 @@
-// float32 matrix products for AVX-512, after Goto and van de Geijn (2008): a panel of b is copied
-// into the cache in the order of use, and a tile of sums stays in registers.
-// This text is compiled into each graph that needs it. See product.py.
-extern "C++" {
-#pragma GCC push_options
-#pragma GCC optimize("O2", "fp-contract=fast")
+// float32 matrix products with their shapes known when they are compiled. flat.py chooses one.
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 namespace canter {
 
-constexpr int64_t LANES = 16, DEPTH = 256;  // floats in a vector; rows in a panel
-typedef float Floats __attribute__((vector_size(64), aligned(4), may_alias));
-
-struct Matrix {
-  float* data;
-  int64_t down, across;  // strides
-  float* at(int64_t row, int64_t column) const { return data + row * down + column * across; }
+template <int64_t COUNT, int64_t ROWS, int64_t COLUMNS, int64_t APART, int64_t DOWN, int64_t ACROSS>
+struct Stack {  // of matrices: three sizes, and their strides
+  static constexpr int64_t count = COUNT, rows = ROWS, columns = COLUMNS;
+  static constexpr int64_t apart = APART, down = DOWN, across = ACROSS;
 };
 
-// to[k][n] = b[k][n] for 16 rows of a b whose columns are contiguous. Four zips transpose a block.
-static inline void turn(const float* from, int64_t across, float* to, int64_t width) {
+struct Borrowed {  // a tensor over our memory
+  AtenTensorHandle tensor = nullptr;
+  template <class S>
+  Borrowed(S, const float* data) {
+    const int64_t sizes[] = {S::count, S::rows, S::columns}, strides[] = {S::apart, S::down, S::across};
+    const int skip = S::count == 1;
+    aoti_torch_create_tensor_from_blob((void*)data, 3 - skip, sizes + skip, strides + skip, 0,
+                                       aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, &tensor);
+  }
+  ~Borrowed() { aoti_torch_delete_tensor_object(tensor); }
+};
+
+template <class A, class B, class C>
+static void by_torch(const float* a, const float* b, float* c) {
+  Borrowed x(A(), a), y(B(), b), z(C(), c);
+  if (!x.tensor || !y.tensor || !z.tensor ||
+      (A::count == 1 ? aoti_torch_cpu_mm_out : aoti_torch_cpu_bmm_out)(z.tensor, x.tensor, y.tensor))
+    throw std::runtime_error("a matrix product failed");
+}
+
+// For AVX-512, after Goto and van de Geijn (2008): a panel of b is copied into the cache in the
+// order of use, and a tile of sums stays in registers. torch's BLAS spends microseconds on each
+// call, and leaves AVX-512 unused on AMD's CPUs.
+#ifdef __AVX512F__
+constexpr int64_t LANES = 16, PANEL = 8192;  // floats in a vector, and in a panel
+typedef __m512 Floats;
+
+static inline __mmask16 first(int64_t count) { return count >= LANES ? 0xFFFF : (1 << count) - 1; }
+
+// to[k][n] = from[n][k] for `columns` x `depth` floats, and zeros around. Four zips transpose a block.
+static inline void turn(const float* from, int64_t across, int64_t columns, int64_t depth, float* to, int64_t width) {
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   Floats x[16], y[16];
 #pragma GCC unroll 16
-  for (int i = 0; i < 16; i++) x[i] = *(const Floats*)(from + i * across);
+  for (int i = 0; i < 16; i++) x[i] = i < columns ? _mm512_maskz_loadu_ps(first(depth), from + i * across) : Floats{};
 #pragma GCC unroll 4
   for (int round = 0; round < 4; round++) {
 #pragma GCC unroll 8
     for (int i = 0; i < 8; i++) {
-#ifdef __clang__
-#define CANTER_ZIP(...) __builtin_shufflevector(x[i], x[i + 8], __VA_ARGS__)
-#else
-      typedef int Places __attribute__((vector_size(64)));
-#define CANTER_ZIP(...) __builtin_shuffle(x[i], x[i + 8], Places{__VA_ARGS__})
-#endif
-      y[2 * i] = CANTER_ZIP(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      y[2 * i + 1] = CANTER_ZIP(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+      y[2 * i] = _mm512_permutex2var_ps(x[i], low, x[i + 8]);
+      y[2 * i + 1] = _mm512_permutex2var_ps(x[i], high, x[i + 8]);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < 16; i++) x[i] = y[i];
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < 16; i++) *(Floats*)(to + i * width) = x[i];
+  for (int i = 0; i < 16; i++) _mm512_store_ps(to + i * width, x[i]);
 }
 
 // Copies b[:depth, :columns] into rows of `width` floats, which end in zeros.
-static void pack(Matrix b, int64_t depth, int64_t columns, float* panel, int64_t width) {
-  for (int64_t n = 0; n < width; n += LANES) {
-    int64_t k = 0, count = columns - n < LANES ? columns - n : LANES;
-    if (count == LANES && b.across == 1)
-      for (; k < depth; k++) *(Floats*)(panel + k * width + n) = *(const Floats*)b.at(k, n);
-    if (count == LANES && b.down == 1)
-      for (; k + LANES <= depth; k += LANES) turn(b.at(k, n), b.across, panel + k * width + n, width);
-    for (int64_t row = k; row < depth; row++) *(Floats*)(panel + row * width + n) = Floats{};
-    for (int64_t j = n; j < n + count; j++)
-      for (int64_t row = k; row < depth; row++) panel[row * width + j] = *b.at(row, j);
+[[gnu::noinline]] static void pack(const float* b, int64_t down, int64_t across, int64_t depth, int64_t columns,
+                                   float* panel, int64_t width) {
+  if (across == 1) {
+    for (int64_t k = 0; k < depth; k++)
+      for (int64_t n = 0; n < width; n += LANES)
+        _mm512_store_ps(panel + k * width + n, _mm512_maskz_loadu_ps(first(columns - n), b + k * down + n));
+  } else if (down == 1) {
+    for (int64_t n = 0; n < width; n += LANES)
+      for (int64_t k = 0; k < depth; k += LANES)
+        turn(b + n * across + k, across, columns - n, depth - k, panel + k * width + n, width);
+  } else {
+    for (int64_t k = 0; k < depth; k++)
+      for (int64_t n = 0; n < width; n++) panel[k * width + n] = n < columns ? b[k * down + n * across] : 0;
   }
 }
 
-template <int ROWS, int VECTORS>
-static inline void tile(Matrix a, const float* panel, Matrix c, int64_t depth, int64_t columns, bool add) {
-  Floats sums[ROWS][VECTORS] = {};
-  for (int64_t k = 0; k < depth; k++) {
+// The part of b for the following panel. Weights have often left the cache, or are in another
+// core's, so it is fetched a line at a time while the present panel is in use.
+struct Ahead {
+  const float* run = nullptr;
+  int64_t runs = 0, apart = 0, length = 0, at = 0;
+  void fetch() {
+    __builtin_prefetch(run + at, 0, 2);
+    if ((at += LANES) >= length) at = 0, run += apart, runs--;
+  }
+};
+
+template <int ROWS, int VECTORS, int64_t DOWN, int64_t ACROSS>
+[[gnu::noinline]] static void tiles(const float* a, const float* panel, float* c, int64_t c_down, int64_t count,
+                                    int64_t depth, __mmask16 last, bool add, Ahead ahead) {
+  for (; count > 0; count--, a += ROWS * DOWN, c += ROWS * c_down) {
+    Floats sums[ROWS][VECTORS] = {};
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < depth; k++) {
+      if (ahead.runs && k % 2) ahead.fetch();
+#pragma GCC unroll 16
+      for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+        for (int j = 0; j < VECTORS; j++)
+          sums[i][j] += a[i * DOWN + k * ACROSS] * ((const Floats*)panel)[k * VECTORS + j];
+    }
 #pragma GCC unroll 16
     for (int i = 0; i < ROWS; i++)
 #pragma GCC unroll 4
-      for (int j = 0; j < VECTORS; j++)
-        sums[i][j] += *a.at(i, k) * ((const Floats*)panel)[k * VECTORS + j];
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < ROWS; i++)
-#pragma GCC unroll 4
-    for (int j = 0; j < VECTORS; j++) {
-      float* to = c.data + i * c.down + j * LANES;
-      if (j < VECTORS - 1 || columns == VECTORS * LANES) {
-        *(Floats*)to = add ? *(Floats*)to + sums[i][j] : sums[i][j];
-      } else {
-        Floats last = sums[i][j];
-        for (int n = 0; n < columns - j * LANES; n++) to[n] = add ? to[n] + last[n] : last[n];
+      for (int j = 0; j < VECTORS; j++) {
+        float* to = c + i * c_down + j * LANES;
+        const __mmask16 mask = j < VECTORS - 1 ? 0xFFFF : last;
+        _mm512_mask_storeu_ps(to, mask, add ? _mm512_maskz_loadu_ps(mask, to) + sums[i][j] : sums[i][j]);
       }
+  }
+}
+
+// `COLUMNS` columns of c = a b, at most 64.
+template <class A, class B, int64_t COLUMNS>
+static void strip(const float* a, const float* b, float* c, int64_t rows, bool more) {
+  constexpr int VECTORS = (COLUMNS + LANES - 1) / LANES, ROWS = VECTORS == 4 ? 6 : 8;
+  constexpr int64_t DEPTH = PANEL / (VECTORS * LANES) / LANES * LANES;
+  alignas(64) float panel[PANEL];
+  const __mmask16 last = first(COLUMNS - (VECTORS - 1) * LANES);
+  for (int64_t k = 0; k < A::columns; k += DEPTH) {
+    const int64_t depth = std::min(DEPTH, A::columns - k);
+    pack(b + k * B::down, B::down, B::across, depth, COLUMNS, panel, VECTORS * LANES);
+    Ahead ahead;
+    if (B::rows * B::columns > 2 * PANEL && (more || k + DEPTH < A::columns)) {
+      const float* next = k + DEPTH < A::columns ? b + (k + DEPTH) * B::down : b + COLUMNS * B::across;
+      ahead = B::across == 1 ? Ahead{next, depth, B::down, COLUMNS} : Ahead{next, COLUMNS, B::across, depth};
+    }
+    int64_t m = 0;
+    auto cover = [&](auto kernel, int64_t size) {
+      kernel(a + m * A::down + k * A::across, panel, c + m * B::columns, B::columns, (rows - m) / size, depth, last, k,
+             m ? Ahead() : ahead);
+      m += (rows - m) / size * size;
+    };
+    if constexpr (A::rows >= ROWS) cover(tiles<ROWS, VECTORS, A::down, A::across>, ROWS);
+    if constexpr (A::rows >= 2) cover(tiles<2, VECTORS, A::down, A::across>, 2);
+    if constexpr (A::rows % 2) cover(tiles<1, VECTORS, A::down, A::across>, 1);
+  }
+}
+
+// With few rows or columns a panel would not pay, or be mostly zeros. Each sum is then a dot product.
+template <class A, class B>
+static void dots(const float* a, const float* b, float* c, int64_t rows) {
+  for (int64_t m = 0; m < rows; m++)
+    for (int64_t n = 0; n < B::columns; n++) {
+      Floats sum = {};
+      for (int64_t k = 0; k < A::columns; k += LANES) {
+        const __mmask16 mask = first(A::columns - k);
+        sum += _mm512_maskz_loadu_ps(mask, a + m * A::down + k) * _mm512_maskz_loadu_ps(mask, b + n * B::across + k);
+      }
+      c[m * B::columns + n] = _mm512_reduce_add_ps(sum);
     }
 }
 
-template <int ROWS, int VECTORS>
-static void strip(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns, bool add) {
-  alignas(64) float panel[DEPTH * VECTORS * LANES];
-  pack(b, depth, columns, panel, VECTORS * LANES);
-  auto from = [](Matrix x, int64_t row) { return Matrix{x.at(row, 0), x.down, x.across}; };
-  int64_t m = 0;
-  for (; m + ROWS <= rows; m += ROWS) tile<ROWS, VECTORS>(from(a, m), panel, from(c, m), depth, columns, add);
-  for (; m + 2 <= rows; m += 2) tile<2, VECTORS>(from(a, m), panel, from(c, m), depth, columns, add);
-  if (m < rows) tile<1, VECTORS>(from(a, m), panel, from(c, m), depth, columns, add);
+// Threads share the rows, as they do in Inductor's loops, so that data stays in its core's cache.
+// A sum's order does not depend on their number.
+template <class A, class B, class C, int THREADS>
+static void product(const float* a, const float* b, float* c) {
+  constexpr int64_t SHARE = (A::rows + 2 * THREADS - 1) / (2 * THREADS) * 2, WHOLE = B::columns / 64 * 64;
+  auto work = [&](int64_t top) {
+    const int64_t rows = std::min(SHARE, A::rows - top);
+    for (int64_t i = 0; i < A::count; i++) {
+      const float *x = a + i * A::apart + top * A::down, *y = b + i * B::apart;
+      float* z = c + i * C::apart + top * B::columns;
+      if constexpr (A::across == 1 && B::down == 1 && A::columns >= LANES && (A::rows <= 2 || B::columns <= 4)) {
+        dots<A, B>(x, y, z, rows);
+      } else {
+        if constexpr (WHOLE > 0)
+          for (int64_t n = 0; n < WHOLE; n += 64) strip<A, B, 64>(x, y + n * B::across, z + n, rows, n + 64 < B::columns);
+        if constexpr (WHOLE < B::columns)
+          strip<A, B, B::columns - WHOLE>(x, y + WHOLE * B::across, z + WHOLE, rows, false);
+      }
+    }
+  };
+  if constexpr (THREADS == 1) {
+    work(0);
+  } else {
+#pragma omp parallel for num_threads(THREADS)
+    for (int64_t top = 0; top < A::rows; top += SHARE) work(top);
+  }
 }
-
-// One strip of at most 64 columns of c = a b.
-static void multiply(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t inner, int64_t columns) {
-  auto run = columns > 48 ? strip<6, 4> : columns > 32 ? strip<8, 3> : columns > 16 ? strip<8, 2> : strip<8, 1>;
-  for (int64_t k = 0; k < inner; k += DEPTH)
-    run({a.at(0, k), a.down, a.across}, {b.at(k, 0), b.down, b.across}, c, rows,
-        inner - k < DEPTH ? inner - k : DEPTH, columns, k > 0);
-}
+#else
+template <class A, class B, class C, int THREADS>
+static void product(const float* a, const float* b, float* c) { by_torch<A, B, C>(a, b, c); }
+#endif
 
 }  // namespace canter
-#pragma GCC pop_options
-}
-
-// [count, rows, inner] times [count, inner, columns], with any strides.
-AOTITorchError aoti_torch_cpu_product(AtenTensorHandle a, AtenTensorHandle b, int64_t threads, AtenTensorHandle* out) {
-  int64_t *left, *right, *as, *bs;
-  float *x, *y, *z;
-  if (aoti_torch_get_sizes(a, &left) || aoti_torch_get_sizes(b, &right) ||
-      aoti_torch_get_strides(a, &as) || aoti_torch_get_strides(b, &bs) ||
-      aoti_torch_get_data_ptr(a, (void**)&x) || aoti_torch_get_data_ptr(b, (void**)&y))
-    return AOTI_TORCH_FAILURE;
-  const int64_t count = left[0], rows = left[1], inner = left[2], columns = right[2];
-  const int64_t sizes[] = {count, rows, columns}, strides[] = {rows * columns, columns, 1};
-  if (aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, out) ||
-      aoti_torch_get_data_ptr(*out, (void**)&z))
-    return AOTI_TORCH_FAILURE;
-  const int64_t strips = (columns + 63) / 64;
-  auto work = [&](int64_t job) {
-    const int64_t i = job / strips, n = job % strips * 64;
-    canter::multiply({x + i * as[0], as[1], as[2]}, {y + i * bs[0] + n * bs[2], bs[1], bs[2]},
-                     {z + i * strides[0] + n, columns, 1}, rows, inner, columns - n < 64 ? columns - n : 64);
-  };
-  if (threads > 1 && count * strips > 1) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t job = 0; job < count * strips; job++) work(job);
-  } else {
-    for (int64_t job = 0; job < count * strips; job++) work(job);
-  }
-  return AOTI_TORCH_SUCCESS;
-}

@@ -25,7 +25,7 @@ from canter._capture.tracing import TRACING, CannotCapture
 aten = torch.ops.aten
 _READS_VALUES = "it reads a tensor's values in Python, as a branch on data does"
 _FILLS = {"uniform_", "normal_", "exponential_", "bernoulli_", "random_", "cauchy_", "geometric_"}
-_AS_FILLS = {"rand": Tensor.uniform_, "randn": Tensor.normal_}
+_AS_FILLS = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
 _MAY_KNOW_SHAPE = {"index", "one_hot", "repeat_interleave"}  # depending on their arguments
 _LIKES = {"rand_like", "randn_like", "randint_like"}
 
@@ -34,6 +34,7 @@ _LIKES = {"rand_like", "randn_like", "randint_like"}
 class Trace:
     module: fx.GraphModule = field(init=False)
     keys: list[Any] = field(default_factory=list)  # of the outputs
+    outputs: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)  # one for each placeholder
     arguments: dict[int, int] = field(default_factory=dict)  # place in `inputs` -> argument
     draws: list[tuple[int | None, Callable[[], Tensor]]] = field(default_factory=list)  # in order
@@ -145,7 +146,7 @@ class _Recorder(TorchDispatchMode):
             with self:
                 copy = aten.clone.default(constant)
             if not constant.untyped_storage().resizable():
-                self.from_numpy.add(_storage(copy))
+                self.from_numpy.add(storage_of(copy))
             return copy
         if func is aten.native_batch_norm.default and args[3] is not None:
             func = aten._native_batch_norm_legit.default  # it declares that it writes statistics
@@ -165,7 +166,7 @@ class _Recorder(TorchDispatchMode):
         for index, formal in enumerate(func._schema.arguments):
             if formal.alias_info is not None and formal.alias_info.is_write:
                 given = args[index] if index < len(args) else kwargs.get(formal.name)
-                self.written |= {_storage(x) for x in tree_leaves(given) if x is not None}
+                self.written |= {storage_of(x) for x in tree_leaves(given) if x is not None}
         self._name(
             out, self.graph.call_function(func, *tree_map_only(Tensor, self._node, (args, kwargs)))
         )
@@ -209,14 +210,12 @@ class _Recorder(TorchDispatchMode):
         plain = {name: None if name == "generator" else value for name, value in kwargs.items()}
         if not tensors:
             like, draw = func(*args, **plain), partial(func, *args, **kwargs)
-            if fill := _AS_FILLS.get(func._opname):  # the same numbers, without an allocation
-                draw = _refill(_blank(like), fill, kwargs.get("generator"))
-            return self._input(like, draw)
+            return self._input(like, _refill(func, args[:-1], kwargs, _blank(like)) or draw)
         if tensors == 1 and func._opname in _FILLS | _LIKES:
             blank, rest = _blank(args[0], torch.empty_like(args[0])), args[1:]
-            return self._input(
-                func(blank(), *rest, **plain), lambda: func(blank(), *rest, **kwargs)
-            )
+            like = func(blank(), *rest, **plain)
+            draw = _refill(func, rest, kwargs, _blank(like))
+            return self._input(like, draw or (lambda: func(blank(), *rest, **kwargs)))
         return None
 
     def finish(self, keys: list[Any], outputs: list[Tensor], examples: list[Tensor]) -> Trace:
@@ -224,6 +223,7 @@ class _Recorder(TorchDispatchMode):
             self.refuse("it writes into a numpy array")
         graph = self.graph
         out = Trace(keys=keys, constants=self.constants, generators=self.generators)
+        out.outputs = [(x.shape, x.dtype) for x in outputs]
         graph.output([self._node(x) for x in outputs])
         module = fx.GraphModule(torch.nn.Module(), graph)
         graph.eliminate_dead_code()
@@ -240,7 +240,7 @@ class _Recorder(TorchDispatchMode):
             out.inputs.append(source)
             if id(source) in positions:
                 out.arguments[place] = positions[id(source)]
-            elif _storage(fakes[node]) in self.written:
+            elif storage_of(fakes[node]) in self.written:
                 out.written.append(source)
         module.recompile()
         out.module = module
@@ -257,12 +257,16 @@ def _blank(tensor: Tensor, layout: Tensor | None = None) -> Callable[[], Tensor]
     )
 
 
-def _refill(blank: Callable[[], Tensor], fill: Any, generator: Any) -> Any:
+def _refill(func: Any, numbers: Any, kwargs: Any, blank: Callable[[], Tensor]) -> Any:
+    """Draws the numbers that `func` would, always into one tensor, if a method can do that."""
+    name = _AS_FILLS.get(func._opname.removesuffix("_like"), func._opname)
+    if name not in _FILLS:
+        return None
     with _disable_current_modes():
-        return partial(fill, blank(), generator=generator)
+        return partial(getattr(blank(), name), *numbers, generator=kwargs.get("generator"))
 
 
-def _storage(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 

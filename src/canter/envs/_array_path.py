@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ArrayPath(BasePath):
-    """The env writes into one frame, which is copied to a tape after each step."""
+    """The env writes into one frame, of which a copy is kept after each step."""
 
     def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
         super().__init__(env, capture)
@@ -32,8 +32,8 @@ class ArrayPath(BasePath):
         self.ends = [frame.next[path] for path in self.layout.ends]
         self.none_ended = bytes(sum(done.size for done in self.ends))
         self.carry: Leaves = {}  # see `carry_over`
-        self.tape = np.empty((0, frame.size), np.uint8)
-        self.object_tape: list[dict[Path, np.ndarray]] = []
+        self.blocks = np.empty((0, frame.size), np.uint8)
+        self.object_rows: list[dict[Path, np.ndarray]] = []
         self.time = 0
         self._act: Callable[[], Any]
         if capture is not None:
@@ -43,7 +43,7 @@ class ArrayPath(BasePath):
 
     def begin(self, steps: int, acting: Acting | None) -> None:
         super().begin(steps, acting)
-        self.time, self.steps, self.object_tape = 0, steps, []
+        self.time, self.steps, self.object_rows = 0, steps, []
         if acting is not None:
             self._act = self._act_eagerly if self.capture is None else self._act_first
         elif self.env._action_masks or self.frame.objects.keys() & self.layout.actions:
@@ -53,7 +53,7 @@ class ArrayPath(BasePath):
 
     def restart(self, given: TensorDictBase | None = None) -> None:
         self.stepper.reset(None)
-        self.carry = {}
+        self.carry, self.acted = {}, False
 
     def reset(self, rows: np.ndarray) -> None:
         self.stepper.reset(rows if rows.ndim else None)
@@ -72,15 +72,15 @@ class ArrayPath(BasePath):
             if rows.any():
                 self.stepper.step(rows if rows.ndim else None)
             frame.hold(rows)
-        if self.time == len(self.tape):
+        if self.time == len(self.blocks):
             # Grown as needed, because `max_steps` is often just a very large number.
             room = min(self.steps, max(2 * self.time, 2**26 // frame.size, 1))
-            tape, self.tape = self.tape, np.empty((room, frame.size), np.uint8)
-            self.tape[: self.time] = tape
-        self.tape[self.time] = frame.block
+            old, self.blocks = self.blocks, np.empty((room, frame.size), np.uint8)
+            self.blocks[: self.time] = old
+        self.blocks[self.time] = frame.block
         self.time += 1
         if frame.objects:
-            self.object_tape.append({path: a.copy() for path, a in frame.objects.items()})
+            self.object_rows.append({path: a.copy() for path, a in frame.objects.items()})
         frame.advance()
         ends = self.ends
         if (ends[0].tobytes() if len(ends) == 1 else b"".join(map(bytes, ends))) == self.none_ended:
@@ -90,10 +90,14 @@ class ArrayPath(BasePath):
         return any_row([torch.from_numpy(done) for done in ends], len(self.batch_size)).numpy()
 
     def take(self) -> Leaves:
-        arrays = self.frame.views(self.tape[: self.time])
+        arrays = self.frame.views(self.blocks[: self.time])
         for path in self.frame.objects:
-            arrays[path] = np.stack([row[path] for row in self.object_tape])
-        del self.rows[self.time :]
+            arrays[path] = np.stack([row[path] for row in self.object_rows])
+        del self.rows[self.time :]  # the policy may have acted for a step that then failed
+        if self.tape is not None:
+            self.tape.taken = self.time - len(self.rows)
+            if self.tape.taken:
+                self.carry = dict(zip(self.carried, self.tape.following(), strict=True))
         from_policy = self._stacked()
         order: Any = "K" if self.lends else "C"
         out = {
@@ -135,7 +139,7 @@ class ArrayPath(BasePath):
         written = self.acting(read(self.seen) | copies(self.carry), self.batch_size)
         for path, array in self.actions:
             write(array, written[path], path)
-        self.memory = memory_of(written)
+        self.memory, self.acted = memory_of(written), True
         self._keep(written)
 
     def _keep(self, written: Leaves) -> None:
@@ -145,16 +149,22 @@ class ArrayPath(BasePath):
     def _act_first(self) -> None:
         """The first step of an episode shows what is carried. Capture once that is known."""
         assert self.capture is not None
-        if not self.carry and not self.rows:
+        if not self.carry and not self.acted:
             return self._act_eagerly()
         self.carried = paths = sorted(self.carry)
-        self.program = self.capture.program(
-            self._traced, [self.carry[path] for path in paths], tuple(paths)
-        )
-        self._act = self._act_eagerly if self.program is None else self._act_captured
-        if self.program is not None:
-            self.memory = memory_of(dict.fromkeys(self.program.keys, Tensor()))
-        return self._act()
+        arguments = [self.carry[path] for path in paths]
+        self.program = program = self.capture.program(self._traced, arguments, tuple(paths))
+        self._act = self._act_eagerly if program is None else self._act_captured
+        if program is not None:
+            written = dict.fromkeys(program.keys, Tensor())
+            self.memory = memory_of(written)
+            # Nothing here needs to see a step's outputs if they only go back into the policy.
+            kept = carry_over({}, written, self.frame.now)
+            if not self.memory and STEP not in kept and sorted(kept) == paths:
+                self.tape = program.tape(arguments, paths, self.steps - self.time)
+            if self.tape is not None:
+                self._act = counted_as("policy")(self.tape.step)
+        self._act()
 
     def _traced(self, *carry: Tensor) -> Leaves:
         assert self.acting is not None

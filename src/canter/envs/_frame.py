@@ -21,7 +21,6 @@ from canter.envs._layout import Layout
 
 Arrays: TypeAlias = dict[Path, np.ndarray]
 Rows: TypeAlias = np.ndarray | None  # a boolean mask of the batch's shape, or None for every row
-Bind: TypeAlias = Callable[[Arrays, Arrays], "Stepper"]
 
 
 class Stepper(NamedTuple):

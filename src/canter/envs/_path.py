@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._capture import Capture, Program
+from canter._capture import Capture, Program, Tape
 from canter._keys import Leaves, Path, align
 from canter.envs._acting import Acting
 from canter.envs._frame import Rows
@@ -30,12 +30,14 @@ class BasePath:
         self.memory: list[Path] = []  # see `memory_of`
         self.rows: list[Leaves] = []  # what each step recorded as tensors
         self.program: Program | None = None
+        self.tape: Tape | None = None  # the steps after `rows`, which a graph records by itself
+        self.acted = False  # whether a policy has shown what it carries, since the last restart
         self.lends = False  # whether `take` may give views that the next `begin` spoils
         self.may_reset = False  # whether `step` may reset finished envs, and not report them
 
     def begin(self, steps: int, acting: Acting | None) -> None:
         """Prepare for at most `steps` steps, with random actions if `acting` is None."""
-        self.acting, self.rows, self.program = acting, [], None
+        self.acting, self.rows, self.program, self.tape = acting, [], None, None
 
     def restart(self, given: TensorDictBase | None = None) -> None:
         """Reset every env."""
@@ -64,14 +66,20 @@ class BasePath:
                 entries[path] = value.masked_fill(align(rows.to(value.device), value), 0)
 
     def _stacked(self) -> Leaves:
-        """`rows` joined in time. Steps from before an entry first appeared get zeros."""
+        """`rows` and `tape` joined in time. Steps from before an entry appeared get zeros."""
+        rows, time = self.rows, len(self.batch_size)
+        if self.tape is not None and self.tape.taken:
+            taped = self.tape.outputs()
+            if not rows:
+                return {p: x.movedim(0, time).contiguous() for p, x in taped.items()}
+            rows = rows + [{p: x[t] for p, x in taped.items()} for t in range(self.tape.taken)]
         out: Leaves = {}
-        for path, like in {p: v for row in self.rows for p, v in row.items()}.items():
-            values = [row.get(path) for row in self.rows]
+        for path, like in {p: v for row in rows for p, v in row.items()}.items():
+            values = [row.get(path) for row in rows]
             if any(value is None for value in values):
                 blank = torch.zeros_like(like) if isinstance(like, Tensor) else like
                 values = [blank if value is None else value for value in values]
-            out[path] = torch.stack(values, len(self.batch_size))  # type: ignore[arg-type]
+            out[path] = torch.stack(values, time)  # type: ignore[arg-type]
         return out
 
 

@@ -108,6 +108,7 @@ class Stream:
         return {
             "root": to_state(self.path.root()),
             "memory": [list(path) for path in self.path.memory],
+            "acted": self.path.acted,
             "finished": None if self.finished is None else torch.tensor(self.finished),
             "age": torch.tensor(self.age),
         }
@@ -116,6 +117,7 @@ class Stream:
         root = from_state(state["root"], self.path.batch_size)
         self.path.load({path: value.to(self.env.device) for path, value in root.items()})
         self.path.memory = [tuple(path) for path in state["memory"]]
+        self.path.acted = state.get("acted", False)
         self.finished = None if state["finished"] is None else state["finished"].numpy().copy()
         self.age = state["age"].numpy().copy()
 

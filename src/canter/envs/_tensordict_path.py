@@ -51,17 +51,13 @@ class TensorDictPath(BasePath):
     def step(self, rows: Rows) -> Rows:
         if not self.tried_capture and (self.rows or self._may_begin_in_graph):
             self._prepare()
-        if self._steps_in_graph:
-            assert self.program is not None
+        if (tape := self.tape) is not None:
             before = CLOCK.switch("env+policy")
-            out = self.program([self.now[path] for path in self.carried])
+            tape.step()
             CLOCK.switch(before)
-            self.now = {path: out[source] for path, source in self.sources.items()}
-            for path in self.memory:
-                del out[_CLEARED, *path]
-            self.rows.append(out)
-            if len(self.rows) < self.steps:
+            if tape.taken < tape.steps:
                 return None  # the next call of the graph resets them
+            self.now = dict(zip(self.carried, tape.following(), strict=True))
         else:
             step, self.now = self._transition(self.now, rows)
             self.rows.append(step)
@@ -100,13 +96,9 @@ class TensorDictPath(BasePath):
     @counted_as("policy")
     def _from_policy(self, root: Leaves) -> Leaves:
         assert self.acting is not None
-        if self.program is not None and not self._steps_in_graph:
+        if self.program is not None:
             return self.program([root[path] for path in self.carried])
         return self.acting(copies(root), self.batch_size)
-
-    @property
-    def _steps_in_graph(self) -> bool:
-        return self.program is not None and self.may_reset and self.env._traceable
 
     @property
     def _may_begin_in_graph(self) -> bool:
@@ -122,16 +114,20 @@ class TensorDictPath(BasePath):
         whole = self.may_reset and self.env._traceable
         function = self._traced_step if whole else self._traced_policy
         arguments = [self.now[path] for path in paths]
-        self.program = self.capture.program(function, arguments, (whole, *paths))
-        if self.program is None or not whole:
+        program = self.capture.program(function, arguments, (whole, *paths))
+        if program is None or not whole:
+            self.program = program
             return
-        keys = self.program.keys
+        keys = program.keys
         self.memory = [key[1:] for key in keys if key[0] == _CLEARED]
         # For each entry of the following root, the output that holds it.
-        self.sources = self._following({key: key for key in keys if key[0] != _CLEARED})
-        self.sources |= {path: (_CLEARED, *path) for path in self.memory}
-        if self.sources.keys() != self.now.keys():  # the root is not yet what this policy leaves
-            self.program, self.tried_capture = None, bool(self.rows)
+        sources = self._following({key: key for key in keys if key[0] != _CLEARED})
+        sources |= {path: (_CLEARED, *path) for path in self.memory}
+        if sources.keys() == self.now.keys():
+            left = self.steps - len(self.rows)
+            self.tape = program.tape(arguments, [sources[path] for path in paths], left)
+        if self.tape is None:  # the root is not yet what this policy leaves
+            self.tried_capture = bool(self.rows)
 
     def _traced_policy(self, *values: Tensor) -> Leaves:
         return self._written(dict(zip(self.carried, values, strict=True)))
@@ -156,7 +152,7 @@ class TensorDictPath(BasePath):
         return build(entries, self.batch_size, extra_dims, self.env.device)
 
     def take(self) -> Leaves:
-        return self._stacked()
+        return {path: value for path, value in self._stacked().items() if path[0] != _CLEARED}
 
     def root(self) -> Leaves:
         return dict(self.now)

@@ -4,7 +4,7 @@ import copy
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,6 +61,6 @@ class Reward:
             value = value.item()
         if not isinstance(value, numbers.Real):
             raise UsageError(f"{who} must return a number, but returned {value!r:.60} {when}")
-        if not abs(value) <= 1e30:  # nor may a sum overflow float32
+        if not abs(cast(float, value)) <= 1e30:  # nor may a sum overflow float32
             raise NonFiniteError(f"{who} returned {value} {when}")
         return float(value)

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from canter import _ranks
-from canter._capture import Capture
+from canter._capture import Capture, is_tracing
 from canter._capture.adam import TracedAdam
 from canter._capture.tracing import MODES
 from canter._errors import NonFiniteError, UsageError
@@ -26,6 +26,7 @@ from canter.trainers import _averaging
 
 Results = dict[tuple[Any, ...], Tensor]  # ("metric", name), ("batch", *key), ("gradient", i), OK
 OK, TOTAL = ("ok",), ("total",)
+PACKED = "metrics"  # (PACKED, *names) is a vector of scalar metrics: one output in place of many
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,20 +225,43 @@ class Learner:
 
 
 def _metrics(results: Results) -> dict[str, Tensor]:
-    return {key[1]: value for key, value in results.items() if key[0] == "metric"}
+    return {key[1]: value for key, value in _unpacked(results).items() if key[0] == "metric"}
+
+
+def _packed(results: Results) -> Results:
+    usual = ("metric", 0, torch.float32, results[OK].device)
+    scalars = {key: x for key, x in results.items() if (key[0], x.ndim, x.dtype, x.device) == usual}
+    if not scalars:
+        return results
+    rest = {key: x for key, x in results.items() if key not in scalars}
+    return {(PACKED, *(name for _, name in scalars)): torch.stack([*scalars.values()])} | rest
+
+
+def _unpacked(results: Results) -> Results:
+    out: Results = {}
+    for key, value in results.items():
+        if key[0] == PACKED:
+            out.update(
+                (("metric", name), x) for name, x in zip(key[1:], value.unbind(), strict=True)
+            )
+        else:
+            out[key] = value
+    return out
 
 
 def _means(seen: list[tuple[Results, int]]) -> dict[str, Tensor]:
     """The mean of each scalar metric over the updates that gave it, weighted by their rows."""
+    if any(out.keys() != seen[0][0].keys() for out, _ in seen):
+        seen = [(_unpacked(out), rows) for out, rows in seen]
     means = {}
-    for key in sorted({key for out, _ in seen for key, value in out.items() if not value.ndim}):
+    for key in {key for out, _ in seen for key, x in out.items() if key[0] == PACKED or not x.ndim}:
         values, counts = zip(*((out[key], n) for out, n in seen if key in out), strict=True)
         stacked = torch.stack(values).float()
         if min(counts) == max(counts):
-            means[key] = stacked.mean()
+            means[key] = stacked.mean(0)
         else:
-            means[key] = stacked @ stacked.new_tensor(counts) / sum(counts)
-    return _metrics(means)
+            means[key] = stacked.new_tensor(counts) @ stacked / sum(counts)
+    return dict(sorted(_metrics(means).items()))
 
 
 class _Job:
@@ -334,7 +358,7 @@ class _Job:
                 self.learner._adams[id(phase.optimizer)].step(gradients, results[OK])
                 if phase.after is not None:
                     phase.after()
-        return results
+        return _packed(results) if with_step and len(self.learner.phases) == 1 else results
 
     def _gradients(self, phase: Phase, entries: Leaves, rows: Tensor | None) -> Results:
         """Forward, backward and, in a lone process, clipping. Eager and captured updates run it."""
@@ -362,9 +386,11 @@ class _Job:
 
     def _clipped(self, phase: Phase, results: Results) -> Results:
         gradients = {key: g for key, g in results.items() if key[0] == "gradient"}
-        norm = torch.linalg.vector_norm(
-            torch.cat([_dense(g).reshape(-1) for g in gradients.values()])
-        )
+        parts = [_dense(g).reshape(-1) for g in gradients.values()]
+        if is_tracing():  # where a call costs nothing, and a copy of all gradients does
+            norm = sum((g.square().sum() for g in parts[1:]), parts[0].square().sum()).sqrt()
+        else:
+            norm = torch.linalg.vector_norm(torch.cat(parts))
         if phase.max_grad_norm is not None:
             scale = (phase.max_grad_norm / (norm + 1e-6)).clamp(max=1)
             gradients = {key: g * scale for key, g in gradients.items()}

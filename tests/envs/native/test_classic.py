@@ -222,8 +222,9 @@ def collected(make_env, policy, captured, plan):
             batches.append(stream.tensordict(stream.run(steps, acting if acts else None, until)))
             if captured and acts and steps > 1:
                 assert capture.reason is None
-                assert stream.path.program is not None
-                assert stream.path._steps_in_graph == (until is None)
+                # A tape holds whole steps, and a program only the policy.
+                assert (stream.path.tape is not None) == (until is None)
+                assert (stream.path.program is not None) == (until is not None)
     return batches, env.state_dict()
 
 

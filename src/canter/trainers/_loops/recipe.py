@@ -32,6 +32,9 @@ from canter.trainers.trainer import Trainer
 
 _COLUMNS = ("frames", "seconds", "return", "length", "episodes", "eval_return")
 _ROWS = 1000
+# These may name a machine's own devices, files and ports.
+_OWN_TO_A_RANK = {"device", "num_threads", "env_kwargs", "transforms", "network", "encoder", "loss"}
+_OWN_TO_A_RANK |= {"loss_kwargs"}
 # With checkpoint_every=auto, the wait after a checkpoint: in seconds, and in the time that it took.
 _LEAST_WAIT, _WAIT_PER_COST = 15.0, 100
 
@@ -104,8 +107,8 @@ class Recipe(Trainer):
     def _check_ranks(self, config: RunConfig, unsaved: bool) -> None:
         if not self._takes_ranks:
             raise UsageError(f"{self._algorithm} runs in one process, so not under torchrun")
-        numbers = {k: x for k, x in config if isinstance(x, int | float)}
-        if not _ranks.same(zlib.crc32(repr((self._algorithm, numbers, unsaved)).encode())):
+        shared = {key: x for key, x in plain(config).items() if key not in _OWN_TO_A_RANK}
+        if not _ranks.same(zlib.crc32(repr((self._algorithm, shared, unsaved)).encode())):
             raise UsageError("the ranks share one run, so each must be given the same settings")
 
     @classmethod
