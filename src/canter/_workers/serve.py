@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import select
@@ -67,6 +68,9 @@ class Host:
             target, arguments = pickle.loads(call)
         finally:
             del os.environ[LOADING]
+            if self.server is None:  # what has been imported stays, so it need never be searched
+                gc.freeze()
+                gc.enable()
         if isinstance(target, str):
             return getattr(self.server, target)(*arguments)
         self.server = target(self, *arguments)
@@ -97,6 +101,7 @@ def _die_with_parent(lifeline: int) -> None:
 
 
 def main() -> None:
+    gc.disable()  # until the first call has imported torch, which is quicker so
     descriptors = [int(argument) for argument in sys.argv[1:]]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
