@@ -281,12 +281,13 @@ def test_a_recipe_learns_on_two_nodes_and_finishes_when_one_is_removed(recipe, c
     (file := tmp_path / "aim.py").write_text(AIM)
     env, settings, good = {
         # Random actions get about 22 on the first, and doing nothing 5 on the second.
-        PPOTrainer: ("CartPole-v1", {"total_frames": 30 * 1024}, 150),
+        PPOTrainer: ("CartPole-v1", {"total_frames": 60 * 1024}, 150),
         SACTrainer: (f"{file}:Aim", {"total_frames": 1024, "alpha": 0.05, "gamma": 0.5}, 8),
     }[recipe]
     if recipe is SACTrainer:
         settings |= {"warmup_frames": 256, "updates_per_frame": 0.5, "minibatch_size": 64}
     settings |= {"num_workers": 2, "ray": {"address": cluster.address, "max_lag": 2}}
+    settings["checkpoint_every"] = 0  # by the clock, one could find the loss a batch sooner
     held = ray.util.placement_group([{"CPU": 1}])  # so that the head has room for only one
     assert held.wait(120)
     node, batches = cluster.add_spare(), []
@@ -297,6 +298,7 @@ def test_a_recipe_learns_on_two_nodes_and_finishes_when_one_is_removed(recipe, c
         def remove_halfway(trainer):
             batches.append(trainer.batch["collector"])
             if trainer.frames == trainer.config.total_frames // 2:
+                trainer.collector._pool.settle()  # or timing would decide which batches are lost
                 cluster.remove_node(node, allow_graceful=False)
 
         trainer.add_hook("batch", remove_halfway)

@@ -1,4 +1,5 @@
 import csv
+import sys
 
 import pytest
 import torch
@@ -66,12 +67,13 @@ def test_each_moment_counts_for_one_activity(monkeypatch):
     )
 
 
-def test_loggers_get_every_row_across_a_resume(tmp_path, monkeypatch):
+def test_loggers_get_every_row_across_a_resume(tmp_path, monkeypatch, request):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("HOME", str(tmp_path))
+    request.addfinalizer(lambda: sys.modules["wandb"].teardown())  # it keeps those settings
     out, runs = tmp_path / "run", []
 
     def train(trainer):
