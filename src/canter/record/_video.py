@@ -72,7 +72,8 @@ def encode_mp4(file: BinaryIO, frames: Iterable[np.ndarray], fps: float) -> None
             # Players want yuv420p, which wants even sides.
             frame = np.pad(frame, [(0, side % 2) for side in frame.shape[:2]] + [(0, 0)], "edge")
             if not count:
-                stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], "yuv420p"
+                codec = stream.codec_context
+                codec.height, codec.width, codec.pix_fmt = *frame.shape[:2], "yuv420p"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
 
