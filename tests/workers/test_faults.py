@@ -188,10 +188,16 @@ def test_ctrl_c_in_a_step_leaves_a_usable_env_and_closing_frees_its_memory(monke
 
     before = shared_files()
     with ParallelEnv(2, lambda: faulty(None), num_processes=1) as env:
-        root = env.reset()
-        monkeypatch.setattr(env._pool, "wait", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            env.rand_step(root)
-        assert env.rollout(3)["next", "observation"][0].flatten().tolist() == [101, 102, 103]
+        # While the parent spins, and while it sleeps.
+        for spins, place, first in [
+            (True, (os, "sched_yield"), 101),
+            (False, (env._pool, "wait"), 301),
+        ]:
+            root, env._pool._spin_for_pings = env.reset(), spins
+            monkeypatch.setattr(*place, interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                env.rand_step(root)
+            seen = env.rollout(3)["next", "observation"][0].flatten().tolist()
+            assert seen == [first, first + 1, first + 2]
         assert shared_files() > before
     assert shared_files() <= before

@@ -14,7 +14,7 @@ import cloudpickle
 PING = b"p"  # a whole message: "take a step", or "I have"
 _MESSAGE = b"m"
 _LENGTH = struct.Struct("<Q")
-_SPIN_SECONDS = 500e-6  # waking a sleeping process takes longer than most simulators' steps
+SPIN_SECONDS = 500e-6  # waking a sleeping process takes longer than most simulators' steps
 
 
 class Channel:
@@ -25,7 +25,21 @@ class Channel:
         self._unread = bytearray()
 
     def ping(self) -> None:
-        self.connection.send(PING)
+        try:  # noqa: SIM105, since `suppress` would cost more than the call
+            self.connection.send(PING)
+        except OSError:  # the other end has gone, as `read` will find
+            pass
+
+    def take_ping(self) -> bool:
+        """Whether the message that has begun to arrive is PING. Any other is left for `read`."""
+        try:
+            first = self.connection.recv(1)
+        except OSError:
+            return False
+        if first == PING:
+            return True
+        self._unread += first
+        return False
 
     def send(self, message: Any) -> None:
         data = cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -62,9 +76,9 @@ def wait_readable(
     poller: "select.poll", seconds: float | None, spin: bool = True
 ) -> list[tuple[int, int]]:
     """Spin briefly, giving way to any process that has work, and then sleep."""
-    until = time.perf_counter() + _SPIN_SECONDS
+    until = time.perf_counter() + SPIN_SECONDS
     while spin and time.perf_counter() < until:
+        os.sched_yield()
         if ready := poller.poll(0):
             return ready
-        os.sched_yield()
     return poller.poll(None if seconds is None else seconds * 1000)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from canter._errors import UsageError, WorkerError
-from canter._workers.channel import PING, Channel, wait_readable
+from canter._workers.channel import PING, SPIN_SECONDS, Channel, wait_readable
 from canter._workers.memory import Shared
 from canter._workers.pickling import dumps
 from canter._workers.serve import LOADING
@@ -70,7 +70,9 @@ class Worker(BaseWorker):
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
+                # Ctrl-C is for the parent, which then ends its workers. A new session would do
+                # too, but Linux schedules sessions apart, and spinning would not give way.
+                process_group=0,
             )
         finally:
             theirs.close()
@@ -79,24 +81,28 @@ class Worker(BaseWorker):
     def submit(self, target: Any, *arguments: Any) -> Ticket:
         call = dumps((target, arguments))
         number = next(self._numbers)
-        return self._send(number, self.channel.send, (number, call))
+        ticket = self.expect(number)
+        if self.failure is None:
+            try:
+                self.channel.send((number, call))
+            except BlockingIOError:
+                self._hung(PATIENT_TIMEOUT)
+            except OSError:
+                self._died()
+        return ticket
 
     def ping(self) -> Ticket:
         """Call the method `ping`, pickling nothing."""
-        return self._send(None, self.channel.ping)
+        ticket = self.expect(None)
+        self.channel.ping()
+        return ticket
 
-    def _send(self, number: int | None, send: Callable[..., None], *message: Any) -> Ticket:
+    def expect(self, number: int | None) -> Ticket:
+        """Open a call's ticket, and start its time limit."""
         ticket = self.open[number] = Ticket(self)
         self._since = time.monotonic()
         if self.failure is not None:
             self._fail(self.failure)
-            return ticket
-        try:
-            send(*message)
-        except BlockingIOError:
-            self._hung()
-        except OSError:
-            self._died()
         return ticket
 
     def receive(self) -> None:
@@ -125,7 +131,7 @@ class Worker(BaseWorker):
         if self.process.poll() is not None:
             self._died()
         elif now - self._since > limit:
-            self._hung()
+            self._hung(limit)
 
     def _died(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -133,16 +139,17 @@ class Worker(BaseWorker):
         code = self.process.returncode
         how = f"exited with status {code}"
         if code is not None and code < 0:
-            how = f"was killed by {signal.Signals(-code).name}"
+            names = {number.value: number.name for number in signal.Signals}
+            how = f"was killed by {names.get(-code, f'signal {-code}')}"
             how += ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
         self._fail(WorkerError(f"worker {self.index} {how}\n{self.log.text()}".rstrip()))
 
-    def _hung(self) -> None:
+    def _hung(self, limit: float) -> None:
         self.process.send_signal(signal.SIGUSR1)  # it writes where it is into its log
         until = time.monotonic() + GRACE
         while not (text := self.log.text()).endswith(_END_OF_STACKS) and time.monotonic() < until:
             time.sleep(0.02)
-        what = f"worker {self.index} timed out: it did not answer within {self.timeout:g} s"
+        what = f"worker {self.index} timed out: it did not answer within {limit:g} s"
         self._fail(WorkerError(f"{what}; it was here:\n{text.rstrip()}" if text else what))
 
     def kill(self) -> None:
@@ -188,11 +195,36 @@ class Pool(BasePool):
         self._memories = memories
         self._look_at = 0.0
         self._spin = len(memories) < usable_cores()  # else it would take a worker's core
+        self._spin_for_pings = len(memories) <= usable_cores()  # they are soon answered
         self._finalizer = weakref.finalize(self, _close, self.workers, memories, os.getpid())
         with self.closing_on_error():
             self.workers.extend(Worker(i, own, timeout) for i, own in enumerate(memories))
             self._listen()
             self.results([w.submit(build, *arguments(w.index)) for w in self.workers])
+
+    def ping(self, workers: Sequence[Worker]) -> list[Ticket]:
+        """Ping idle workers. Returns tickets to `wait` for, of those that are late or have failed.
+
+        Waking up takes longer than a fast simulator's step. So first spin, if need be on a worker's
+        core, which that worker has until it answers. This runs at every step, on cold caches.
+        """
+        awaited = []
+        try:
+            for worker in workers:
+                awaited.append(worker)
+                worker.channel.ping()
+            spin, until = self._spin_for_pings, time.perf_counter() + SPIN_SECONDS
+            while spin and awaited:
+                os.sched_yield()
+                spin = time.perf_counter() < until
+                for descriptor, _ in self._poller.poll(0):
+                    if (worker := self._by_descriptor[descriptor]).channel.take_ping():
+                        awaited.remove(worker)
+                    else:
+                        spin = False
+        finally:  # after Ctrl-C too, so that `settle` waits for them
+            tickets = [worker.expect(None) for worker in awaited]
+        return tickets
 
     def _start(self, index: int) -> None:
         self.workers[index] = Worker(index, self._memories[index], self.timeout)

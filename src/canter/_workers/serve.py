@@ -107,6 +107,8 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     connection, lifeline, log, pulse, *memories = descriptors
     _die_with_parent(lifeline)
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # to a terminal, this is a background job
+        signal.signal(stop, signal.SIG_IGN)
     faulthandler.enable(log, all_threads=False)
     faulthandler.register(signal.SIGUSR1, log, all_threads=True)
     channel = Channel(socket.socket(fileno=connection))

@@ -195,7 +195,10 @@ class ParallelEnv(BatchedEnv):
         if rows is not None:
             board.rows[...] = rows
             workers = [worker for worker in workers if rows[self._parts[worker.index]].any()]
-        tickets = [self._order(worker) for worker in workers]
+        if board.frame.objects:
+            tickets = [self._order(worker) for worker in workers]
+        elif not (tickets := pool.ping(workers)):
+            return
         pool.wait(tickets)
         if pool.restarts_left:
             pool.settle()  # after a failure, the others must finish before the command changes
