@@ -106,6 +106,11 @@ def unchecked(
     return TensorDict._new_unsafe(entries, batch_size, device, nested=False)
 
 
+def with_time(batch: TensorDictBase) -> TensorDictBase:
+    batch.names = [*[None] * (batch.ndim - 1), "time"]
+    return batch
+
+
 def align(mask: torch.Tensor, to: torch.Tensor) -> torch.Tensor:
     """Give `mask` trailing dimensions of 1, so that it lines up with the front of `to`."""
     return mask.reshape(mask.shape + (1,) * (to.ndim - mask.ndim))

@@ -1,6 +1,7 @@
 """The suite, its runner and its page. No test looks at a real time."""
 
 import json
+import os
 import subprocess
 import sys
 from argparse import Namespace
@@ -45,7 +46,9 @@ def test_pytest_benchmark_runs_the_chosen_rows_without_the_peers(tmp_path):
     words += ["--benchmark-max-time=0", "--benchmark-json=out.json", "--rows", "envs/step_mdp*"]
     words += ["--skip", "*/nested*"]
     command = [sys.executable, "-m", "pytest", *words]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    # In what looks like one of xdist's workers, pytest-benchmark would time nothing.
+    env = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     ran = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
     assert [x["params"]["label"] for x in ran] == ["canter"] * 17

@@ -214,6 +214,15 @@ def test_so_does_using_a_transforms_parent():
     assert collector.next()["observation"].flatten().tolist() == [200, 201]
 
 
+def test_a_state_loads_into_a_collector_whose_env_has_gained_a_transform():
+    first = Collector(TransformedEnv(poles(), StepCounter()), frames_per_batch=6)
+    second = Collector(env := TransformedEnv(poles()), frames_per_batch=6)
+    env.append_transform(StepCounter())
+    first.next()
+    second.load_state_dict(first.state_dict())
+    assert second.next()["step_count"].min() > 0
+
+
 def test_nan_logits_are_not_taken_for_action_0():
     actor = discrete_actor()
     actor[0].module[0].bias.data.fill_(torch.nan)

@@ -304,7 +304,8 @@ def test_state_that_cannot_be_watched_shows_in_two_traces(interpreted):
 
 
 def test_lazy_and_sparse_layers_work(interpreted):
-    assert assert_agree(lambda: Fit(nn.LazyLinear(8), nn.ELU(), nn.LazyBatchNorm1d())).captured
+    # Behind a piecewise linear activation a bias may have no gradient, and Adam magnifies rounding.
+    assert assert_agree(lambda: Fit(nn.LazyLinear(8), nn.Tanh(), nn.LazyBatchNorm1d())).captured
     table = nn.Embedding.from_pretrained(torch.ones(4, 1), freeze=False, sparse=True)
     table.forward = lambda batch: nn.Embedding.forward(table, batch["row"]).sum()
     learner = Learner(table, torch.optim.SGD(table.parameters(), 1), max_grad_norm=1)

@@ -10,13 +10,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import UsageError
-from canter._keys import Leaves, build, groups, leaves
+from canter._keys import Leaves, build, groups, leaves, with_time
 from canter._workers.memory import Memory, Shared
 from canter._workers.parcel import Label, joined, pack, unpack
 from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool
 from canter._workers.supervision import BasePool, Ticket
 from canter.collectors._worker import Server
-from canter.collectors.base import BaseCollector, steps_for, weights_of, with_time
+from canter.collectors.base import BaseCollector, steps_for, weights_of
 from canter.collectors.single import for_buffer
 from canter.data.specs.base import Device
 from canter.envs import ExplorationType, _inherit

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from canter._clock import counted_as
 from canter._errors import UsageError
-from canter._keys import MASK, TRAJ_IDS, Path, build, groups, leaves
+from canter._keys import MASK, TRAJ_IDS, Path, build, groups, leaves, with_time
 from canter.data.specs.base import Device
 
 VERSION: Path = ("collector", "policy_version")
@@ -119,11 +119,6 @@ def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
             value[~real] = 0
     entries.setdefault(MASK, real)
     return with_time(build(entries, real.shape, groups(batch), batch.device))
-
-
-def with_time(batch: TensorDictBase) -> TensorDictBase:
-    batch.names = [*[None] * (batch.ndim - 1), "time"]
-    return batch
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:

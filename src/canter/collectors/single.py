@@ -128,6 +128,10 @@ class Collector(BaseCollector):
         self._stream = Stream(env, capture=capture)
         self._running = False
 
+    def _follow_env(self) -> None:
+        if self._given_env._step_layout is not self._given_layout:
+            self._connect()
+
     @property
     def _running(self) -> bool:
         """Whether there are episodes to go on with. Not once others have used the env."""
@@ -147,8 +151,7 @@ class Collector(BaseCollector):
         self.replay_buffer.extend(for_buffer(self._finished(batch), self.replay_buffer))
 
     def _collect(self, steps: int, random: bool) -> TensorDictBase:
-        if self._given_env._step_layout is not self._given_layout:
-            self._connect()
+        self._follow_env()
         stream, versions = self._stream, [self.policy_version]
 
         def between() -> None:
@@ -228,6 +231,7 @@ class Collector(BaseCollector):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state["ids"]) != len(self._ids):
             raise UsageError(f"the state is of {len(state['ids'])} envs, not of {len(self._ids)}")
+        self._follow_env()
         self.env.load_state_dict(state["env"])
         self.frames, self.policy_version = state["frames"], state["policy_version"]
         self._next_id = state["next_id"]

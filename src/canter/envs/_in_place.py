@@ -66,8 +66,7 @@ class InPlaceEnv(EnvBase):
         return self._tensordict(read(frame.next))
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        if kwargs:
-            raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
+        self._refuse_keywords(kwargs)
         self._check_open()
         frame, stepper = self._own
         rows = self._rows(tensordict, "_reset")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from canter._capture import Capture
 from canter._errors import NonFiniteError
-from canter._keys import MASK, Leaves, Path, align, build, show
+from canter._keys import MASK, Leaves, Path, align, build, show, with_time
 from canter._storage.state import from_state, to_state
 from canter.envs._acting import Acting
 from canter.envs._array_path import ArrayPath
@@ -100,9 +100,7 @@ class Stream:
     def tensordict(self, data: Leaves) -> TensorDict:
         acting = self.path.acting
         extra_dims = self.path.groups | (acting.groups if acting else {})
-        out = build(data, self.ended.shape, extra_dims, self.env.device)
-        out.names = [*[None] * (out.ndim - 1), "time"]
-        return out
+        return with_time(build(data, self.ended.shape, extra_dims, self.env.device))
 
     def state_dict(self) -> dict[str, Any]:
         return {

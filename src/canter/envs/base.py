@@ -272,6 +272,10 @@ class EnvBase(HasSpecs):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"
 
+    def _refuse_keywords(self, kwargs: dict[str, Any]) -> None:
+        if kwargs:
+            raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
+
     def _check_open(self) -> None:
         if self.is_closed:
             raise UsageError(

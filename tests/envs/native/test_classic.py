@@ -240,6 +240,12 @@ def tracked_cartpole():
     return CartPole(4).append_transform(Compose(StepCounter(12), RewardSum(), InitTracker()))
 
 
+def test_a_batch_of_them_does_not_step_before_a_reset():
+    env = SerialEnv(2, lambda: CartPole(None))
+    with pytest.raises(UsageError, match="no running episode"):
+        env.step(env.rand_action())
+
+
 def test_one_compiled_graph_gives_the_eager_data():
     plan = [(12, True, None), (1, True, None), (30, True, None)]
     assert_capture_changes_nothing(tracked_cartpole, Remembering(), plan)
@@ -292,6 +298,6 @@ def test_a_capturing_collector_resumes_exactly():
     for collector in (first, second):
         torch.manual_seed(1)
         batches.append(next(iter(collector)))
-        assert collector._stream.path._steps_in_graph
+        assert collector._stream.path.tape is not None
     assert_close(*batches, atol=0, rtol=0)
     assert (batches[1]["memory"] == batches[1]["step_count"]).all()

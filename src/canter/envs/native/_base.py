@@ -34,6 +34,11 @@ def _mix(x: Array) -> Array:
     return x ^ (x >> 15)
 
 
+def _check_running(elapsed: Array) -> None:
+    if (elapsed < 0).any():
+        raise UsageError("the env has no running episode: reset it before it steps")
+
+
 class NativeEnv(InPlaceEnv):
     """A batch of envs whose equations serve torch and numpy alike.
 
@@ -93,8 +98,7 @@ class NativeEnv(InPlaceEnv):
         action = action.detach().reshape(spec.shape).to(self.state.device)
         rows = self._chosen(tensordict, "_step")
         if not is_tracing() and not action.is_meta:
-            if ((self.elapsed < 0) if rows is None else (self.elapsed < 0) & rows).any():
-                raise UsageError("the env has no running episode: reset it before it steps")
+            _check_running(self.elapsed if rows is None else self.elapsed[rows])
             self._check(action if rows is None else action[rows])
         state, reward, terminated = self._move(torch, self.state, action.to(spec.dtype))
         self.state.copy_(state if rows is None else state.where(align(rows, state), self.state))
@@ -102,8 +106,7 @@ class NativeEnv(InPlaceEnv):
         return self._result(terminated, self.elapsed >= self.max_episode_steps, reward)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        if kwargs:
-            raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
+        self._refuse_keywords(kwargs)
         no = torch.zeros_like(self.elapsed, dtype=torch.bool)
         rows = ~no if (given := self._chosen(tensordict, "_reset")) is None else given
         parts = torch.arange(len(self._spread), device=no.device)
@@ -114,8 +117,7 @@ class NativeEnv(InPlaceEnv):
         return self._result(no, no.clone(), None)
 
     def _chosen(self, tensordict: TensorDictBase | None, name: str) -> Tensor | None:
-        if self.is_closed:
-            raise UsageError("the env is closed")
+        self._check_open()
         rows = chosen(tensordict, name)
         return None if rows is None else rows.to(self.state.device)
 
@@ -139,9 +141,14 @@ class NativeEnv(InPlaceEnv):
         reward, done, terminated, truncated = (batched(next[n,])[:, 0] for n in ("reward", *FLAGS))
         flags = [batched(now[name,]) for name in FLAGS]
         parts, spread = np.arange(len(self._spread)), self.spread.numpy()
+        all_begun = False
 
         def step(rows: Rows) -> None:
+            nonlocal all_begun
             at = slice(None) if rows is None else rows
+            if not all_begun:
+                _check_running(elapsed[at])
+                all_begun = elapsed.min() >= 0
             self._check(action[at])
             state[at], reward[at], terminated[at] = self._move(np, state[at], action[at])
             elapsed[at] += 1

@@ -50,8 +50,7 @@ class InARow(EnvBase):
         self._action_masks = {("action",): ("action_mask",)}
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        if kwargs:
-            raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
+        self._refuse_keywords(kwargs)
         size = tensordict.shape if tensordict is not None and tensordict.ndim else self.batch_size
         stones = self._lines.new_zeros(size.numel(), 2, len(self._lines))
         no = torch.zeros_like(stones[:, 0, 0], dtype=torch.bool)

@@ -183,7 +183,7 @@ class RunConfig(Group):
     device: str = "cpu"
     """Where the networks live."""
     num_threads: Count = Field(1, ge=1, le=1024)
-    """Torch's threads. Small networks are quickest on one."""
+    """Torch's threads. Small networks, and any on a busy machine, are quickest on one."""
     eval_every: Count = Field(0, ge=0)
     """Frames between evaluations, of which the best policy is kept. 0 turns them off."""
     checkpoint_every: Frames = "auto"
