@@ -131,11 +131,16 @@ def test_specs_move_between_devices():
 
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(sizes=st.lists(st.integers(1, 5), min_size=1, max_size=5), decay=st.sampled_from([1, 0.7]))
-def test_running_moments_equal_weighted_ones(sizes, decay):
+@pytest.mark.parametrize("with_torch", [False, True])
+def test_running_moments_equal_weighted_ones(with_torch, sizes, decay):
     batches = [1e6 + torch.randn(size, 2, dtype=torch.float64) for size in sizes]
     moments = RunningMoments(2, decay)
+    if with_torch:  # as in a graph, or on a GPU
+        moments._with_numba = moments._with_torch
     for batch in batches:
-        moments.update(torch.cat([batch, torch.full((1, 2), torch.nan)]))
+        values = torch.cat([torch.zeros(1, 2), batch, torch.tensor([[0, torch.nan]])])
+        moments.update(values, torch.arange(len(values)) > 0)
+        moments.update(values, torch.zeros(len(values), dtype=torch.bool))
     ages = torch.tensor([len(sizes) - 1.0 - i for i, n in enumerate(sizes) for _ in range(n)])
     weights = (decay ** ages.double())[:, None]
     mean = (weights * torch.cat(batches)).sum(0) / weights.sum()

@@ -143,12 +143,14 @@ def test_the_same_seed_gives_the_same_weights(env):
     assert any(not torch.equal(x, first[name]) for name, x in weights(env, seed=1).items())
 
 
-def test_the_recipes_advantages_are_those_of_gae():
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_recipes_advantages_are_those_of_gae(compile, interpreted):
     options = {"env_kwargs": {"max_episode_steps": 13}, "normalize_rewards": False}
-    with PPOTrainer("CartPole-v1", **SMALL, **options) as trainer:
-        batch, (team,) = trainer.collector.next(), trainer._teams
+    with PPOTrainer("CartPole-v1", **SMALL | options | {"compile": compile}) as trainer:
+        batch, (team,), (values,) = trainer.collector.next(), trainer._teams, trainer._values
     expected = GAE(gamma=0.999, lmbda=0.95, value_network=team.critic)(batch.clone())
-    team.prepare(batch, leaves(batch), batch["next", "done"][..., 0], None)
+    team.prepare(values, batch, leaves(batch), batch["next", "done"][..., 0], None)
+    assert len(interpreted) == 2 * compile
     assert batch["next", "terminated"].any()
     assert batch["next", "truncated"].any()
     torch.testing.assert_close(batch["advantage"], expected["advantage"])
@@ -161,7 +163,7 @@ def test_evaluations_do_not_change_the_training():
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "native/CartPole-v1"])
 def test_a_captured_run_follows_the_eager_one(interpreted, env):
     torch.testing.assert_close(weights(env, compile=True), weights(env), atol=1e-3, rtol=1e-3)
-    assert len(interpreted) == 2
+    assert len(interpreted) == 3  # the policy, the critic and the update
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.processes)])

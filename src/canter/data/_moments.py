@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from canter import _ranks
+from canter._capture import in_graph
 from canter._keys import align
 from canter.data.specs.base import Device, Shape, as_size
 
@@ -33,10 +35,27 @@ class RunningMoments(nn.Module):
     def update(self, values: Tensor, rows: Tensor | None = None) -> None:
         """Add the chosen rows. One that is not finite is left out: it would spoil them for good."""
         flat = values.reshape(-1, self.mean.numel()).double()
-        use = flat.isfinite().all(-1, keepdim=True)
         if rows is not None:
             lead = values.reshape(*values.shape[: values.ndim - self.mean.ndim], -1)[..., 0]
-            use = use & align(rows, lead).expand_as(lead).reshape(-1, 1)
+            rows = align(rows, lead).expand_as(lead).reshape(-1)
+        plain = not in_graph() and flat.is_cpu and self.mean.dtype == torch.float64
+        (self._with_numba if plain and self.mean.is_cpu else self._with_torch)(flat, rows)
+        if self.pooled:
+            self.pool()
+
+    def _with_numba(self, flat: Tensor, rows: Tensor | None) -> None:
+        from canter.data._kernels import merge_moments
+
+        chosen = np.ones(len(flat), bool)
+        if rows is not None:
+            chosen &= rows.numpy()
+        own = (x.numpy().reshape(-1) for x in (self.count, self.mean, self.var))
+        merge_moments(flat.contiguous().numpy(force=True), chosen, float(self.decay), *own)
+
+    def _with_torch(self, flat: Tensor, rows: Tensor | None) -> None:
+        use = flat.isfinite().all(-1, keepdim=True)
+        if rows is not None:
+            use = use & rows.unsqueeze(-1)
         added = use.sum()
         mean = flat.where(use, 0).sum(0) / added.clamp(min=1)
         var = (flat - mean).where(use, 0).square().sum(0) / added.clamp(min=1)
@@ -46,8 +65,6 @@ class RunningMoments(nn.Module):
         self.var.lerp_(var.view_as(self.var), share).add_(share * (1 - share) * delta.square())
         self.mean.add_(share * delta)
         self.count.copy_(count)
-        if self.pooled:
-            self.pool()
 
     @torch.no_grad()
     def pool(self) -> None:

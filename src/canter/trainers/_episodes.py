@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter._keys import align
 from canter.data._moments import RunningMoments
-from canter.objectives.value.functional import td1_return_estimate
 
 
 def running_sum(values: Tensor, ended: Tensor, carry: Tensor, gamma: float) -> Tensor:
@@ -17,12 +16,13 @@ def running_sum(values: Tensor, ended: Tensor, carry: Tensor, gamma: float) -> T
 
     `carry` holds each env's sum from before the batch, and is moved on in place.
     """
-    ended = align(ended, values).expand_as(values).flip(1)
-    started = torch.cat([ended[:, 1:], torch.zeros_like(ended[:, :1])], 1)
-    before = carry.unsqueeze(1).expand_as(values)
-    sums = td1_return_estimate(gamma, before, values.double().flip(1), started, time_dim=1)
-    carry.copy_(sums[:, 0].masked_fill(ended[:, 0], 0))
-    return sums.flip(1)
+    from canter.data._kernels import sum_episodes
+
+    sums, own = (np.array(x.numpy(force=True), np.float64, order="C") for x in (values, carry))
+    ends = np.ascontiguousarray(ended.numpy(force=True))
+    sum_episodes(sums.reshape(*ends.shape, -1), ends, own.reshape(len(own), -1), float(gamma))
+    carry.copy_(torch.from_numpy(own))
+    return torch.from_numpy(sums).to(values.device)
 
 
 class ReturnScaler(nn.Module):
@@ -56,16 +56,12 @@ class EpisodeLog:
 
         An episode that ends in padding was lost with its worker, and is left out.
         """
-        reward, ended = reward.cpu(), ended.cpu()
-        if not ended.numpy().any():  # as in most small batches
-            carry = self.carry.numpy()
-            carry[:, 0] += reward.numpy().sum(1)
-            carry[:, 1] += reward.shape[1]
-            return []
-        sums = running_sum(
-            torch.stack([reward, torch.ones_like(reward)], -1), ended, self.carry, 1.0
-        )
-        time, env = (ended if real is None else ended & real.cpu()).T.nonzero(as_tuple=True)
+        from canter.data._kernels import sum_episodes
+
+        sums, ends = np.ones((*reward.shape, 2)), np.ascontiguousarray(ended.numpy(force=True))
+        sums[..., 0] = reward.numpy(force=True)
+        sum_episodes(sums, ends, self.carry.numpy(), 1.0)
+        time, env = (ends if real is None else ends & real.numpy(force=True)).T.nonzero()
         finished = sums[env, time].tolist()
         self.recent.extend(finished)
         self.count += len(finished)

@@ -32,6 +32,7 @@ from canter.trainers._loops.agent import (
 from canter.trainers._loops.lag import LaggedGAE, truncated_ratio
 from canter.trainers._loops.on_ray import OnRay
 from canter.trainers._loops.shares import share
+from canter.trainers._loops.values import Values
 from canter.trainers._networks.actor_critic import ActorCritic, Terse, policy_of
 from canter.trainers._networks.pieces import resting
 from canter.trainers._networks.teams import refuse_names, teams_of
@@ -108,6 +109,11 @@ class OnPolicy(Agent):
                 "as the policy that chose them did",
                 stacklevel=3,
             )
+        small = config.compile and not config.recurrent and config.encoder is None
+        self._values = [
+            Values(own.critic, own.team.key("state_value"), small and not own.team.sees_images)
+            for own in networks
+        ]
         self._needed = [key for team in self._teams for key in team.in_keys]
         self.learner = Learner(
             loss,
@@ -122,8 +128,8 @@ class OnPolicy(Agent):
         config, entries = self.config, leaves(batch)
         ended, real = self._count_episodes(batch, entries), entries.get(MASK)
         lr, prepared, steps = self._set_lr(), batch.copy(), sequence_steps(config)
-        for team in self._teams:
-            team.prepare(prepared, entries, ended, real)
+        for team, values in zip(self._teams, self._values, strict=True):
+            team.prepare(values, prepared, entries, ended, real)
         if steps and "is_init" not in prepared:
             prepared.set("is_init", ended.roll(1, 1).unsqueeze(-1))
         if config.loss is None:  # the user's may read any tensor
@@ -180,7 +186,12 @@ class _TeamLoss(nn.Module):
     @torch.no_grad()
     @set_recurrent_mode(False)  # each step from the state that it was collected with
     def prepare(
-        self, batch: TensorDictBase, entries: Leaves, ended: Tensor, real: Tensor | None
+        self,
+        values: Values,
+        batch: TensorDictBase,
+        entries: Leaves,
+        ended: Tensor,
+        real: Tensor | None,
     ) -> None:
         """Write this team's advantages into `batch`."""
         reward = entries["next", *self.team.reward].float()
@@ -189,14 +200,8 @@ class _TeamLoss(nn.Module):
         )
         if self.scaler is not None:
             reward = self.scaler(reward, ended, self._acting(entries, real))
-        # A step's next value is the following step's own, except at the end of an episode or batch.
-        ends, key = ended.clone(), self.team.key("state_value")
-        ends[:, -1] = True
-        now, after = (x.select(*self.critic.in_keys, strict=False) for x in (batch, batch["next"]))
-        value = self.critic(now).get(key)
-        next_value = value.roll(-1, 1)
-        next_value[ends] = self.critic(after[ends]).get(key)
-        batch.set(key, value).set(("next", key), next_value)
+        value, next_value = values(batch, entries, ended)
+        batch.set(values.key, value).set(("next", values.key), next_value)
         if isinstance(self.gae, LaggedGAE):
             self.gae.rho = self._rho_of(batch, reward.shape)
         self.gae(batch.set(("next", self.team.key("_reward")), reward))
