@@ -28,11 +28,16 @@ class MissingExtraError(ImportError):
     """An optional dependency is not installed."""
 
 
-def nearest(name: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the closest valid one."""
+def nearest(name: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message about an unknown name: the closest valid one.
+
+    `otherwise` is advice that takes its place if none is close.
+    """
     lowered = {choice.lower(): choice for choice in choices}
-    match = difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0)
-    return f'; the nearest is "{lowered[match[0]]}"' if match else ""
+    match = difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0.6 if otherwise else 0)
+    if match:
+        return f'; the nearest is "{lowered[match[0]]}"'
+    return otherwise and f"; {otherwise}"
 
 
 def install_hint(extra: str) -> str:

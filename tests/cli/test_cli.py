@@ -43,6 +43,9 @@ def test_train_then_eval(canter, tmp_path):
         ("train grop rows.jsonl", 'the nearest is "grpo"'),
         ("train ppo cartpole-v1", 'unknown env "cartpole-v1"; the nearest is "CartPole-v1"'),
         ("train ppo CartPole-v1 gama=0.9", 'unknown key "gama"; the nearest is "gamma"'),
+        ("train CartPole-v1 ppo", 'unknown algorithm "CartPole-v1"; there are ppo, a2c'),
+        ("train ppo CartPole-v1 learning_rate=1", "`canter config ALGO` lists the keys"),
+        ("train ppo math:pi", '"pi" in math is a float: name a class or a function'),
         ("train ppo CartPole-v1 out=x", 'unknown key "out"'),
         (
             "train ppo CartPole-v1 gamma=1.5",

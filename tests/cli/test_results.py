@@ -109,6 +109,7 @@ def test_plot_draws_a_line_in_a_band(canter, tmp_path):
     [
         ("plot nowhere", "there is no metrics.csv in"),
         ("plot run --metric retrun", 'no metric "retrun"; the nearest is "return"'),
+        ("plot run --metric loss", 'no metric "loss"; it has frames, return, eval_return'),
         ("plot run --metric eval_return", 'no run has a value of "eval_return" yet'),
         ("plot run --out curves.docx", "ends in .png, .svg or .pdf"),
         ("plot run --out no/curves.png", "there is no folder no"),

@@ -25,6 +25,8 @@ def test_hooks_run_in_order_and_can_stop_the_loop():
     assert torch.equal(before, torch.get_rng_state())
     with pytest.raises(ValueError, match='nearest is "update"'):
         trainer.add_hook("updated", print)
+    with pytest.raises(ValueError, match="there are start, batch, update, end"):
+        trainer.add_hook("step", print)
 
 
 @pytest.mark.parametrize(("episodes", "mean"), [(4, 5), (3, 11 / 3), (1, 1)])

@@ -57,7 +57,8 @@ class Trainer:
         With `every`, a hook on batches or updates runs once in so many frames.
         """
         if event not in _EVENTS:
-            raise ValueError(f'there is no event "{event}"{nearest(event, _EVENTS)}')
+            hint = nearest(event, _EVENTS, f"there are {', '.join(_EVENTS)}")
+            raise ValueError(f'there is no event "{event}"{hint}')
         if every < 0 or (every and event in ("start", "end")):
             raise ValueError('every is a number of frames, for "batch" and "update" hooks')
         self._hooks[event].append((hook, every))

@@ -244,7 +244,8 @@ def _explained(problem: Any, kind: type[Group]) -> UsageError:
     if not path:  # from a check of several fields
         return UsageError(reason)
     if problem["type"] == "extra_forbidden":
-        return SettingError(path, f'unknown key "{{}}"{nearest(path[0], _keys(kind))}')
+        hint = nearest(path[0], _keys(kind), "`canter config ALGO` lists the keys")
+        return SettingError(path, f'unknown key "{{}}"{hint}')
     given = problem["input"]
     if problem["type"] == "missing":
         return SettingError(path, "{} must be given")

@@ -38,6 +38,9 @@ def load(code: str | Callable[..., Any]) -> Callable[..., Any]:
     module = _file(place) if place.endswith(".py") else _module(place)
     found = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in found:
+        if name in vars(module):
+            kind = type(vars(module)[name]).__name__
+            raise UsageError(f'"{name}" in {place} is a {kind}: name a class or a function')
         raise UsageError(f'{place} defines no "{name}"{nearest(name, found)}')
     return found[name]
 

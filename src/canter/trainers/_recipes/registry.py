@@ -37,5 +37,6 @@ def recipe_named(name: str) -> type[Recipe]:
         return importlib.import_module("canter.llm").GRPOTrainer
     if name not in RECIPES:
         known = [*RECIPES, "grpo"]
-        raise UsageError(f'unknown algorithm "{name}"{nearest(name, known)}')
+        hint = nearest(name, known, f"there are {', '.join(known)}")
+        raise UsageError(f'unknown algorithm "{name}"{hint}')
     return RECIPES[name]

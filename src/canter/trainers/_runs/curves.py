@@ -86,7 +86,8 @@ def _columns(file: Path) -> dict[str, Sequence[str]]:
 def _curve(run: Path, table: dict[str, Sequence[str]], x: str, metric: str) -> np.ndarray:
     for name in (x, metric):
         if table and name not in table:
-            raise UsageError(f'{run} has no metric "{name}"{nearest(name, table)}')
+            hint = nearest(name, table, f"it has {', '.join(table):.500}")
+            raise UsageError(f'{run} has no metric "{name}"{hint}')
     pairs = [
         pair for pair in zip(table.get(x, ()), table.get(metric, ()), strict=True) if all(pair)
     ]
