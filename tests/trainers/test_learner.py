@@ -439,3 +439,9 @@ def test_a_loss_that_cannot_be_minimised_is_explained(forward, message):
     loss.forward = lambda batch: forward(loss.weight)
     with pytest.raises(UsageError, match=message):
         Learner(loss, torch.optim.Adam(loss.parameters())).update(data())
+
+
+def test_a_phase_refuses_what_it_could_not_call_after_its_step():
+    adam = torch.optim.Adam(nn.Linear(1, 1).parameters())
+    with pytest.raises(TypeError, match="such as an updater's step"):
+        Phase(adam, after=object())

@@ -30,6 +30,11 @@ def check_env_specs(
     >>> from canter.envs import GymEnv, check_env_specs
     >>> check_env_specs(GymEnv("CartPole-v1"))
     """
+    if not isinstance(env, EnvBase):
+        raise TypeError(
+            f"check_env_specs takes a canter env, not a {type(env).__name__}; "
+            "wrap a Gymnasium env in GymWrapper"
+        )
     with torch.random.fork_rng(devices=[]), torch.no_grad(), strict(check_dtype):
         if seed is not None:
             torch.default_generator.manual_seed(seed)

@@ -313,6 +313,11 @@ class EnvBase(HasSpecs):
 
     def _batched(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A shallow copy that has the env's batch size."""
+        if not hasattr(tensordict, "batch_size"):
+            raise TypeError(
+                f"an env takes a TensorDict, not a {type(tensordict).__name__}: "
+                'as in env.step(env.reset().set("action", action))'
+            )
         out = tensordict.copy()
         if self.batch_locked and out.batch_size != self.batch_size:
             if out.batch_size != self.batch_size[: out.ndim]:

@@ -60,6 +60,10 @@ class Phase:
             raise TypeError(f"expected a torch optimiser, got a {type(self.optimizer).__name__}")
         if isinstance(self.terms, str) or (self.terms is not None and not self.terms):
             raise TypeError(f"terms must be a list of one or more names, not {self.terms!r}")
+        if not (self.after is None or callable(self.after)):
+            raise TypeError(
+                f"after must be a function, such as an updater's step, not {self.after!r}"
+            )
         if self.every < 1 or not (self.max_grad_norm is None or self.max_grad_norm > 0):
             raise ValueError("every must be at least 1, and max_grad_norm above 0 or None")
 

@@ -306,6 +306,14 @@ def test_a_running_episode_must_have_its_mask():
     assert ended["next", "action_mask"].tolist() == [[False, False]]
 
 
+@pytest.mark.parametrize("result", [None, (np.zeros(2), 0.0, False, {})])
+def test_a_step_that_does_not_return_five_values_is_told_so(result):
+    env = Counting()
+    env.step = lambda action: result
+    with pytest.raises(SpecError, match=r"step must return .*terminated, truncated"):
+        GymWrapper(env).rollout(2)
+
+
 def test_a_step_that_chooses_nothing_does_not_reach_the_simulator():
     env = GymWrapper(Counting())
     env.step(env.rand_action(env.reset()).set("_step", torch.tensor(False)))
@@ -322,6 +330,10 @@ def test_a_step_that_chooses_nothing_does_not_reach_the_simulator():
         (lambda: GymEnv("CartPole-v1", atari_preprocessing=True), UsageError, "needs an Atari"),
         (lambda: GymWrapper(Counting(), from_pixels=True), UsageError, "rgb_array"),
         (lambda: GymWrapper("CartPole-v1"), TypeError, "not a str"),
+        (lambda: GymEnv(Counting), TypeError, "use GymWrapper"),
+        (lambda: check_env_specs(Counting()), TypeError, "in GymWrapper"),
+        (lambda: GymWrapper(gymnasium.Env()), SpecError, "must set self.observation_space"),
+        (lambda: GymWrapper(Counting()).step(torch.tensor(0)), TypeError, "takes a TensorDict"),
     ],
 )
 def test_bad_arguments_are_refused(make, error, message):

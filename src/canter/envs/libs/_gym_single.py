@@ -17,6 +17,9 @@ from canter.envs.libs._replay import ReplayDriver, Reset, Step
 class GymDriver(ReplayDriver):
     def __init__(self, env: gymnasium.Env, categorical: bool) -> None:
         super().__init__(env)
+        for name in ("observation_space", "action_space"):
+            if getattr(env, name, None) is None:
+                raise SpecError(f"a Gymnasium env must set self.{name} in its __init__")
         self.spaces = Spaces(env.observation_space, env.action_space, categorical)
         self.info_paths: list[Path] = []
 
@@ -31,7 +34,14 @@ class GymDriver(ReplayDriver):
         done, terminated, truncated = (next[name,].data for name in FLAGS)
 
         def step() -> Any:
-            observation, gain, ended, cut, info = env_step(read_action())
+            out = env_step(read_action())
+            try:
+                observation, gain, ended, cut, info = out
+            except (TypeError, ValueError):
+                raise SpecError(
+                    "a Gymnasium env's step must return "
+                    "(observation, reward, terminated, truncated, info)"
+                ) from None
             write_next(observation)
             if isinstance(gain, float | int):
                 reward[0] = gain

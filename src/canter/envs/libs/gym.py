@@ -155,6 +155,8 @@ class GymEnv(GymWrapper):
         device: Device = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(env_name, str):
+            raise TypeError("GymEnv takes an id; for an env of your own, use GymWrapper(MyEnv())")
         skip = _checked_skip(
             (4 if atari_preprocessing else 1) if frame_skip is None else frame_skip
         )
