@@ -1,7 +1,8 @@
 """How experience is described and kept."""
 
 from canter.data.datasets import MinariExperienceReplay, write_minari
-from canter.data.forest import MCTSForest, Tree
+from canter.data.forest._forest import MCTSForest
+from canter.data.forest._tree import Tree
 from canter.data.replay_buffers import (
     CompressedListStorage,
     LazyMemmapStorage,
@@ -26,6 +27,7 @@ from canter.data.specs import (
     MultiCategorical,
     NonTensor,
     OneHot,
+    TensorSpec,
     Unbounded,
 )
 
@@ -53,6 +55,7 @@ __all__ = [
     "SliceSampler",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
+    "TensorSpec",
     "Tree",
     "Unbounded",
     "write_minari",

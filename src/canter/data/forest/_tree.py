@@ -74,15 +74,15 @@ class Tree:
 
     def __init__(
         self,
-        trie: Trie,
-        device: torch.device | None,
-        steps: list[int],
-        end: int,
-        parent: "Tree | None",
-        node_id: int,
+        _trie: Trie,
+        _device: torch.device | None,
+        _steps: list[int],
+        _end: int,
+        _parent: "Tree | None",
+        _node_id: int,
     ) -> None:
-        self._trie, self._device, self._steps, self._end = trie, device, steps, end
-        self.parent, self.node_id, self.is_terminal = parent, node_id, trie.ended[end]
+        self._trie, self._device, self._steps, self._end = _trie, _device, _steps, _end
+        self.parent, self.node_id, self.is_terminal = _parent, _node_id, _trie.ended[_end]
         self.subtree: list[Tree] | None = None
 
     @cached_property

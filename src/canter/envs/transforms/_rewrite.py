@@ -114,7 +114,8 @@ class Rewrite(Transform):
                 action_spec[outer] = spec
         return action_spec
 
-    transform_state_spec = transform_action_spec  # type: ignore[assignment]
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        return Rewrite.transform_action_spec(self, state_spec)
 
     def _masks(self, masks: dict[Path, Path]) -> dict[Path, Path]:
         if lost := [mask for mask in masks.values() if mask in self._removed]:
