@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 
+import markdown
 import pages
 import pytest
 import typer
@@ -80,6 +81,8 @@ def test_the_reference_describes_every_public_name():
             assert f"`{name}`" in written[module.__name__.split(".")[1]]
             assert getattr(module, name).__doc__, f"{name} has no docstring"
     assert f"| `gamma` | `{PPOConfig().gamma}` |" in written["trainers"]  # not the inherited one
+    assert "- <strong>" not in markdown.markdown(written["trainers"])  # a method outside its list
+    assert "\n- `node_id`: " in written["data"]
 
 
 def test_every_example_is_run_by_a_test():

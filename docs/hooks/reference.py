@@ -111,7 +111,7 @@ def _class(name: str, kind: type, homes: dict[int, str]) -> Iterator[str]:
         if text or not (key in foreign or hasattr(base, key)):
             indented = markdown(text).replace("\n", "\n    ")
             lines.append(f"- **`{call}`** {indented}")
-    yield "\n".join(lines)
+    yield "\n\n".join(lines)  # without the gap, an item joins the second paragraph before it
     if base is not object:
         yield f"It also has the methods of {_link(homes[id(base)])}."
 
@@ -176,8 +176,8 @@ def _paragraph(text: str) -> str:
         return f"```pycon\n{text}\n```"
     if text.startswith("    ") or re.match(r"\S+ = ", text):  # a diagram or an equation
         return f"```text\n{text}\n```"
-    if text.startswith("Args:"):
-        arguments = re.sub(r"\n {8}", " ", _escaped(text.removeprefix("Args:\n")))
+    if text.startswith(("Args:", "Attributes:")):
+        arguments = re.sub(r"\n {8}", " ", _escaped(text.partition("\n")[2]))
         return re.sub(r"^ +([^:]+):", r"- `\1`:", arguments, flags=re.MULTILINE)
     return _escaped(text)
 
