@@ -38,7 +38,7 @@ def _spread(name: str, x: Tensor, shape: torch.Size) -> Tensor:
 
 def bootstrap(gamma: Factor, next_value: Tensor, terminated: Tensor) -> Tensor:
     """The discounted value of the next state. Whatever lies behind a termination is ignored."""
-    return gamma * next_value.masked_fill(terminated, 0)
+    return gamma * torch.where(terminated, 0, next_value)
 
 
 def scan(
