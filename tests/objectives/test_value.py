@@ -209,3 +209,9 @@ def test_other_devices_dtypes_and_vmap_take_the_torch_path():
     assert estimate(ones.to("meta")).is_meta
     for out in (estimate(ones.bfloat16()), torch.vmap(estimate)(ones), estimate(ones)):
         assert out[1].flatten().tolist() == [1.875, 1.75, 1.5]
+
+
+def test_a_plain_network_as_the_critic_is_told_what_it_needs():
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=torch.nn.Linear(4, 1))
+    with pytest.raises(TypeError, match="wrap it in a ValueOperator"):
+        gae(GymEnv("CartPole-v1").rollout(3))

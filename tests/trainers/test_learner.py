@@ -385,6 +385,8 @@ def test_phases_run_in_order_and_at_their_own_pace(interpreted, compile):
     assert [loss.a.item(), loss.b.item(), loss.target.item()] == pytest.approx([4, 4, 4], abs=1e-3)
     with pytest.raises(UsageError, match="only one optimiser"):
         Learner(loss, [first, Phase(torch.optim.SGD([loss.a], 1.0))])
+    with pytest.raises(TypeError, match="such as Adam"):
+        Learner(loss, torch.optim.Adam)
 
 
 @BOTH

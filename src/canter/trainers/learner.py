@@ -112,6 +112,11 @@ class Learner:
     ) -> None:
         if isinstance(optimizer, Optimizer):
             optimizer = [Phase(optimizer, max_grad_norm=max_grad_norm)]
+        elif not isinstance(optimizer, Sequence):
+            raise TypeError(
+                f"give an optimiser such as Adam(loss.parameters()), or a list of Phases, "
+                f"not {optimizer!r:.60}"
+            )
         elif max_grad_norm is not None or not all(isinstance(p, Phase) for p in optimizer):
             raise TypeError("give one optimiser, or Phases that each have their own max_grad_norm")
         self.loss, self.phases = loss, tuple(optimizer)

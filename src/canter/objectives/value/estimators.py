@@ -119,7 +119,12 @@ class ValueEstimator(Keyed):
 
     def _value(self, tensordict: TensorDictBase) -> Tensor:
         if self.value_network is not None:
-            tensordict = self.value_network(tensordict.copy())
+            try:
+                tensordict = self.value_network(tensordict.copy())
+            except TypeError as error:
+                if not hasattr(self.value_network, "in_keys"):
+                    error.add_note("value_network gets a TensorDict: wrap it in a ValueOperator")
+                raise
         return required(tensordict, self.tensor_keys.value)
 
     def _estimate(

@@ -32,7 +32,7 @@ class EnvSource:
     ) -> None:
         if isinstance(env, EnvBase | gymnasium.Env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(
-                "a recipe makes several envs, so it takes a name, a class or a function that "
+                "several envs are needed, so give a name, a class or a function that "
                 f"makes one, not a {type(env).__name__}"
             )
         if isinstance(env, str) and env.endswith(".py"):
