@@ -1,3 +1,4 @@
+import random
 import shutil
 
 import pytest
@@ -143,3 +144,60 @@ def test_writing_one_of_two_views_is_not_captured(interpreted):
         program = Capture("it").program(lambda: {"out": part.add_(1).sum() + whole}, [], None)
     assert program is None
     assert not whole.any()
+
+
+def test_stored_tensors_that_come_to_share_memory_or_change_layout_are_noticed(interpreted):
+    online, target, capture = torch.randn(3, 3), torch.zeros(3, 3), Capture("it")
+
+    def step():
+        return {"out": target.add_(online) + online}
+
+    capture.program(step, [], None)
+    online.data = online.data.T
+    capture.program(step, [], None)
+    assert len(interpreted) == 2
+    target.data = online.data.T
+    with pytest.warns(UserWarning, match="shares its memory"):
+        assert capture.program(step, [], None) is None
+
+
+def test_a_product_of_shapes_that_only_broadcast_is_not_captured(interpreted):
+    a, b = torch.ones(3, 1), torch.ones(3, 2)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert Capture("it").program(lambda: {"out": a.mm(b)}, [], None) is None
+
+
+def test_a_step_that_was_captured_in_inference_mode_draws_outside_it(interpreted):
+    with torch.inference_mode():
+        program = Capture("it").program(lambda: {"out": torch.rand(3)}, [], None)
+    torch.manual_seed(0)
+    assert torch.equal(program([])["out"], torch.rand(3, generator=torch.manual_seed(0)))
+
+
+def writes(rng, count):
+    """Short programs that copy, shift and swap the buffers a, b and c."""
+    views = "{}", "{}", "{}.T", "{}.roll(1, 0)", "{} * 1", "{} @ a", "{}[:1].expand(6, 6)"
+    forms = "{}.copy_({})", "{}.add_({})", "{}[1:] = {}[:-1]", "{}[:, 1:] = {}[:, :-1]"
+
+    def write():
+        value = rng.choice(views).format(rng.choice("abct"))
+        return rng.choice(forms).format(rng.choice("abc"), f"({value}).clone()")
+
+    yield from ("a.copy_(b); b.copy_(t)", "b.copy_(a); a.add_(1)", "a[1:] = a[:-1].clone()")
+    for _ in range(count):
+        yield "; ".join(write() for _ in range(3))
+
+
+def test_writes_into_stored_tensors_keep_their_order():
+    programs = list(writes(random.Random(0), 12))
+    compiled = [{name: torch.randn(6, 6) for name in "abc"} for _ in programs]
+    eager = [{name: x.clone() for name, x in own.items()} for own in compiled]
+
+    def step(buffers):
+        for program, own in zip(programs, buffers, strict=True):
+            exec(f"t = a.clone(); {program}", dict(own))
+        return {"out": buffers[0]["c"]}
+
+    Capture("it").program(lambda: step(compiled), [], None)([])
+    step(eager)
+    torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=1e-4)

@@ -1,4 +1,5 @@
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from toys import (
     seeded,
 )
 
+from canter._capture.program import Program
 from canter._errors import NonFiniteError, UsageError
 from canter._storage.tree import load_tree, save_tree
 from canter.collectors import Collector, SyncDataCollector
@@ -132,6 +134,28 @@ def test_a_captured_policy_gives_the_eager_data(interpreted, make, policy):
 
     assert_same(collect(True), collect(False), atol=1e-5, rtol=1e-5)
     assert len(interpreted) == 1
+
+
+@pytest.mark.parametrize("make", [counting, lambda: Drift((1,))])
+def test_a_captured_policy_follows_what_it_carries_into_another_dtype(interpreted, make):
+    def policy(td):
+        seen = td.get("seen", None)
+        wider = {torch.int32: torch.float32}.get(getattr(seen, "dtype", None), torch.float64)
+        td["seen"] = torch.ones(*td.shape, 1).int() if seen is None else (seen * 1.5).to(wider)
+        return td.set("action", td["seen"].float().expand(shape) / 100)
+
+    def collect(compile):
+        collector = Collector(seeded(make()), policy, frames_per_batch=6, compile_policy=compile)
+        return collector.next()
+
+    def checked(program, arguments):
+        assert program.takes(arguments)
+        return call(program, arguments)
+
+    shape, call = make().action_spec.shape, Program.__call__
+    with patch.object(Program, "__call__", checked):
+        assert_same(collect(True), collect(False))
+    assert len(interpreted) >= 2
 
 
 def test_a_compiled_policy_follows_its_weights():

@@ -146,3 +146,10 @@ def test_running_moments_equal_weighted_ones(with_torch, sizes, decay):
     mean = (weights * torch.cat(batches)).sum(0) / weights.sum()
     variance = (weights * (torch.cat(batches) - mean) ** 2).sum(0) / weights.sum()
     torch.testing.assert_close((moments.mean, moments.var), (mean, variance))
+
+
+def test_running_moments_are_kept_in_buffers_of_any_layout():
+    moments, values = RunningMoments((2, 3), 1), torch.randn(5, 2, 3, dtype=torch.float64)
+    moments.mean = moments.mean.T.contiguous().T
+    moments.update(values)
+    torch.testing.assert_close(moments.mean, values.mean(0))

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from canter._capture import flat, packaged
+from canter._capture import flat, packaged, rewrites
 from canter._capture.packaged import Runner
 from canter._capture.trace import Trace
 from canter._capture.tracing import processor
@@ -21,8 +21,15 @@ _OPTIONS = {
     "fallback_random": True,
     "pattern_matcher": False,  # it is slow to load, and would undo `rewrites`
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
+    "cpp.enable_unsafe_math_opt_flag": False,  # tanh.h depends on the order of its sums
+    "disabled_passes": "reinplace_inplaceable_ops",  # it gets x[1:] = x[:-1].clone() wrong
     "compile_threads": 1,  # no pool of helper processes
 }
+# A cached library depends on the code that built it.
+_RECIPE = [
+    Path(__file__).with_name(name).read_text()
+    for name in ("calls.py", "flat.py", "product.h", "rewrites.py", "tanh.h")
+]
 
 
 def cache_folder() -> Path:
@@ -63,13 +70,14 @@ def _checksum(library: Path) -> bytes:
 
 def _build(trace: Trace) -> Path:
     """A flat library where that can be, and otherwise a packaged one."""
+    options = _OPTIONS | {"post_grad_custom_pre_pass": rewrites.keep_old_values}
     with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
         if all(x.is_cpu for x in trace.inputs):
             # Beside `NotFlat`, a later Inductor may raise anything: that must cost only speed.
             with contextlib.suppress(Exception):
-                return flat.build(trace, [_copy(x) for x in trace.inputs], _OPTIONS)
-        return packaged.build(trace, [_copy(x) for x in trace.inputs], _OPTIONS)
+                return flat.build(trace, [_copy(x) for x in trace.inputs], options)
+        return packaged.build(trace, [_copy(x) for x in trace.inputs], options)
 
 
 def _load(library: Path, trace: Trace, device: torch.device) -> Runner:
@@ -98,8 +106,9 @@ def _digest(trace: Trace, device: torch.device) -> str:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         torch.get_float32_matmul_precision(),
+        torch.backends.cpu.get_cpu_capability(),
     )
     # The code is built for this very CPU, and a home folder may be shared among several.
-    code = trace.module.code, flat.RECIPE
+    code = trace.module.code, _RECIPE
     parts = (code, layouts, settings, _OPTIONS, torch.__version__, processor(), gpu)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]

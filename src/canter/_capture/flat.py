@@ -16,7 +16,6 @@ from canter._capture.calls import Call, NotFlat, calls_of
 from canter._capture.trace import Trace, storage_of
 
 _HEADERS = "".join(Path(__file__).with_name(name).read_text() for name in ("tanh.h", "product.h"))
-RECIPE = _HEADERS + Path(__file__).read_text()  # a cached library depends on it
 _SHARED_FROM = 2**20  # multiplications; a smaller product is not worth a second thread
 _MAX_SIDE = 512  # with two longer sides, the blocking of BLAS does as well as product.h
 _STAGGER = 192  # bytes between buffers, which would otherwise compete for the same cache sets

@@ -16,7 +16,10 @@ class Program:
         self.keys: list[Any] = trace.keys
         self._run, self._inputs, self._written = runner, list(trace.inputs), trace.written
         self._arguments, self._draws = list(trace.arguments.items()), trace.draws
-        self._outputs = trace.outputs
+        self._outputs, self._check_memory = trace.outputs, trace.check_memory
+        self._takes = [
+            (i, trace.inputs[p].shape, trace.inputs[p].dtype) for p, i in self._arguments
+        ]
         changing = {*trace.arguments, *(place for place, _ in trace.draws)}
         self._held = [x for place, x in enumerate(trace.inputs) if place not in changing]
         self._marks, self._layouts = self._mark(), self._layout()
@@ -31,6 +34,13 @@ class Program:
             if place is not None:
                 inputs[place] = noise
         return dict(zip(self.keys, self._run(inputs), strict=True))
+
+    def takes(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether it may be called with these. Compiled code does not check."""
+        for index, shape, dtype in self._takes:
+            if arguments[index].shape != shape or arguments[index].dtype != dtype:
+                return False
+        return True
 
     def tape(
         self, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
@@ -47,7 +57,7 @@ class Program:
         return kind(self, arguments, sources, steps)
 
     def _mark(self) -> list[Any]:
-        return [(x.data_ptr(), x.requires_grad, _hooks(x)) for x in self._held]
+        return [(x.data_ptr(), x.shape, x.stride(), x.requires_grad, _hooks(x)) for x in self._held]
 
     def _layout(self) -> list[Any]:
         # A CUDA graph holds addresses.
@@ -69,6 +79,7 @@ class Program:
         if (marks := self._mark()) != self._marks:
             if self._layout() != self._layouts:
                 return False
+            self._check_memory()
             self._marks = marks
         torch.autograd.graph.increment_version(self._written)  # as an eager write would
         return True

@@ -42,6 +42,11 @@ class Trace:
     written: list[Tensor] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)  # those that draws name
 
+    def check_memory(self) -> None:
+        for written in self.written:
+            if any(x is not written and _overlap(x, written) for x in self.inputs):
+                raise CannotCapture("it writes a tensor that shares its memory with another one")
+
     def same_as(self, other: "Trace") -> bool:
         return (
             self.module.code == other.module.code
@@ -244,9 +249,7 @@ class _Recorder(TorchDispatchMode):
                 out.written.append(source)
         module.recompile()
         out.module = module
-        for written in out.written:
-            if any(x is not written and _overlap(x, written) for x in out.inputs):
-                raise CannotCapture("it writes a tensor that shares its memory with another one")
+        out.check_memory()
         return out
 
 
@@ -262,7 +265,7 @@ def _refill(func: Any, numbers: Any, kwargs: Any, blank: Callable[[], Tensor]) -
     name = _AS_FILLS.get(func._opname.removesuffix("_like"), func._opname)
     if name not in _FILLS:
         return None
-    with _disable_current_modes():
+    with _disable_current_modes(), torch.inference_mode(False):
         return partial(getattr(blank(), name), *numbers, generator=kwargs.get("generator"))
 
 

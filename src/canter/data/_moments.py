@@ -39,7 +39,10 @@ class RunningMoments(nn.Module):
             lead = values.reshape(*values.shape[: values.ndim - self.mean.ndim], -1)[..., 0]
             rows = align(rows, lead).expand_as(lead).reshape(-1)
         plain = not in_graph() and flat.is_cpu and self.mean.dtype == torch.float64
-        (self._with_numba if plain and self.mean.is_cpu else self._with_torch)(flat, rows)
+        plain = (
+            plain and self.mean.is_cpu and self.mean.is_contiguous() and self.var.is_contiguous()
+        )
+        (self._with_numba if plain else self._with_torch)(flat, rows)
         if self.pooled:
             self.pool()
 

@@ -178,4 +178,7 @@ class ArrayPath(BasePath):
     @counted_as("policy")
     def _act_captured(self) -> None:
         assert self.program is not None
-        self._keep(self.program([self.carry[path] for path in self.carried]))
+        arguments = [self.carry[path] for path in self.carried]
+        if len(arguments) != len(self.carry) or not self.program.takes(arguments):
+            return self._act_first()
+        self._keep(self.program(arguments))

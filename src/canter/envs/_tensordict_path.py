@@ -10,7 +10,7 @@ from torch import Tensor
 
 from canter._capture import Capture
 from canter._clock import CLOCK, counted_as
-from canter._keys import Leaves, build, groups, leaves
+from canter._keys import Leaves, Path, build, groups, leaves
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Rows
 from canter.envs._layout import any_row
@@ -28,6 +28,7 @@ class TensorDictPath(BasePath):
     def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
         super().__init__(env, capture)
         self.now: Leaves = {}
+        self.traced_with: set[Path] = set()  # the root's entries when the policy was captured
 
     def begin(self, steps: int, acting: Acting | None) -> None:
         super().begin(steps, acting)
@@ -97,7 +98,10 @@ class TensorDictPath(BasePath):
     def _from_policy(self, root: Leaves) -> Leaves:
         assert self.acting is not None
         if self.program is not None:
-            return self.program([root[path] for path in self.carried])
+            arguments = [root[path] for path in self.carried]
+            if root.keys() <= self.traced_with and self.program.takes(arguments):
+                return self.program(arguments)
+            self.program, self.tried_capture = None, False
         return self.acting(copies(root), self.batch_size)
 
     @property
@@ -116,7 +120,7 @@ class TensorDictPath(BasePath):
         arguments = [self.now[path] for path in paths]
         program = self.capture.program(function, arguments, (whole, *paths))
         if program is None or not whole:
-            self.program = program
+            self.program, self.traced_with = program, set(self.now)
             return
         keys = program.keys
         self.memory = [key[1:] for key in keys if key[0] == _CLEARED]
