@@ -54,6 +54,8 @@ def times(folder):
     ]:
         seconds, out = run(command, folder, **caches)
         row(label, f"{seconds:.1f}", re.findall(r"mean return ([-\d.]+\d)", out)[-1])
+    slowest = max(run([*CANTER, "--help"], folder)[0] for _ in range(10))
+    print(f"\n`canter --help` takes {slowest:.2f} s, at the slowest of 10 runs.")
 
 
 if __name__ == "__main__":
