@@ -51,7 +51,7 @@ def parts(figure, ratios):
         axes.plot(ratios[name], [place] * len(ratios[name]), "o", color="#333", markersize=2.5)
     ticks = 1, 3, 10, 30, 100
     axes.axvline(1, color=THEIRS, linewidth=1)
-    axes.set(xscale="log", xlabel="A dot for each row; the bar is their geometric mean")
+    axes.set(xscale="log", xlabel="Dots: rows. Bar: their geometric mean")
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(order)), [f"{name}: {means[name]:.1f}x" for name in order])
     every = [x for own in ratios.values() for x in own]

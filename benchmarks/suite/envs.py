@@ -154,7 +154,7 @@ COLLECTORS = [collector_row(kind, cheetah, small_policy, 400, x) for kind, x in 
 PIXELS = [collector_row(kind, pendulum_pixels, pixel_policy, 20) for kind in KINDS]
 
 GROUPS = [
-    Group("envs/rollouts", "µs a frame", ROLLOUTS, rounds=7, seconds=0.08, parallel=True),
+    Group("envs/rollouts", "µs a frame", ROLLOUTS, rounds=21, seconds=0.08, parallel=True),
     Group("envs/step_mdp", "µs", DEFAULTS),
     Group("envs/step_mdp_flags", "µs", COMBINATIONS, rounds=7, seconds=0.005),
     Group("collectors/states", "µs a frame", COLLECTORS, rounds=5, seconds=0.2, parallel=True),
