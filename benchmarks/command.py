@@ -54,10 +54,14 @@ def times(folder):
     ]:
         seconds, out = run(command, folder, **caches)
         row(label, f"{seconds:.1f}", re.findall(r"mean return ([-\d.]+\d)", out)[-1])
-    slowest = max(run([*CANTER, "--help"], folder)[0] for _ in range(10))
-    print(f"\n`canter --help` takes {slowest:.2f} s, at the slowest of 10 runs.")
+
+
+def help_time(folder):
+    times = sorted(run([*CANTER, "--help"], folder)[0] for _ in range(21))
+    print(f"\n`canter --help`, 21 runs: median {times[10]:.2f} s, slowest {times[-1]:.2f} s")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         times(scratch)
+        help_time(scratch)

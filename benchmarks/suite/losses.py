@@ -163,7 +163,7 @@ FORWARD = [Row(name, both(passes, name, "eager", False), {"TorchRL": None}) for 
 UPDATES = [update_row(name) for name in TEN]
 
 GROUPS = [
-    Group("losses/eager", "µs", EAGER, rounds=15),
+    Group("losses/eager", "µs", EAGER, rounds=101),
     Group("losses/forward", "µs", FORWARD, rounds=7),
     Group("losses/update", "µs", UPDATES, mean_targets={"TorchRL, eager": 4, "TorchRL": 1.5}),
     Group("losses/compiled", "µs", alone("compiled"), rounds=7),
