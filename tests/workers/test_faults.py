@@ -1,5 +1,6 @@
 """Real processes that raise, die and hang."""
 
+import ctypes
 import gc
 import os
 import select
@@ -20,6 +21,7 @@ pytestmark = [
     pytest.mark.processes,
     pytest.mark.skipif(sys.platform != "linux", reason="these tests read /proc"),
 ]
+PIDFD_OPEN = 434  # the system call's number; conda's Python has no `os.pidfd_open`
 FAULTS = {
     "raise": r"(?s)worker 1 raised.*toys.py.*ZeroDivisionError: the simulator broke",
     "die": "worker 1 was killed by SIGKILL",
@@ -157,7 +159,7 @@ def run_script(folder, text):
 def test_stuck_workers_end_with_their_parent(tmp_path, kind, how):
     with run_script(tmp_path, SCRIPT.format(SOURCES[kind])) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
-        handles = [os.pidfd_open(pid) for pid in pids]
+        handles = [ctypes.CDLL(None).syscall(PIDFD_OPEN, pid, 0) for pid in pids]
         maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids)
         assert "hanging" in parent.stdout.readline()
         parent.send_signal(how)

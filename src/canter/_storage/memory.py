@@ -5,11 +5,13 @@ Nothing here has a name in a file system. Another process reaches a file through
 Every worker imports this module as it starts, so it must not import torch.
 """
 
+import ctypes
 import errno
 import math
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -23,6 +25,7 @@ from numpy.typing import DTypeLike
 from canter._errors import UsageError
 
 LOCK_TIMEOUT = 600.0  # seconds; long enough for another process to save a large buffer
+_MFD_CLOEXEC = 1
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -49,14 +52,18 @@ def gigabytes(size: float) -> str:
 
 
 def check_sharing() -> None:
-    if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+    if not (sys.platform == "linux" and os.path.isdir("/proc/self/fd")):
         raise UsageError("sharing memory between processes needs Linux, with /proc mounted")
 
 
 def nameless_file(folder: Path | None = None) -> int:
     """The descriptor of a new, empty file: under `folder`, or else in RAM if the system can."""
-    if folder is None and hasattr(os, "memfd_create"):
-        return os.memfd_create("canter")
+    if folder is None and sys.platform == "linux":
+        # Not `os.memfd_create`: a Python built for old systems lacks it, as conda's does.
+        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"canter", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        return descriptor
     with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())
 
@@ -147,7 +154,7 @@ class ProcessLock:
 
     def __init__(self, threads: Any = None, file: _Nameless | None = None) -> None:
         self._threads = threads or threading.RLock()
-        self._file = file or _Nameless(os.memfd_create("canter-lock"))
+        self._file = file or _Nameless(nameless_file())
         self._pid = os.getpid()
         self._depth = 0
 

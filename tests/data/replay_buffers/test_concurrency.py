@@ -207,6 +207,15 @@ def test_what_cannot_be_shared_is_refused(options, example, message):
 
 
 def test_sharing_names_the_platform_that_it_needs(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    buffer = cd.ReplayBuffer(storage=cd.LazyTensorStorage(4))
+    monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(UsageError, match="needs Linux"):
-        cd.ReplayBuffer(storage=cd.LazyTensorStorage(4)).share(torch.ones(2))
+        buffer.share(torch.ones(2))
+
+
+@linux
+def test_sharing_works_in_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    buffer = cd.ReplayBuffer(storage=cd.LazyTensorStorage(4)).share(torch.ones(1, 2))
+    pickle.loads(pickle.dumps(buffer)).add(torch.tensor([3.0, 4.0]))
+    assert buffer.sample(1).tolist() == [[3.0, 4.0]]

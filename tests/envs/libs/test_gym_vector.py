@@ -1,3 +1,4 @@
+import multiprocessing
 from functools import partial
 
 import ale_py
@@ -21,6 +22,16 @@ BREAKS = [
     {"break_when_any_done": True},
     {"break_when_all_done": True},
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _clean_workers():
+    """Gymnasium forks by default, and a fork of a process that has run Ray can crash."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_forkserver_preload(["canter.envs", "canter.collectors", "pytest"])
+    multiprocessing.set_start_method("forkserver", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 def counting(kind, mode, lengths=(5, 3), reuse=False, **kwargs):
