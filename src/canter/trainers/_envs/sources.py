@@ -9,9 +9,11 @@ import gymnasium
 import torch
 from torch import Tensor
 
+from canter import _ranks
 from canter._errors import MissingExtraError, UsageError
 from canter._keys import show, sibling
 from canter._storage.generators import forked
+from canter._workers.pool import usable_cores
 from canter.data.specs.discrete import Choice
 from canter.envs import ActionMask, EnvBase, GymWrapper, SerialEnv, TransformedEnv, VecNorm
 from canter.envs.libs import registry
@@ -92,6 +94,10 @@ class EnvSource:
     ) -> EnvBase:
         """`count` envs as one. Unless `exactly`, an env that batches itself keeps its own count."""
         return self._transformed(self._bare(count, device, exactly), raw_rewards)
+
+    def training_batch(self, count: int, device: str, *, cores: int, frames: int) -> EnvBase:
+        """`batch`, whose envs may use up to `cores` cores for a run of `frames` frames."""
+        return self.batch(count, device)
 
     def _transformed(self, env: EnvBase, raw_rewards: bool) -> EnvBase:
         if not self.transforms:
@@ -198,6 +204,14 @@ def _with_masks(env: EnvBase) -> EnvBase:
                 raise UsageError(f"an action mask needs a Discrete action, but the env's is {spec}")
             env = TransformedEnv(env, ActionMask(path, mask))
     return env
+
+
+def allowed_cores(config: Any) -> int:
+    """How many cores a run's envs may use: all, unless `num_threads` limits them."""
+    if _ranks.count() > 1:
+        return 1
+    is_chosen = config.num_threads != "auto" and "num_threads" in config.model_fields_set
+    return min(config.num_threads, usable_cores()) if is_chosen else usable_cores()
 
 
 def checked_device(name: str) -> torch.device:

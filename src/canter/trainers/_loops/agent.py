@@ -20,6 +20,7 @@ from canter.envs import EnvBase
 from canter.objectives import LossModule
 from canter.trainers._config import user_code
 from canter.trainers._config.base import Code, Config, Count, Group, Number
+from canter.trainers._envs.sources import allowed_cores
 from canter.trainers._episodes import EpisodeLog, mean_reward
 from canter.trainers._loops.on_ray import collector_on_ray
 from canter.trainers._loops.recipe import Recipe
@@ -154,7 +155,10 @@ class Agent(Recipe):
                     config, self._source, envs // workers, policy, **options
                 )
         else:
-            collector = Collector(self._source.batch(envs, config.device), policy, **options)
+            batch = self._source.training_batch(
+                envs, config.device, cores=allowed_cores(config), frames=config.total_frames
+            )
+            collector = Collector(batch, policy, **options)
         collector.set_seed(own_seed(config.seed))
         if ranks == 1:
             return collector
