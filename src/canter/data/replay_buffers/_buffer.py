@@ -23,7 +23,7 @@ from canter.data.replay_buffers._multi_step import MultiStep
 from canter.data.replay_buffers._objects import pinned, snapshot, stack, unstack
 from canter.data.replay_buffers._prefetch import Prefetcher, Sample
 from canter.data.replay_buffers._saving import table_loader, table_state
-from canter.data.replay_buffers._table import Table
+from canter.data.replay_buffers._table import CPU, Table
 from canter.data.replay_buffers.samplers import PrioritizedSampler, RandomSampler
 from canter.data.replay_buffers.samplers._base import Sampler
 from canter.data.replay_buffers.storages import (
@@ -197,7 +197,7 @@ class ReplayBuffer:
         first, count = table.write(data, single, priorities)
         if single and self._storage.ndim == 1:
             return first % table.ring.capacity
-        slots: np.ndarray = np.arange(first, first + count) % table.ring.capacity
+        slots = table.ring.span(first, first + count)
         if not single and self._storage.ndim == 2:
             slots = slots.reshape(-1, table.ring.lanes).T.copy()
         return torch.from_numpy(slots)
@@ -228,8 +228,12 @@ class ReplayBuffer:
 
     def _noise(self, count: int) -> np.ndarray:
         generator = self._generator
-        noise = torch.rand(count, generator=generator, dtype=torch.float64, device=generator.device)
-        return to_numpy(noise)
+        if (device := generator.device) != CPU:
+            noise = torch.rand(count, generator=generator, dtype=torch.float64, device=device)
+            return to_numpy(noise)
+        array = np.empty(count)  # the numbers of `torch.rand`, at half its fixed cost
+        torch.from_numpy(array).uniform_(generator=generator)
+        return array
 
     def _sample(self, batch_size: int) -> Sample:
         table = self._table
@@ -298,9 +302,9 @@ class ReplayBuffer:
                 raise UsageError(
                     f"priority has shape {list(priority.shape)}, but index has {list(slots.shape)}"
                 )
-            values = np.broadcast_to(sampler._reduce(priority.reshape(count, 1)), slots.size)
+            values = np.broadcast_to(sampler._reduce(priority, (count, 1)), slots.size)
             self._prefetcher.wait()
-            self._table.update_priority(slots.flatten(), values, None)
+            self._table.update_priority(slots.ravel(), values, None)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop every row. The layout and the memory for it stay."""

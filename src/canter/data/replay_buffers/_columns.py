@@ -13,7 +13,7 @@ from canter._errors import UsageError, require
 from canter._storage import objects
 from canter._storage.archive import CHUNK, Stream
 from canter._storage.memory import Block
-from canter._storage.raw import from_bytes, numpy_dtype, row_bytes, to_numpy, to_tensor
+from canter._storage.raw import carrier, from_bytes, numpy_dtype, row_bytes, to_numpy, to_tensor
 from canter.data.replay_buffers._layout import Field, Rows, from_nested
 from canter.data.replay_buffers._objects import keep, snapshot
 
@@ -94,6 +94,7 @@ class ArrayColumn(DeviceColumn):
     def __init__(self, field: Field, capacity: int, folder: Path | None = None) -> None:
         assert field.dtype is not None
         self._dtype = field.dtype
+        self._as_bits = carrier(field.dtype) is not field.dtype
         self.block = Block((capacity, *field.shape), numpy_dtype(field.dtype), folder)
 
     @property
@@ -107,7 +108,8 @@ class ArrayColumn(DeviceColumn):
         self.block.array[start : start + len(values)] = values
 
     def read(self, slots: np.ndarray) -> torch.Tensor:
-        return to_tensor(self.block.array.take(slots, 0), self._dtype)
+        rows = torch.from_numpy(self.block.array.take(slots, 0))
+        return rows.view(self._dtype) if self._as_bits else rows
 
 
 class GrowingColumn(ArrayColumn):

@@ -48,7 +48,7 @@ def name(path: Path) -> str:
 
 def flatten(data: Any, path: Path = ()) -> Leaves:
     """Every tensor and non-tensor entry of `data` by its path."""
-    if isinstance(data, TensorDictBase):
+    if type(data) is TensorDict or isinstance(data, TensorDictBase):  # the second is slow
         return _collect(data, path, {})
     if isinstance(data, torch.Tensor):
         return {path: data}
@@ -101,6 +101,8 @@ def form_of(data: Any, lead: int) -> Form:
 def leading_shape(data: Any, entries: Leaves, lead: int) -> tuple[int, ...]:
     if not entries:
         raise UsageError("the data has no entries, so there is nothing to store")
+    if not lead:
+        return ()
     shape = (data if isinstance(data, TensorDictBase) else next(iter(entries.values()))).shape
     if len(shape) < lead:
         wanted = "[rows]" if lead == 1 else "[envs, time]"
@@ -121,6 +123,7 @@ class Layout:
         self.is_object = form == OBJECT
         self.row_shape: tuple[int, ...] = tuple(form[1]) if self.is_tensordict else ()
         self._objects = [path for path, field in fields.items() if field.dtype is None]
+        self._is_plain = self.is_tensordict and not any(form[1:]) and not self._objects
 
     @classmethod
     def of(cls, data: Any, entries: Leaves, lead: int) -> "Layout":
@@ -158,6 +161,8 @@ class Layout:
 
     def build(self, entries: Leaves, batch: tuple[int, ...], device: torch.device | None) -> Any:
         """The inverse of `flatten`, for entries [*batch, ...] that were read from a storage."""
+        if self._is_plain:
+            return build(entries, batch, None, device)
         if self.is_object:
             return entries[()].tolist()
         for path in self._objects:

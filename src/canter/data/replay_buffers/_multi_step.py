@@ -71,7 +71,7 @@ class MultiStep(nn.Module):
                 'must equal the "next" one of the row before',
                 stacklevel=2,
             )
-        window, steps = runs.window(np.arange(count), count, ahead=self.n_steps - 1)
+        window, steps = runs.following(np.arange(count), count, self.n_steps)
         if ends := AgentEnds(fields):
             window, steps = ends.cut(window, steps, lambda p, at: entries[p][torch.from_numpy(at)])
 
@@ -89,21 +89,27 @@ class MultiStep(nn.Module):
 
         Each of `rewards` is [*batch, n_steps, ...], and `real` [*batch] counts each window's steps.
         """
-        powers = self.gamma ** np.arange(self.n_steps + 1)
-        inside = np.arange(self.n_steps) < real[..., None]
+        length = self.n_steps
+        powers = self.gamma ** np.arange(length + 1)
+        short = np.flatnonzero(real < length)
+        step, row = np.nonzero(np.arange(length)[:, None] >= real.take(short))
+        repeats = torch.from_numpy(short[row] * length + step)  # in the flattened windows
         out: Leaves = {}
         for path, window in rewards.items():
-            device = window.device
+            device, entry = window.device, window.shape[real.ndim + 1 :]
             dtype = window.dtype if window.is_floating_point() else torch.get_default_dtype()
-            discounts = torch.from_numpy(powers[:-1] * inside).to(device, dtype)
-            # Not a product alone: the repeats past a window's end may hold infinities.
-            terms = window.where(align(torch.from_numpy(inside).to(device), window), 0)
-            out[path] = (terms * align(discounts, window)).sum(real.ndim)
+            discounts = torch.from_numpy(powers[:-1].reshape(-1, *[1] * len(entry)))
+            terms = (window * discounts.to(device, dtype)).contiguous()
+            # Not a discount of 0: the repeats past a window's end may hold infinities.
+            terms.view(real.size * length, *entry).index_fill_(0, repeats.to(device), 0)
+            out[path] = terms.sum(real.ndim)
             out[(*path[:-1], "original_reward")] = window.select(real.ndim, 0).clone()
         out[_STEPS] = torch.from_numpy(real).to(device)
-        out[("gamma",)] = torch.from_numpy(powers[real]).to(device, dtype)
+        out[("gamma",)] = torch.from_numpy(powers.take(real)).to(device, dtype)
         ended = terminated(entries, real.shape, device)
-        out[("nonterminal",)] = ~ended.reshape(*real.shape, -1).all(-1)
+        if ended.numel() != real.size:  # one flag for each agent
+            ended = ended.reshape(*real.shape, -1).all(-1)
+        out[("nonterminal",)] = ~ended.reshape(real.shape)
         return out
 
 

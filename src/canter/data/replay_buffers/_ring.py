@@ -93,6 +93,16 @@ class Ring:
         oldest = self.oldest
         return (slots - oldest) % self.capacity + oldest
 
+    def span(self, first: int, stop: int) -> np.ndarray:
+        """The slots of the rows from `first` to `stop`."""
+        start = first % self.capacity
+        slots = np.arange(start, start + stop - first)
+        return slots if start + len(slots) <= self.capacity else slots % self.capacity
+
+    def stamps(self, slots: np.ndarray) -> np.ndarray:
+        _, oldest, first_stamp, *_ = self.block.array.tolist()
+        return (slots - oldest) % self.capacity + (oldest + first_stamp)
+
     def holds(self, slots: np.ndarray) -> np.ndarray:
         return (slots >= 0) & (slots < self.capacity) & (self.rows(slots) < self.written)
 

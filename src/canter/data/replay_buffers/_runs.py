@@ -1,6 +1,7 @@
 """Runs of consecutive steps, found as rows are written.
 
-Slices, n-step returns and frame stacks are all windows cut from runs.
+Slices, n-step returns and frame stacks are all windows cut from runs. What n-step returns need is
+in numpy, so that a default training run does not wait seconds for numba to load and compile.
 """
 
 import functools
@@ -19,6 +20,7 @@ from canter.data.replay_buffers._columns import Commit, array_loader
 from canter.data.replay_buffers._layout import Field, Rows
 
 DONE, TERMINATED, TRUNCATED = (("next", flag) for flag in ("done", "terminated", "truncated"))
+_MAX_AGE = 2**31 - 1
 
 
 @functools.cache
@@ -41,9 +43,27 @@ class Runs:
         return [self.age, self._last, self._open]
 
     def extend(self, first: int, before: np.ndarray, after: np.ndarray, ended: np.ndarray) -> int:
-        """Link rows to those before them, and count the runs broken off before their end."""
-        state = self.age.array, self._last.array, self._open.array
-        return kernels().link(*state, first, before, after, ended)
+        """Link rows to those before them, and count the runs broken off before their end.
+
+        A row continues its lane's run if its `before` equals the `after` of the row before it.
+        Both are [rows, bytes], and `ended` is [rows].
+        """
+        age, last, is_open, lanes = self.age.array, self._last.array, self._open.array, self.lanes
+        continues = np.concatenate((is_open, ~ended[:-lanes]))
+        expected = np.count_nonzero(continues)
+        previous = np.concatenate((last, after[:-lanes]))
+        continues &= (before == previous).all(1)
+        last[:], is_open[:] = after[-lanes:], ~ended[-lanes:]
+
+        start, newest = first % len(age), (first - lanes) % len(age)
+        steps = np.arange(len(before) // lanes)[:, None]
+        began = np.where(continues.reshape(-1, lanes), -1 - age[newest : newest + lanes], steps)
+        ages = np.minimum(steps - np.maximum.accumulate(began), _MAX_AGE).ravel()  # [time * lanes]
+        room = len(age) - start
+        age[start : start + len(ages)] = ages[:room]
+        if len(ages) > room:
+            age[: len(ages) - room] = ages[room:]
+        return int(expected - np.count_nonzero(continues))
 
     def cut(self) -> None:
         """Make the next row of every lane begin a run."""
@@ -54,6 +74,27 @@ class Runs:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Slots [rows, back + 1 + ahead] around each row, and how many of each are real."""
         return kernels().window(self.age.array, self.lanes, written, rows, back, ahead)
+
+    def following(
+        self, slots: np.ndarray, written: int, length: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`window` for `length` steps from each of `slots`, without numba."""
+        age, steps = self.age.array, np.arange(length)
+        offsets = steps * self.lanes
+        newer = (written - 1 - slots) % len(age)  # how many rows were written after each
+
+        def continues(slots: np.ndarray, newer: np.ndarray, step: Any) -> np.ndarray:
+            offset = step * self.lanes
+            return (newer >= offset) & (age.take(slots + offset, mode="wrap") >= step)
+
+        window, real = slots[:, None] + offsets, np.full(len(slots), length)
+        # Most windows are whole, which their last step shows.
+        if len(short := np.flatnonzero(~continues(slots, newer, length - 1))):
+            starts = slots[short]
+            real[short] = counts = continues(starts, newer[short], steps[:, None]).sum(0)
+            window[short] = (starts + np.minimum(offsets[:, None], offsets[counts - 1])).T
+        window[np.flatnonzero(window[:, -1] >= len(age))] %= len(age)
+        return window, real
 
     def _arrays(self, written: int) -> dict[str, np.ndarray]:
         return {"age": self.age.array[:written], "last": self._last.array, "open": self._open.array}
@@ -122,10 +163,8 @@ class EpisodeRule:
 
     def evidence(self, rows: Mapping[Path, Rows], count: int) -> list[np.ndarray]:
         """The arguments of `Runs.extend` for `count` rows."""
-        ended = np.zeros(count, np.bool_)
-        for path in self.ends:
-            flags = to_numpy(rows[path]).reshape(count, -1)
-            np.logical_or(ended, flags[:, 0] if flags.shape[1] == 1 else flags.any(1), out=ended)
+        flags = [to_numpy(rows[path]).reshape(count, -1) for path in self.ends]
+        ended = np.concatenate(flags, 1).any(1) if flags else np.zeros(count, np.bool_)
 
         def joined(paths: list[Path]) -> np.ndarray:
             parts = [row_bytes(rows[path]) for path in paths] or [np.empty((count, 0), np.uint8)]

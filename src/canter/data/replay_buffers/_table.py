@@ -28,7 +28,7 @@ from canter.data.replay_buffers._layout import (
 )
 from canter.data.replay_buffers._multi_step import AgentEnds, MultiStep, reward_paths
 from canter.data.replay_buffers._objects import snapshot, stack
-from canter.data.replay_buffers._ring import Ring, write_around
+from canter.data.replay_buffers._ring import Ring, extremes, write_around
 from canter.data.replay_buffers._runs import EpisodeRule, Runs
 from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
@@ -93,6 +93,7 @@ class Table:
     def lay_out(self, layout: Layout, lanes: int, device: torch.device) -> None:
         storage, fields = self.storage, dict(layout.fields)
         self.device = storage.device or device
+        self._on_cpu = self.device == CPU
         self.ring = ring = Ring(-(-storage.max_size // lanes) * lanes, lanes)
         if layout.row_shape and (self.episode_keys or self.frame_stacks is not None):
             raise UsageError(
@@ -156,6 +157,8 @@ class Table:
         if not batch:
             return {path: value[None] for path, value in rows.items()}
         if len(batch) == 2:
+            if batch[0] == 1:
+                return {path: value[0] for path, value in rows.items()}
             count = math.prod(batch)
             return {p: v.swapaxes(0, 1).reshape(count, *v.shape[2:]) for p, v in rows.items()}
         return rows
@@ -256,7 +259,7 @@ class Table:
         return entries
 
     def to_device(self, entries: Leaves) -> Leaves:
-        if self.device == CPU:
+        if self._on_cpu:
             return entries
         return {p: v.to(self.device) if torch.is_tensor(v) else v for p, v in entries.items()}
 
@@ -268,8 +271,8 @@ class Table:
             draw = self.sampler._draw(batch_size, noise)
             slots = draw.slots
             if self.multi_step and self.runs:
-                ahead, rows = self.multi_step.n_steps - 1, self.ring.rows(slots.ravel())
-                window, real = self.runs.window(rows, self.ring.written, ahead=ahead)
+                length = self.multi_step.n_steps
+                window, real = self.runs.following(slots.ravel(), self.ring.written, length)
                 if self._agent_ends:
                     window, real = self._agent_ends.cut(
                         window, real, lambda path, at: self.columns[path].read(at)
@@ -332,17 +335,19 @@ class Table:
     def update_priority(
         self, slots: np.ndarray, priorities: np.ndarray, stamps: np.ndarray | None
     ) -> None:
-        """Set priorities. With `stamps`, rows that have since been overwritten are skipped."""
+        """Set the priorities that are not NaN. With `stamps`, overwritten rows are skipped too."""
         assert isinstance(self.sampler, PrioritizedSampler)
         with self.lock:
             if self.layout is None:
                 raise IndexError("the buffer is empty, so there are no priorities to update")
             self.repair()
-            ring = self.ring
-            if stamps is not None:
-                rows = stamps - ring.first_stamp
-                kept = (rows >= ring.oldest) & (rows < ring.written)
-                slots, priorities = slots[kept], priorities[kept]
+            ring, kept = self.ring, ~np.isnan(priorities)
+            if stamps is not None and len(stamps):
+                low, high = extremes(stamps)
+                oldest, written = ring.first_stamp + ring.oldest, ring.first_stamp + ring.written
+                if low < oldest or high >= written:
+                    kept &= (stamps >= oldest) & (stamps < written)
+            slots, priorities = slots[kept], priorities[kept]
             if len(slots):
                 ring.check_held(slots)
                 ring.changing = True

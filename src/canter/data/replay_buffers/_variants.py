@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from canter._clock import counted_as
@@ -55,7 +55,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
             if not data:
                 return super()._write(data, single)
             data = stack_rows(data)
-        if not isinstance(data, TensorDictBase):
+        if type(data) is not TensorDict and not isinstance(data, TensorDictBase):
             raise TypeError(
                 f"this buffer holds TensorDicts, not a {type(data).__qualname__}; use ReplayBuffer"
             )
@@ -68,14 +68,15 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
     def _priorities(self, data: TensorDictBase, lead: int) -> np.ndarray | None:
         """One priority for each of the rows that `lead` dimensions count; NaN for padding."""
-        assert isinstance(self.sampler, PrioritizedSampler)
         if (values := data.get(self.priority_key, None)) is None:
             return None
-        count = math.prod(data.shape[:lead])
+        sampler = self._table.sampler
+        assert isinstance(sampler, PrioritizedSampler)
+        count = math.prod(data.batch_size[:lead])
         shape = count, values.numel() // count if count else 1
         if (real := data.get(MASK, None)) is not None:
             real = to_numpy(align(real.bool(), values).expand(values.shape)).reshape(shape)
-        return self.sampler._reduce(values.reshape(shape), real)
+        return sampler._reduce(values, shape, real)
 
     @torch.compiler.disable
     @counted_as("replay")
@@ -87,22 +88,20 @@ class TensorDictReplayBuffer(ReplayBuffer):
         if not self._prioritized:
             return
         row_shape = self._table.layout.row_shape if self._table.layout else ()
-        lead = data.ndim - len(row_shape)
-        if lead < 0 or data.shape[lead:] != row_shape:
-            raise UsageError(f"a batch {list(data.shape)} is not made of rows {list(row_shape)}")
+        shape = data.batch_size
+        lead = len(shape) - len(row_shape)
+        if lead < 0 or (row_shape and shape[lead:] != row_shape):
+            raise UsageError(f"a batch {list(shape)} is not made of rows {list(row_shape)}")
         priorities, index = self._priorities(data, lead), data.get("index", None)
         if priorities is None or index is None:
             missing = "index" if index is None else self.priority_key
             raise KeyError(f"the batch has no {show(missing)}, which a priority update needs")
-        real = ~np.isnan(priorities) if data.get(MASK, None) is not None else slice(None)
-
-        def per_row(value: Tensor) -> np.ndarray:
-            return integers(value).reshape(len(priorities), math.prod(row_shape))[real, 0]
-
-        stamps = data.get("write_stamp", None)
-        stamps = None if stamps is None else per_row(stamps)
+        rows = len(priorities), math.prod(row_shape)
+        slots, stamps = integers(index).reshape(rows)[:, 0], data.get("write_stamp", None)
+        if stamps is not None:
+            stamps = integers(stamps).reshape(rows)[:, 0]
         self._prefetcher.wait()
-        self._table.update_priority(per_row(index), priorities[real], stamps)
+        self._table.update_priority(slots, priorities, stamps)
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):

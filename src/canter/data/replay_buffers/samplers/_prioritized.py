@@ -142,11 +142,11 @@ class PrioritizedSampler(Sampler):
     def _reset(self) -> None:
         self._largest.array[0] = 1.0
 
-    def _reduce(self, values: Any, real: Any = None) -> np.ndarray:
-        """Check priorities [rows, k] and give one per row, NaN where no element is `real`."""
+    def _reduce(self, values: Any, shape: tuple[int, int], real: Any = None) -> np.ndarray:
+        """Check priorities of `shape` [rows, k] and give one per row, NaN where no element is `real`."""
         if isinstance(values, torch.Tensor) and values.dtype is not torch.float32:
             values = values.cpu().double()
-        values = to_numpy(values).astype(np.float64)
+        values = to_numpy(values).astype(np.float64).reshape(shape)
         counted = values if real is None else values[real]
         low, high = extremes(counted) if counted.size else (0, 0)
         if not 0 <= low <= high <= self._priority_limit:
@@ -166,17 +166,18 @@ class PrioritizedSampler(Sampler):
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray, stop: int) -> None:
         """`stop` is one past the newest row."""
-        self._largest.array[0] = max(self.default_priority, extremes(priorities)[1])
+        if (largest := priorities.item(priorities.argmax())) > self.default_priority:
+            self._largest.array[0] = largest
         self._set_masses(slots, (priorities + self._eps) ** self._alpha, stop)
 
     def _set_masses(self, slots: np.ndarray, masses: np.ndarray, stop: int) -> None:
         self._tree.set(slots, masses)
 
     def _wrote(self, first: int, stop: int, priorities: np.ndarray | None) -> None:
-        slots = np.arange(first, stop) % self._ring.capacity
+        slots = self._ring.span(first, stop)
         if priorities is None:
             mass = (self.default_priority + self._eps) ** self._alpha
-            self._set_masses(slots, np.full(len(slots), mass), stop)
+            self._set_masses(slots, np.array([mass]).repeat(len(slots)), stop)
         else:
             self._set(slots, np.nan_to_num(priorities, nan=self.default_priority), stop)
 
@@ -199,7 +200,7 @@ class PrioritizedSampler(Sampler):
             draw.weights = torch.from_numpy(weights.astype(np.float32))
         else:
             draw.weights = torch.from_numpy(weights).to(self.dtype)
-        draw.stamps = self._ring.rows(draw.slots) + self._ring.first_stamp
+        draw.stamps = self._ring.stamps(draw.slots)
         return draw
 
     def _draw(self, batch_size: int, noise: Noise) -> Draw:
