@@ -160,6 +160,7 @@ def draw_leaves(sums: Array, levels: Array, noise: Array) -> Array:
     bisects a node's 8 children without a branch, which the processor could not predict.
     """
     one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
+    factors = np.arange(2.0)  # looked up: LLVM would turn a product with a bool into a branch
     targets = noise * sums[-1]
     nodes = np.zeros(len(noise), np.int64)
     for level in range(len(levels) - 2, -1, -1):
@@ -168,13 +169,13 @@ def draw_leaves(sums: Array, levels: Array, noise: Array) -> Array:
             at, target = np.uint64(start + nodes[i] * FAN_OUT), targets[i]
             left = (sums[at] + sums[at + one]) + (sums[at + two] + sums[at + three])
             right = np.uint64(target >= left)
-            at, target = at + four * right, target - left * right
+            at, target = at + four * right, target - left * factors[right]
             left = sums[at] + sums[at + one]
             right = np.uint64(target >= left)
-            at, target = at + two * right, target - left * right
+            at, target = at + two * right, target - left * factors[right]
             left = sums[at]
             right = np.uint64(target >= left)
-            at, target = at + right, target - left * right
+            at, target = at + right, target - left * factors[right]
             while sums[at] == 0:  # rounding passed the last child that has mass
                 at -= one
                 target = sums[at]

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter._errors import UsageError
-from canter._keys import TRAJ_IDS, Leaves, Path, align, leaves, show
+from canter._keys import TRAJ_IDS, Leaves, Path, leaves, show
 from canter._storage.raw import to_numpy
 from canter.data.replay_buffers._layout import Layout, flatten
 from canter.data.replay_buffers._runs import EpisodeRule, Runs, terminated
@@ -91,9 +91,8 @@ class MultiStep(nn.Module):
         """
         length = self.n_steps
         powers = self.gamma ** np.arange(length + 1)
-        short = np.flatnonzero(real < length)
-        step, row = np.nonzero(np.arange(length)[:, None] >= real.take(short))
-        repeats = torch.from_numpy(short[row] * length + step)  # in the flattened windows
+        steps, short = np.arange(length)[:, None], (real.ravel() < length).nonzero()[0]
+        repeats = torch.from_numpy((short * length + steps)[steps >= real.take(short)])  # flat
         out: Leaves = {}
         for path, window in rewards.items():
             device, entry = window.device, window.shape[real.ndim + 1 :]

@@ -80,20 +80,18 @@ class Runs:
     ) -> tuple[np.ndarray, np.ndarray]:
         """`window` for `length` steps from each of `slots`, without numba."""
         age, steps = self.age.array, np.arange(length)
-        offsets = steps * self.lanes
-        newer = (written - 1 - slots) % len(age)  # how many rows were written after each
-
-        def continues(slots: np.ndarray, newer: np.ndarray, step: Any) -> np.ndarray:
-            offset = step * self.lanes
-            return (newer >= offset) & (age.take(slots + offset, mode="wrap") >= step)
-
+        size, offsets = len(age), steps * self.lanes
         window, real = slots[:, None] + offsets, np.full(len(slots), length)
-        # Most windows are whole, which their last step shows.
-        if len(short := np.flatnonzero(~continues(slots, newer, length - 1))):
-            starts = slots[short]
-            real[short] = counts = continues(starts, newer[short], steps[:, None]).sum(0)
-            window[short] = (starts + np.minimum(offsets[:, None], offsets[counts - 1])).T
-        window[np.flatnonzero(window[:, -1] >= len(age))] %= len(age)
+        newer = (written - 1 - slots) % size  # how many rows were written after each
+        # A step is in the run if it is written, and has that many steps of its run before it.
+        # So the last step shows that a window is whole, as most are.
+        last = slots + offsets[-1]
+        whole = (last < size) & (newer >= offsets[-1]) & (age.take(last, mode="clip") >= length - 1)
+        if len(others := (~whole).nonzero()[0]):
+            starts, offsets = slots[others], offsets[:, None]  # time first, for long inner loops
+            inside = age.take(starts + offsets, mode="wrap") >= steps[:, None]
+            real[others] = counts = (inside & (newer[others] >= offsets)).sum(0)
+            window[others] = ((starts + np.minimum(offsets, (counts - 1) * self.lanes)) % size).T
         return window, real
 
     def _arrays(self, written: int) -> dict[str, np.ndarray]:
@@ -163,8 +161,11 @@ class EpisodeRule:
 
     def evidence(self, rows: Mapping[Path, Rows], count: int) -> list[np.ndarray]:
         """The arguments of `Runs.extend` for `count` rows."""
-        flags = [to_numpy(rows[path]).reshape(count, -1) for path in self.ends]
-        ended = np.concatenate(flags, 1).any(1) if flags else np.zeros(count, np.bool_)
+        ended = np.zeros(count, np.bool_)
+        for path in self.ends:
+            flags = to_numpy(rows[path])
+            flags = flags.ravel() if flags.size == count else flags.reshape(count, -1).any(1)
+            np.logical_or(ended, flags, out=ended)
 
         def joined(paths: list[Path]) -> np.ndarray:
             parts = [row_bytes(rows[path]) for path in paths] or [np.empty((count, 0), np.uint8)]

@@ -143,7 +143,7 @@ class PrioritizedSampler(Sampler):
         self._largest.array[0] = 1.0
 
     def _reduce(self, values: Any, shape: tuple[int, int], real: Any = None) -> np.ndarray:
-        """Check priorities of `shape` [rows, k] and give one per row, NaN where no element is `real`."""
+        """Check priorities, as `shape` [rows, k]. Gives one per row, or NaN if none is `real`."""
         if isinstance(values, torch.Tensor) and values.dtype is not torch.float32:
             values = values.cpu().double()
         values = to_numpy(values).astype(np.float64).reshape(shape)
