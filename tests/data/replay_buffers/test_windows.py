@@ -1,8 +1,11 @@
 """n-step returns and compact storage."""
 
 import math
+import subprocess
+import sys
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from data.replay_buffers.steps import STORAGES, assert_same, episodes, make, slices
@@ -12,6 +15,7 @@ from tensordict import TensorDict
 
 import canter.data as cd
 from canter._errors import UsageError
+from canter.data.replay_buffers._runs import NumpyRuns, Runs
 
 
 def by_batch(data, gamma, n):
@@ -71,6 +75,44 @@ def test_a_window_never_passes_the_newest_row_of_a_ring():
     sample = buffer.sample(100)
     pairs = zip(sample["code"].tolist(), sample["next", "observation"][:, 0].tolist(), strict=True)
     assert set(pairs) == {(2, 5), (3, 6), (4, 6), (5, 6)}
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    lanes=st.integers(1, 3),
+    depth=st.integers(1, 12),
+    writes=st.lists(st.integers(1, 12), min_size=1, max_size=5),
+    length=st.integers(1, 15),
+    seed=st.integers(0, 100),
+)
+def test_runs_and_windows_in_numpy_equal_the_kernels(lanes, depth, writes, length, seed):
+    rng, size, written = np.random.default_rng(seed), depth * lanes, 0
+    runs, twin = Runs(size, lanes, 2), NumpyRuns(size, lanes, 2)
+    for steps in writes:
+        count = min(steps, depth) * lanes
+        evidence = *(rng.random((2, count, 2)) < 0.03).astype(np.uint8), rng.random(count) < 0.1
+        assert twin.extend(written, *evidence) == runs.extend(written, *evidence)
+        written += count
+        assert_same(twin.state(written), runs.state(written))
+    rows = np.arange(max(0, written - size), written)
+    expected = runs.window(rows, written, ahead=length - 1)
+    np.testing.assert_equal(twin.following(rows % size, written, length), expected)
+
+
+def test_uniform_n_step_replay_does_not_load_numba():
+    script = """
+import sys, torch
+from tensordict import TensorDict
+from canter.data import LazyTensorStorage, MultiStep, TensorDictReplayBuffer
+storage, fold = LazyTensorStorage(64, ndim=2), MultiStep(0.9, 3)
+buffer = TensorDictReplayBuffer(storage=storage, multi_step=fold)
+outcome = {"reward": torch.ones(2, 8, 1), "done": torch.zeros(2, 8, 1, dtype=torch.bool)}
+buffer.extend(TensorDict({"next": outcome}, [2, 8]))
+buffer.update_tensordict_priority(buffer.sample(32))
+buffer.load_state_dict(buffer.state_dict())
+assert "numba" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
 def test_envs_and_groups_are_folded_apart():

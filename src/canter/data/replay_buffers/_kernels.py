@@ -9,6 +9,38 @@ from numpy import ndarray as Array
 from canter._jit import kernel
 
 FAN_OUT = 8  # children per tree node: one cache line of float64
+_MAX_AGE = 2**31 - 2
+
+
+@kernel
+def link(
+    age: Array, last: Array, is_open: Array, first: int, before: Array, after: Array, ended: Array
+) -> int:
+    """Set the ages of new rows, and count those that break a run which had not ended.
+
+    A row continues its lane's run if its `before` equals the `after` of the row before it.
+    `last` [lanes, bytes] and `is_open` [lanes] carry that row from one call to the next.
+    """
+    lanes, size, count = len(last), len(age), len(before)
+    breaks = 0
+    for i in range(count):
+        previous = last[i] if i < lanes else after[i - lanes]
+        continues = is_open[i] if i < lanes else not ended[i - lanes]
+        if continues:
+            current, difference = before[i], np.uint8(0)
+            for j in range(len(current)):
+                difference |= current[j] ^ previous[j]
+            if difference:
+                continues = False
+                breaks += 1
+        row = first + i
+        age[row % size] = min(age[(row - lanes) % size], _MAX_AGE) + 1 if continues else 0
+    for lane in range(lanes):
+        source, target = after[count - lanes + lane], last[lane]
+        for j in range(len(source)):
+            target[j] = source[j]
+        is_open[lane] = not ended[count - lanes + lane]
+    return breaks
 
 
 @kernel

@@ -133,9 +133,16 @@ class Layout:
         return cls(form_of(data, lead), {path: _field(v, lead) for path, v in entries.items()})
 
     def check(
-        self, entries: Leaves, batch: tuple[int, ...], optional: Collection[Path] = ()
+        self,
+        entries: Leaves,
+        batch: tuple[int, ...],
+        optional: Collection[Path] = (),
+        on_cpu: bool = False,
     ) -> dict[Path, Rows]:
-        """`entries` as arrays [*batch, ...], or an error. Extra keys in `optional` are dropped."""
+        """`entries` as arrays [*batch, ...], or an error. Extra keys in `optional` are dropped.
+
+        Tensors on other devices stay there, unless `on_cpu` is set.
+        """
         if entries.keys() != self.fields.keys():
             missing = [name(path) for path in self.fields if path not in entries]
             extra = [name(p) for p in entries if p not in self.fields and p not in optional]
@@ -154,7 +161,7 @@ class Layout:
                 what = "dtype" if found.dtype is not dtype else "shape"
                 raise UsageError(f"{name(path)} has the wrong {what}: {found}, expected {wanted}")
             if is_tensor:
-                rows[path] = to_numpy(value) if value.is_cpu else value.detach()
+                rows[path] = to_numpy(value) if on_cpu or value.is_cpu else value.detach()
             else:
                 rows[path] = unwrap(value)
         return rows

@@ -12,7 +12,7 @@ from canter._errors import UsageError
 from canter._keys import TRAJ_IDS, Leaves, Path, leaves, show
 from canter._storage.raw import to_numpy
 from canter.data.replay_buffers._layout import Layout, flatten
-from canter.data.replay_buffers._runs import EpisodeRule, Runs, terminated
+from canter.data.replay_buffers._runs import EpisodeRule, NumpyRuns, terminated
 from canter.data.replay_buffers.storages import positive
 
 _STEPS: Path = ("steps_to_next_obs",)
@@ -63,7 +63,7 @@ class MultiStep(nn.Module):
         rule = EpisodeRule(fields)
         before, after, ended = rule.evidence(entries, count)
         ended[tensordict.shape[-1] - 1 :: tensordict.shape[-1]] = True
-        runs = Runs(count, 1, rule.width)
+        runs = NumpyRuns(count, 1, rule.width)
         if runs.extend(0, before, after, ended) > max(64, count // 2):
             warnings.warn(
                 "most rows do not continue the row before, so n-step returns are cut short; time "

@@ -1,7 +1,6 @@
 """Runs of consecutive steps, found as rows are written.
 
-Slices, n-step returns and frame stacks are all windows cut from runs. What n-step returns need is
-in numpy, so that a default training run does not wait seconds for numba to load and compile.
+Slices, n-step returns and frame stacks are all windows cut from runs.
 """
 
 import functools
@@ -43,27 +42,9 @@ class Runs:
         return [self.age, self._last, self._open]
 
     def extend(self, first: int, before: np.ndarray, after: np.ndarray, ended: np.ndarray) -> int:
-        """Link rows to those before them, and count the runs broken off before their end.
-
-        A row continues its lane's run if its `before` equals the `after` of the row before it.
-        Both are [rows, bytes], and `ended` is [rows].
-        """
-        age, last, is_open, lanes = self.age.array, self._last.array, self._open.array, self.lanes
-        continues = np.concatenate((is_open, ~ended[:-lanes]))
-        expected = np.count_nonzero(continues)
-        previous = np.concatenate((last, after[:-lanes]))
-        continues &= (before == previous).all(1)
-        last[:], is_open[:] = after[-lanes:], ~ended[-lanes:]
-
-        start, newest = first % len(age), (first - lanes) % len(age)
-        steps = np.arange(len(before) // lanes)[:, None]
-        began = np.where(continues.reshape(-1, lanes), -1 - age[newest : newest + lanes], steps)
-        ages = np.minimum(steps - np.maximum.accumulate(began), _MAX_AGE).ravel()  # [time * lanes]
-        room = len(age) - start
-        age[start : start + len(ages)] = ages[:room]
-        if len(ages) > room:
-            age[: len(ages) - room] = ages[room:]
-        return int(expected - np.count_nonzero(continues))
+        """Link rows to those before them, and count the runs broken off before their end."""
+        state = self.age.array, self._last.array, self._open.array
+        return kernels().link(*state, first, before, after, ended)
 
     def cut(self) -> None:
         """Make the next row of every lane begin a run."""
@@ -105,6 +86,34 @@ class Runs:
         if written and saved["age"].min() < 0:  # the kernels index by it, without bounds checks
             raise ValueError("the saved episode index is impossible")
         return commits
+
+
+class NumpyRuns(Runs):
+    """The same runs without numba, which takes seconds to load and compile.
+
+    A write costs a few more calls. It is for n-step returns, which need no kernel but `link`.
+    """
+
+    def extend(self, first: int, before: np.ndarray, after: np.ndarray, ended: np.ndarray) -> int:
+        age, last, is_open, lanes = self.age.array, self._last.array, self._open.array, self.lanes
+        continues, breaks = np.concatenate((is_open, ~ended[:-lanes])), 0
+        previous = np.concatenate((last, after[:-lanes]))
+        if before.tobytes() != previous.tobytes():
+            broken = continues & (before != previous).any(1)
+            continues, breaks = continues ^ broken, int(np.count_nonzero(broken))
+        last[:], is_open[:] = after[-lanes:], ~ended[-lanes:]
+
+        start, newest = first % len(age), (first - lanes) % len(age)
+        steps = np.arange(len(before) // lanes)[:, None]
+        began = ~age[newest : newest + lanes]  # -1 - age: the step at which each run began
+        if np.count_nonzero(continues) < len(continues):
+            began = np.maximum.accumulate(np.where(continues.reshape(-1, lanes), began, steps))
+        ages = np.minimum(steps - began, _MAX_AGE).ravel()  # [time * lanes]
+        room = len(age) - start
+        age[start : start + len(ages)] = ages[:room]
+        if len(ages) > room:
+            age[: len(ages) - room] = ages[room:]
+        return breaks
 
 
 def terminated(entries: Leaves, batch: tuple[int, ...], device: Any) -> torch.Tensor:
@@ -164,8 +173,8 @@ class EpisodeRule:
         ended = np.zeros(count, np.bool_)
         for path in self.ends:
             flags = to_numpy(rows[path])
-            flags = flags.ravel() if flags.size == count else flags.reshape(count, -1).any(1)
-            np.logical_or(ended, flags, out=ended)
+            each = flags.ravel() if flags.size == count else flags.reshape(count, -1).any(1)
+            np.logical_or(ended, each, out=ended)
 
         def joined(paths: list[Path]) -> np.ndarray:
             parts = [row_bytes(rows[path]) for path in paths] or [np.empty((count, 0), np.uint8)]

@@ -29,7 +29,7 @@ from canter.data.replay_buffers._layout import (
 from canter.data.replay_buffers._multi_step import AgentEnds, MultiStep, reward_paths
 from canter.data.replay_buffers._objects import snapshot, stack
 from canter.data.replay_buffers._ring import Ring, extremes, write_around
-from canter.data.replay_buffers._runs import EpisodeRule, Runs
+from canter.data.replay_buffers._runs import EpisodeRule, NumpyRuns, Runs
 from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
 from canter.data.replay_buffers.storages import UNBOUNDED, Storage
@@ -121,7 +121,11 @@ class Table:
 
         self.columns = {path: column(field, ring.capacity) for path, field in fields.items()}
         self.frames = [Frames(each, ring, column) for each in stacks]
-        self.runs = Runs(ring.capacity, lanes, self._rule.width) if self._rule else None
+        kind = Runs if self.sampler._episode_keys or stacks else NumpyRuns  # they need numba anyway
+        self.runs = kind(ring.capacity, lanes, self._rule.width) if self._rule else None
+        in_arrays = {p: c.block for p, c in self.columns.items() if type(c) is ArrayColumn}
+        is_plain = len(in_arrays) == len(layout.fields) and not self.runs
+        self._blocks = in_arrays if is_plain else {}  # set if a row is only elements of arrays
         self.sampler._lay_out(ring, self.runs, self._rule.advice() if self._rule else "")
         self.layout = layout
 
@@ -181,6 +185,8 @@ class Table:
     def _write(
         self, entries: Leaves, batch: tuple[int, ...], priorities: np.ndarray | None
     ) -> tuple[int, int]:
+        if self._blocks and not batch:
+            return self._write_row(entries, priorities), 1
         rows, count, ring = self._checked(entries, batch), math.prod(batch), self.ring
         if not count:
             return 0, 0
@@ -207,6 +213,20 @@ class Table:
             message = "most rows do not continue the row before, so n-step returns are cut short"
             warnings.warn(f"{message}; {self._rule.advice()}", stacklevel=2)
         return first, count
+
+    def _write_row(self, entries: Leaves, priorities: np.ndarray | None) -> int:
+        """`_write` for one row of plain arrays, as a loop over one env adds at every step."""
+        assert self.layout is not None
+        ring, values = self.ring, self.layout.check(entries, (), self.optional, on_cpu=True)
+        with self.lock:
+            self.repair()
+            row = ring.begin_write(1)
+            slot = row % ring.capacity
+            for path, block in self._blocks.items():
+                block.array[slot] = values[path]
+            self.sampler._wrote(row, row + 1, priorities)
+            ring.end_write(row + 1)
+        return row
 
     def _append(
         self,
@@ -245,17 +265,21 @@ class Table:
                 self.sampler._reset()
                 self.repair()
 
-    def _read(self, slots: np.ndarray, next_slots: np.ndarray | None = None) -> Leaves:
-        """Entries under "next" come from `next_slots`, if those are given."""
-        if next_slots is None:
-            entries = {path: column.read(slots) for path, column in self.columns.items()}
+    def _read(self, slots: np.ndarray, window: np.ndarray | None = None) -> Leaves:
+        """With a `window` [*slots.shape, steps], "next" is its last step, but for the rewards.
+
+        Those come for every step of it, for `MultiStep` to add up.
+        """
+        if window is None:
+            last, entries = slots, {p: column.read(slots) for p, column in self.columns.items()}
         else:
+            last = np.ascontiguousarray(window[..., -1])
             entries = {
-                path: column.read(next_slots if path[0] == "next" else slots)
-                for path, column in self.columns.items()
+                p: column.read(window if p in self._rewards else last if p[0] == "next" else slots)
+                for p, column in self.columns.items()
             }
         for frames in self.frames:
-            entries.update(frames.read(slots, slots if next_slots is None else next_slots))
+            entries.update(frames.read(slots, last))
         return entries
 
     def to_device(self, entries: Leaves) -> Leaves:
@@ -278,8 +302,8 @@ class Table:
                         window, real, lambda path, at: self.columns[path].read(at)
                     )
                 window, real = window.reshape(*slots.shape, -1), real.reshape(slots.shape)
-                entries = self._read(slots, np.ascontiguousarray(window[..., -1]))
-                rewards = {path: self.columns[path].read(window) for path in self._rewards}
+                entries = self._read(slots, window)
+                rewards = {path: entries[path] for path in self._rewards}
                 entries.update(self.multi_step._returns(entries, rewards, real))
             else:
                 entries = self._read(slots)

@@ -14,7 +14,7 @@ from canter.data.replay_buffers._columns import Commit
 from canter.data.replay_buffers._ring import Ring
 from canter.data.replay_buffers._runs import Runs
 
-Noise = Callable[[int], np.ndarray]  # that many uniform float64 numbers in [0, 1)
+Noise = Callable[[int], np.ndarray]  # a new array of that many uniform float64 numbers in [0, 1)
 
 
 @dataclass(slots=True)

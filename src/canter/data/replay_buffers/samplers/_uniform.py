@@ -24,7 +24,9 @@ class RandomSampler(Sampler):
     """
 
     def _draw(self, batch_size: int, noise: Noise) -> Draw:
-        return Draw(self._ring.slots((noise(batch_size) * len(self._ring)).astype(np.int64)))
+        positions = noise(batch_size)
+        positions *= float(len(self._ring))
+        return Draw(self._ring.slots(positions.astype(np.int64)))
 
 
 class SamplerWithoutReplacement(Sampler):
