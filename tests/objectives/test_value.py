@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
+from torch.autograd import forward_ad
 from toys import critic
 
 from canter.envs import GymEnv, SerialEnv
@@ -215,3 +216,32 @@ def test_a_plain_network_as_the_critic_is_told_what_it_needs():
     gae = GAE(gamma=0.9, lmbda=0.9, value_network=torch.nn.Linear(4, 1))
     with pytest.raises(TypeError, match="wrap it in a ValueOperator"):
         gae(GymEnv("CartPole-v1").rollout(3))
+
+
+@pytest.mark.parametrize("gamma", [0.0, 0.99, 1])
+def test_td0_of_a_large_batch_equals_that_of_its_rows(gamma):
+    next_value, reward = torch.randn(2, 1000, 40, 1).transpose(1, 2)
+    next_value[:, ::3], next_value[:, 1::7], reward[:, ::5] = torch.nan, torch.inf, -torch.inf
+    terminated, before = torch.rand(1, 1000, 1) < 0.5, next_value.clone()
+    whole = F.td0_return_estimate(gamma, next_value, reward, terminated)
+    pairs = zip(next_value, reward, strict=True)
+    rows = [F.td0_return_estimate(gamma, *pair, terminated[0]) for pair in pairs]
+    torch.testing.assert_close(whole, torch.stack(rows), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(next_value, before, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(whole[:, terminated[0]], reward[:, terminated[0]])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # forward mode, as it loads
+def test_td0_of_a_large_batch_keeps_derivatives_and_can_be_mapped():
+    value, reward = torch.randn(2, 40_000, 1)
+    terminated = torch.rand(40_000, 1) < 0.5
+
+    def td0(value):
+        return F.td0_return_estimate(0.5, value, reward, terminated)
+
+    assert torch.equal(torch.vmap(td0)(value[None])[0], td0(value))
+    with forward_ad.dual_level():
+        out = td0(forward_ad.make_dual(value, torch.ones_like(value)))
+        assert torch.equal(forward_ad.unpack_dual(out).tangent, 0.5 * ~terminated)
+    td0(value.requires_grad_()).sum().backward()
+    assert torch.equal(value.grad, 0.5 * ~terminated)

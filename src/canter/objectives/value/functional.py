@@ -4,9 +4,14 @@
 state. `gamma` and `lmbda` are numbers, or tensors with an entry for each step.
 """
 
+from contextlib import suppress
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from canter._capture import in_graph
 from canter.objectives.value._scan import Factor, bootstrap, checked, scan
 
 __all__ = [
@@ -19,6 +24,8 @@ __all__ = [
     "vec_td_lambda_return_estimate",
     "vtrace_advantage_estimate",
 ]
+
+_MANY = 32_768  # elements; below this `torch.where` costs less than a visit to numpy
 
 
 def generalized_advantage_estimate(
@@ -59,7 +66,27 @@ def td0_return_estimate(
         raise TypeError("td0_return_estimate needs terminated, or done in its place")
     values = {"next_state_value": next_state_value}
     (flag,) = checked(reward, values, {"terminated": flag}, {"gamma": gamma})
+    if not in_graph() and reward.numel() >= _MANY and not isinstance(gamma, Tensor):
+        with suppress(RuntimeError):  # under `torch.vmap` a tensor has no memory to read
+            if _is_plain(next_state_value) and _is_plain(reward) and flag.is_cpu:
+                return _td0_with_numpy(float(gamma), next_state_value, reward, flag)
     return reward + bootstrap(gamma, next_state_value, flag)
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether `x` is float32 on the CPU, with no derivative to carry."""
+    has_derivative = x.requires_grad or forward_ad.unpack_dual(x).tangent is not None
+    return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and not has_derivative
+
+
+def _td0_with_numpy(gamma: float, next_value: Tensor, reward: Tensor, terminated: Tensor) -> Tensor:
+    """The same numbers in under half the time: on the CPU, `torch.where` is not vectorised."""
+    # The value's bits are multiplied by 0 or 1, as integers, which clears a NaN too.
+    out = (next_value.numpy().view(np.int32) * ~terminated.numpy()).view(np.float32)
+    with np.errstate(all="ignore"):
+        out *= gamma
+        out += reward.numpy()
+    return torch.from_numpy(out)
 
 
 def td1_return_estimate(
