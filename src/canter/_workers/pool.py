@@ -171,7 +171,8 @@ class Worker(BaseWorker):
 class Pool(BasePool):
     """Workers that each hold one object, made by `build(host, *arguments(index))`.
 
-    Worker `index` shares `memories[index]` with the parent.
+    Worker `index` shares `memories[index]` with the parent. Without `wait` they start in the
+    background, and `starts` has the tickets for that.
     """
 
     def __init__(
@@ -181,6 +182,8 @@ class Pool(BasePool):
         memories: Sequence[Sequence[Shared]],
         timeout: float,
         restarts: int,
+        *,
+        wait: bool = True,
     ) -> None:
         if os.environ.get(LOADING):
             raise UsageError(
@@ -200,9 +203,13 @@ class Pool(BasePool):
         with self.closing_on_error():
             self.workers.extend(Worker(i, own, timeout) for i, own in enumerate(memories))
             self._listen()
-            self.results([w.submit(build, *arguments(w.index)) for w in self.workers])
+            self.starts = [w.submit(build, *arguments(w.index)) for w in self.workers]
+            if wait:
+                self.results(self.starts)
 
-    def ping(self, workers: Sequence[Worker]) -> list[Ticket]:
+    def ping(
+        self, workers: Sequence[Worker], meanwhile: Callable[[], Any] | None = None
+    ) -> list[Ticket]:
         """Ping idle workers. Returns tickets to `wait` for, of those that are late or have failed.
 
         Waking up takes longer than a fast simulator's step. So first spin, if need be on a worker's
@@ -213,6 +220,8 @@ class Pool(BasePool):
             for worker in workers:
                 awaited.append(worker)
                 worker.channel.ping()
+            if meanwhile is not None:
+                meanwhile()
             spin, until = self._spin_for_pings, time.perf_counter() + SPIN_SECONDS
             while spin and awaited:
                 os.sched_yield()

@@ -110,6 +110,7 @@ class Bridge(InPlaceEnv):
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
         env, layout = self.env, self._step_layout
         inputs = {path: now[path] for path in layout.actions | layout.states}
+        dropped = layout.actions | layout.rewards
 
         def given(entries: Leaves, rows: Rows) -> TensorDictBase:
             if rows is not None:
@@ -122,7 +123,7 @@ class Bridge(InPlaceEnv):
                 root |= leaves(env.step(given(root, rows)).get("next"))
             for path, array in next.items():
                 write(array, root[path], path)
-            self._root = {p: root[p] for p in root.keys() - layout.actions - layout.rewards.keys()}
+            self._root = {path: value for path, value in root.items() if path not in dropped}
 
         def reset(rows: Rows) -> None:
             offered, self.offered = self.offered, None

@@ -164,7 +164,6 @@ class SerialEnv(BatchedEnv):
     ) -> None:
         super().__init__(device=device)
         self._envs: list[EnvBase] = []
-        self._first = 0  # the index of the first env, when these are a part of a larger batch
         try:
             for create in creators(num_workers, create_env_fn, create_env_kwargs):
                 self._envs.append(in_place(create()))
@@ -183,34 +182,40 @@ class SerialEnv(BatchedEnv):
         return [function(env, value) for env, value in zip(self._envs, arguments, strict=True)]
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
-        steppers = [env._bind(row_of(now, i), row_of(next, i)) for i, env in enumerate(self._envs)]
-        return Stepper(*(self._over_rows(calls) for calls in zip(*steppers, strict=True)))
-
-    def _over_rows(self, calls: Sequence[Callable[[Rows], None]]) -> Callable[[Rows], None]:
-        def run(rows: Rows) -> None:
-            call = None
-            try:
-                if rows is None:
-                    for call in calls:
-                        call(None)
-                elif rows.ndim == 1:
-                    for index in rows.nonzero()[0].tolist():
-                        (call := calls[index])(None)
-                else:
-                    for index in np.unique(rows.nonzero()[0]).tolist():
-                        (call := calls[index])(rows[index])
-            except Exception as error:
-                if call is not None:
-                    error.add_note(f"in env {self._first + calls.index(call)}")
-                raise
-
-        return run
+        return bind_rows(self._envs, now, next)
 
     def close(self) -> None:
         if not self.is_closed:
             for env in self._envs:
                 env.close()
         super().close()
+
+
+def bind_rows(envs: Sequence[EnvBase], now: Arrays, next: Arrays, first: int = 0) -> Stepper:
+    """Steps `envs` in turn, in the rows from `first` on. Its masks cover only those rows."""
+    steppers = [env._bind(row_of(now, i), row_of(next, i)) for i, env in enumerate(envs, first)]
+    return Stepper(*(_over_rows(calls, first) for calls in zip(*steppers, strict=True)))
+
+
+def _over_rows(calls: Sequence[Callable[[Rows], None]], first: int) -> Callable[[Rows], None]:
+    def run(rows: Rows) -> None:
+        call = None
+        try:
+            if rows is None:
+                for call in calls:
+                    call(None)
+            elif rows.ndim == 1:
+                for index in rows.nonzero()[0].tolist():
+                    (call := calls[index])(None)
+            else:
+                for index in np.unique(rows.nonzero()[0]).tolist():
+                    (call := calls[index])(rows[index])
+        except Exception as error:
+            if call is not None:
+                error.add_note(f"in env {first + calls.index(call)}")
+            raise
+
+    return run
 
 
 def _stacked(specs: Sequence[Composite]) -> Composite:

@@ -24,14 +24,15 @@ from canter.envs.batched import (
     SerialEnv,
     _set_seed,
     _train,
+    bind_rows,
     creators,
     description,
 )
 
-_STEP, _RESET, _MASKED = 0, 1, 2  # the bits of a command
+STEP, RESET, MASKED = 0, 1, 2  # the bits of a command
 
 
-class _Board:
+class Board:
     """What the parent and the workers share: a frame, a command, and the rows that it is for."""
 
     def __init__(self, layout: Layout, memory: Shared) -> None:
@@ -51,20 +52,19 @@ class _Server:
         _inherit.adopt(settings)
         self.host, self.rows = host, slice(first, first + len(make))
         self.env = SerialEnv(len(make), make)
-        self.env._first = first
         self.close = self.env.close
 
     def bind(self, layout: Layout) -> None:
-        self.board = board = _Board(layout, self.host.memories[0])
+        self.board = board = Board(layout, self.host.memories[0])
         self.chosen = board.rows[self.rows]
-        now, next = (row_of(arrays, self.rows) for arrays in (board.frame.now, board.frame.next))
+        now, next = dict(board.frame.now), dict(board.frame.next)
         for arrays in (now, next):
             arrays.pop(LOST, None)  # the parent's to write
-        self.calls = self.env._bind(now, next)
+        self.calls = bind_rows(self.env._envs, now, next, self.rows.start)
 
     def ping(self) -> None:
         command = self.board.command[0]
-        self.calls[command & _RESET](self.chosen if command & _MASKED else None)
+        self.calls[command & RESET](self.chosen if command & MASKED else None)
 
     def ping_with(self, objects: Arrays) -> Arrays:
         """A ping for envs with non-tensor entries, which shared memory cannot hold."""
@@ -126,7 +126,7 @@ class ParallelEnv(BatchedEnv):
             self._shared_layout = Layout(
                 {r: s.to("cpu") for r, s in self._role_specs.items()}, self.batch_size
             )
-            self._board = _Board(self._shared_layout, memory)
+            self._board = Board(self._shared_layout, memory)
             self._pool.results([w.submit("bind", self._shared_layout) for w in self._pool.workers])
 
     def _arguments(self, index: int) -> tuple[Any, ...]:
@@ -162,7 +162,7 @@ class ParallelEnv(BatchedEnv):
             self._ready()
             for shared, array in inputs:
                 shared[...] = array
-            self._run(_STEP, rows)
+            self._run(STEP, rows)
             for array, shared in outputs:
                 array[...] = shared
             if self._lost is not None:
@@ -170,7 +170,7 @@ class ParallelEnv(BatchedEnv):
 
         def reset(rows: Rows) -> None:
             self._ready()
-            self._run(_RESET, rows)
+            self._run(RESET, rows)
             for array, shared in firsts:
                 np.copyto(array, shared, where=widen(rows, array))
             if self._lost is not None:
@@ -190,7 +190,7 @@ class ParallelEnv(BatchedEnv):
     def _run(self, command: int, rows: Rows) -> None:
         """Have the workers step or reset their share of `rows`."""
         board, pool = self._board, self._pool
-        board.command[0] = command if rows is None else command | _MASKED
+        board.command[0] = command if rows is None else command | MASKED
         workers = pool.workers
         if rows is not None:
             board.rows[...] = rows
@@ -229,7 +229,7 @@ class ParallelEnv(BatchedEnv):
                 seeds = [derive_seed(self._seed, row) for row in range(part.start, part.stop)]
                 calls.append(worker.submit("each", _set_seed, seeds))
             pool.results(calls)
-            self._board.command[0] = _RESET
+            self._board.command[0] = RESET
             pool.results([reset := self._order(worker)])
             self._take_objects(reset)
         self._lost = np.zeros(self.batch_size, bool) if self._lost is None else self._lost

@@ -16,11 +16,21 @@ from canter._storage.generators import forked
 from canter._workers.pool import usable_cores
 from canter.data.specs.discrete import Choice
 from canter.envs import ActionMask, EnvBase, GymWrapper, SerialEnv, TransformedEnv, VecNorm
+from canter.envs._spread.env import SpreadEnv
+from canter.envs._spread.transfer import ByReplay, ByValue, Transfer
 from canter.envs.libs import registry
 from canter.envs.transforms import ObservationNorm
 from canter.trainers._config.user_code import Reference, load, reference_of
 from canter.trainers._envs.preprocessed import Preprocessed, is_own, statistics_in
 from canter.trainers._envs.preprocessing import make_transform
+
+# Nothing but a generator carries over from one of their episodes to the next.
+_REPLAYED = (
+    "ale_py.",
+    "gymnasium.envs.box2d.lunar_lander",
+    "gymnasium.envs.classic_control.",
+    "gymnasium.envs.mujoco.",
+)
 
 
 class EnvSource:
@@ -97,7 +107,7 @@ class EnvSource:
 
     def training_batch(self, count: int, device: str, *, cores: int, frames: int) -> EnvBase:
         """`batch`, whose envs may use up to `cores` cores for a run of `frames` frames."""
-        return self.batch(count, device)
+        return self._transformed(self._bare(count, device, True, cores, frames), False)
 
     def _transformed(self, env: EnvBase, raw_rewards: bool) -> EnvBase:
         if not self.transforms:
@@ -145,7 +155,9 @@ class EnvSource:
             cause = error if is_unknown else f"{type(error).__name__}: {error}"
             raise UsageError(f"env_kwargs does not fit the env: {cause}") from error
 
-    def _bare(self, count: int, device: str, exactly: bool) -> EnvBase:
+    def _bare(
+        self, count: int, device: str, exactly: bool, cores: int = 1, frames: int = 0
+    ) -> EnvBase:
         if (name := self.simulator) is not None:
             with self._blaming_arguments():
                 env = registry.make_batched(name, count, device=device, **self.arguments)
@@ -159,7 +171,21 @@ class EnvSource:
                 f"the env has batch size {list(first.batch_size)}, but {count} envs are needed: "
                 "set num_envs to match it, or make one unbatched env"
             )
+        if min(count, cores) > 1:
+            return SpreadEnv(first, self._one, count, self._transfer, cores=cores, frames=frames)
         return SerialEnv(count, [lambda: first, *[self._one] * (count - 1)])
+
+    def _transfer(self, first: EnvBase) -> Transfer:
+        """How envs like `first` move between processes."""
+        if (name := self.simulator) is None:
+            return ByValue((load(self.env), self.arguments), first)
+        spec = gymnasium.registry.get(name)
+        is_known = name.startswith("dmc/") or str(spec and spec.entry_point).startswith(_REPLAYED)
+        if is_known and all(
+            isinstance(x, int | float | str | None) for x in self.arguments.values()
+        ):
+            return ByReplay(EnvSource(name, self.arguments)._one)
+        return ByValue((spec and spec.entry_point, self.arguments), first)
 
     def _one(self) -> EnvBase:
         with self._blaming_arguments():

@@ -1,0 +1,1 @@
+"""Lending slow envs to idle cores, with the data of a `SerialEnv`."""
