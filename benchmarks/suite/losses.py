@@ -158,7 +158,7 @@ def alone(mode):
     ]
 
 
-EAGER = [Row(name, both(passes, name, "eager", True), {"TorchRL": 1.3}) for name in TEN]
+EAGER = [Row(name, both(passes, name, "eager", True), {"TorchRL": 1}) for name in TEN]
 FORWARD = [Row(name, both(passes, name, "eager", False), {"TorchRL": None}) for name in TEN]
 UPDATES = [update_row(name) for name in TEN]
 

@@ -152,7 +152,7 @@ def cpprb_step(sampler, device):
 
 def step_row(sampler, target):
     sides = with_compiled(step, sampler) | {"cpprb": partial(cpprb_step, sampler)}
-    return Row(sampler, sides, {"TorchRL": target, "cpprb": None})
+    return Row(sampler, sides, {"TorchRL": target, "cpprb": 1})
 
 
 STEP = [step_row("uniform", 4), step_row("prioritized", 3.5)]

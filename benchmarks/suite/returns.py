@@ -37,7 +37,7 @@ ROWS = [
     row("GAE", GAE, (32, 512), 25),
     row("GAE", GAE, (300, 500), 10),
     row("GAE, tensor gamma,", GAE, (32, 512), None, tensor_gamma=True),
-    row("TD(0)", "td0_return_estimate", (300, 500), None),
+    row("TD(0)", "td0_return_estimate", (300, 500), 1),
     row("TD(1)", "td1_return_estimate", (300, 500), 25),
     row("TD(lambda)", "td_lambda_return_estimate", (300, 500), 25),
 ]
