@@ -75,6 +75,7 @@ def measured(actors, sync, rounds, wait=WAIT, pixels=False):
         None if pixels else TensorDictModule(network, ["observation"], ["action"]),
         num_workers=actors,
         sync=sync,
+        compile_policy=False,
         frames_per_batch=STEPS * (actors if sync else 1),
     ) as collector:
 

@@ -79,7 +79,8 @@ def make_dataset():
             action = 4 * torch.rand(1) - 2 if random else swing_up(td["observation"])
             return td.set("action", action)
 
-        with Collector(GymEnv("Pendulum-v1"), policy, frames_per_batch=10_000) as collector:
+        env = GymEnv("Pendulum-v1")
+        with Collector(env, policy, frames_per_batch=10_000, compile_policy=False) as collector:
             collector.set_seed(seed)
             batches.append(collector.next())
     write_minari(DATASET, batches, env_id="Pendulum-v1")
