@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 PEERS ?= .venv-peers
+export RLTOOLS_VENV ?= .venv-rltools
 BIN := $(VENV)/bin
 ARGS ?= -n 2 --dist worksteal
 
@@ -9,7 +10,7 @@ ARGS ?= -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs stress
-.PHONY: bench bench-peers bench-page bench-compare peers
+.PHONY: bench bench-peers bench-page bench-training bench-commands bench-compare peers rltools
 
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -35,7 +36,7 @@ docs: $(VENV)/.dev
 stress: $(VENV)/.dev
 	for round in $$(seq 20); do $(BIN)/pytest -q -n 4 -m processes || exit 1; done
 
-# docs/benchmarks.md describes these four. `set -f` keeps the shell from expanding a * in ROWS.
+# docs/benchmarks.md describes these. `set -f` keeps the shell from expanding a * in ROWS.
 DEVICE ?= cpu
 BASE ?= main
 CHOICE = --device $(DEVICE) --rows $(ROWS) --skip $(SKIP) $(OPTIONS)
@@ -43,11 +44,19 @@ CHOICE = --device $(DEVICE) --rows $(ROWS) --skip $(SKIP) $(OPTIONS)
 bench: $(VENV)/.dev
 	set -f; $(BIN)/pytest -c benchmarks/pytest.ini benchmarks $(CHOICE)
 
-bench-peers: peers
+bench-peers: peers rltools
 	set -f; $(PEERS)/bin/python benchmarks/peers.py $(CHOICE)
 
 bench-page: $(VENV)/.dev
 	$(BIN)/python benchmarks/page.py
+
+# Whole training, or the workloads whose names hold ROW, and then the page.
+bench-training: ROWS = 'training/*$(ROW)*'
+bench-training: bench-peers
+	$(PEERS)/bin/python benchmarks/page.py
+
+bench-commands: peers
+	$(PEERS)/bin/python benchmarks/command.py $(OPTIONS)
 
 bench-compare: $(VENV)/.dev
 	set -f; $(BIN)/python benchmarks/compare.py '$(BASE)' --out benchmarks/report.md $(CHOICE)
@@ -59,6 +68,14 @@ $(PEERS)/.ready: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.14.1 -r benchmarks/peers.txt \
 		-e ".[atari,dm-control,envpool,minari,mujoco,pettingzoo,pixels,zstd]"
+	touch $@
+
+rltools: $(RLTOOLS_VENV)/.ready
+
+# RLtools brings its own MKL, which must not meet torch's. It builds itself with g++ at first use.
+$(RLTOOLS_VENV)/.ready:
+	$(PYTHON) -m venv $(RLTOOLS_VENV)
+	$(RLTOOLS_VENV)/bin/pip install --quiet "rltools[mkl]==2.2.1" gymnasium
 	touch $@
 
 $(VENV)/.torch-$(TORCH):

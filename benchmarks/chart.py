@@ -6,7 +6,7 @@ import statistics
 from matplotlib.figure import Figure
 from suite import GROUPS
 from suite.rows import PEERS
-from tables import best, measured, number, ratio
+from tables import best, measured, number, our_time, ratio
 
 OURS, THEIRS = "#d9622b", "#9aa3ad"
 PARTS = {
@@ -22,8 +22,13 @@ PARTS = {
 }
 
 
-def workload(axes, name, sides):
-    speeds = {key: 1 / time for key in ("canter", *PEERS) if (time := best(sides, key))}
+def speeds_of(sides):
+    """Frames a second: canter with its default settings, and each peer at its best."""
+    times = {"canter": our_time(GROUPS["training"], sides)} | {k: best(sides, k) for k in PEERS}
+    return {key: 1 / time for key, time in times.items() if time}
+
+
+def workload(axes, name, speeds):
     order = sorted(speeds, key=speeds.get, reverse=True)
     colours = [OURS if key == "canter" else THEIRS for key in order]
     bars = axes.barh(order, [speeds[key] for key in order], color=colours, height=0.7)
@@ -36,10 +41,10 @@ def workload(axes, name, sides):
 
 def training(figure, rows):
     figure.suptitle("Whole training, frames a second", fontweight="bold")
-    libraries = [sum(bool(best(x["sides"], k)) for k in ("canter", *PEERS)) for _, x in rows]
+    libraries = [len(speeds_of(entry["sides"])) for _, entry in rows]
     grid = figure.subplots(len(rows), height_ratios=libraries, squeeze=False)
     for (axes,), (row, entry) in zip(grid, rows, strict=True):
-        workload(axes, row.name, entry["sides"])
+        workload(axes, row.name, speeds_of(entry["sides"]))
 
 
 def parts(figure, ratios):
@@ -64,18 +69,20 @@ def parts(figure, ratios):
 def draw(results):
     """The picture as a PNG. It has whichever halves the results have."""
     shown = {name: measured(GROUPS[name], results) for name in ("training", *PARTS)}
-    ratios = {
-        label: found
-        for name, label in PARTS.items()
-        if (found := [x for _, entry in shown[name] if (x := ratio(entry["sides"], "TorchRL"))])
-    }
+    shown["training"] = [x for x in shown["training"] if "canter" in speeds_of(x[1]["sides"])]
+    ratios = {}
+    for name, label in PARTS.items():
+        found = (ratio(GROUPS[name], entry["sides"], "TorchRL") for _, entry in shown[name])
+        if found := list(filter(None, found)):
+            ratios[label] = found
     halves = [half for half in ((training, shown["training"]), (parts, ratios)) if half[1]]
-    figure = Figure((10, 4.8), layout="constrained")
+    figure = Figure((10, max(4.8, 0.9 * len(shown["training"]))), layout="constrained")
     panels = figure.subfigures(1, len(halves) or 1, squeeze=False, wspace=0.05)[0]
     for panel, (half, data) in zip(panels, halves, strict=False):
         half(panel, data)
     machines = dict.fromkeys(entry["machine"] for rows in shown.values() for _, entry in rows)
-    note = f"Each library at its best, once compiled. {'; '.join(machines)}."
+    note = "canter trains with its default settings, and each peer at its best, once compiled.\n"
+    note += f"{'; '.join(machines)}."
     figure.supxlabel(note, fontsize=9, color="#555")
     figure.savefig(picture := io.BytesIO(), dpi=130, format="png", metadata={"Software": None})
     return picture.getvalue()

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import suite
 import torch
+import training
 from common import hardware, replace_file
 from suite import timing
 from suite.rows import is_peer
@@ -29,6 +30,7 @@ PACKAGES = "torch", "torchrl", "stable_baselines3", "sbx-rl", "rejax", "jax", "m
 def measure(group, row, labels, device, rounds=None, clock=time.perf_counter):
     """For each side: seconds a unit of work, and seconds of set-up; or why a peer fails."""
     found, timers, spent = {}, {}, {}
+    first_calls = {label: 1 if label in row.slow else timing.FIRST_CALLS for label in labels}
     with timing.placed(group), contextlib.ExitStack() as stack:
         for label in labels:
             start = clock()
@@ -37,16 +39,16 @@ def measure(group, row, labels, device, rounds=None, clock=time.perf_counter):
                 if not group.timed:
                     found[label] = {"figures": run()}
                     continue
-                timers[label] = timing.Timer(run, group.seconds, clock).turn
+                timers[label] = timing.Timer(run, group.seconds, clock, first_calls[label]).turn
             except Exception as error:
                 if not is_peer(label) or isinstance(error, ImportError):
                     raise
                 found[label] = {"error": f"{error!r:.120}"}
             spent[label] = clock() - start
-        times = timing.take_turns(timers, rounds or group.rounds)
+        times = timing.take_turns(timers, rounds or group.rounds, row.slow)
     for label, own in times.items():
         call = statistics.median(own)
-        set_up = max(0, spent[label] - timing.FIRST_CALLS * call)
+        set_up = max(0, spent[label] - first_calls[label] * call)
         found[label] = {"seconds": float(f"{call / row.units:.4g}"), "set_up": round(set_up, 1)}
     return {label: found[label] for label in labels}
 
@@ -56,6 +58,9 @@ def versions():
     for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
+    places = [str(place) for place in training.rltools_home().glob("lib/*/site-packages")]
+    for package in importlib.metadata.distributions(name="rltools", path=places):
+        found["rltools"] = package.version
     return ", ".join(f"{name} {version}" for name, version in found.items())
 
 

@@ -34,8 +34,13 @@ def best(sides, prefix):
     return min(filter(None, found), default=None)
 
 
-def ratio(sides, against):
-    ours, theirs = best(sides, "canter"), best(sides, against)
+def our_time(group, sides):
+    """The time of canter's side that counts, or None."""
+    return sides.get(group.judged, {}).get("seconds") if group.judged else best(sides, "canter")
+
+
+def ratio(group, sides, against):
+    ours, theirs = our_time(group, sides), best(sides, against)
     return ours and theirs and theirs / ours
 
 
@@ -61,7 +66,7 @@ def figure(side, unit):
 
 def means(group, rows):
     """The geometric mean of each ratio that has a target for it, once every row is measured."""
-    ratios = {k: [ratio(entry["sides"], k) for _, entry in rows] for k in group.mean_targets}
+    ratios = {k: [ratio(group, entry["sides"], k) for _, entry in rows] for k in group.mean_targets}
     whole = len(rows) == len(group.rows)
     return {k: statistics.geometric_mean(x) for k, x in ratios.items() if whole and all(x)}
 
@@ -87,7 +92,7 @@ def side_by_side(group, rows):
     lines = []
     for row, entry in rows:
         sides = entry["sides"]
-        found = ratios({key: ratio(sides, key) for key in row.targets}, row.targets)
+        found = ratios({key: ratio(group, sides, key) for key in row.targets}, row.targets)
         lines.append([row.name, *(cell(sides.get(k, {})) for k in labels), *found])
     if found := means(group, rows):
         lines.append(["Geometric mean", *[""] * len(labels), *ratios(found, group.mean_targets)])
@@ -112,7 +117,7 @@ def one_below_another(group, rows):
     for row, entry in rows:
         sides, name = entry["sides"], row.name
         for label, side in best_threads(sides).items():
-            over = None if is_ours(label) else ratio(sides, label)
+            over = None if is_ours(label) else ratio(group, sides, label)
             aims = [x for k, x in row.targets.items() if best(sides, k) == side.get("seconds")]
             cells = figure(side, group.unit), side.get("set_up", ""), times(over)
             lines.append([name, label, *cells, verdict(over, max(filter(None, aims), default=0))])
@@ -134,7 +139,13 @@ def source(group, rows):
         clock = ", in CPU time" if entry["cpu_time"] else ""
         return f"{entry['machine']}, with {entry['versions'].partition(',')[0]}{clock}"
 
-    machines = "; and on ".join(dict.fromkeys(where(entry) for _, entry in rows))
+    names = {}
+    for row, entry in rows:
+        names.setdefault(where(entry), []).append(row.name)
+    told_apart = len(names) > 1 and group.name == "training"  # whose rows are often run singly
+    machines = "; and on ".join(
+        place + f" ({'; '.join(own)})" * told_apart for place, own in names.items()
+    )
     lacking = len(group.rows) - len(rows)
     note = f" {lacking} of its {len(group.rows)} rows have not been measured." if lacking else ""
     return f"`make bench-peers ROWS={group.name}` on {machines}.{note}"
@@ -147,7 +158,8 @@ def missed(results):
         rows = measured(group, results)
         for row, entry in rows:
             for key, target in row.targets.items():
-                judged.append((f"{group.name}/{row.name}", key, ratio(entry["sides"], key), target))
+                over = ratio(group, entry["sides"], key)
+                judged.append((f"{group.name}/{row.name}", key, over, target))
         for key, mean in means(group, rows).items():
             judged.append((f"{group.name}, geometric mean", key, mean, group.mean_targets[key]))
     judged = [line for line in judged if all(line)]
@@ -162,9 +174,10 @@ def lost(results):
     lines = [
         (name, label, times(over))
         for name, entry in results.items()
+        if name in suite.ROWS
         for label in best_threads(entry["sides"])
         if is_peer(label) and "seconds" in entry["sides"][label]
-        if (ours := best(entry["sides"], "canter"))
+        if (ours := our_time(suite.ROWS[name][0], entry["sides"]))
         and (over := entry["sides"][label]["seconds"] / ours) < 1
     ]
     columns = "A peer is faster in", "Peer", "canter is"

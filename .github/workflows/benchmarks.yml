@@ -25,8 +25,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      # These two tables would spend most of the time in torch.compile.
-      - run: make bench-compare BASE=HEAD^1 SKIP="losses/compiled losses/reduce-overhead"
+      # The two tables would spend most of the time in torch.compile. The rest take seconds a call.
+      - run: make bench-compare BASE=HEAD^1 SKIP="$SKIP"
+        env:
+          SKIP: losses/compiled losses/reduce-overhead training/*Pong* training/*eager
       - if: ${{ !cancelled() && hashFiles('benchmarks/report.md') != '' }}
         run: cat benchmarks/report.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v5

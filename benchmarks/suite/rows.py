@@ -1,13 +1,13 @@
 """What a benchmark is made of."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import torch
 
-PEERS = "TorchRL", "Stable-Baselines3", "SBX", "rejax", "mctx", "cpprb"
+PEERS = "TorchRL", "Stable-Baselines3", "SBX", "rejax", "RLtools", "mctx", "cpprb"
 LIBRARIES = {"canter": "canter", "TorchRL": "torchrl"}
 
 
@@ -26,6 +26,7 @@ class Row:
     # With None, the ratio is only reported.
     targets: dict[str, float | None] = field(default_factory=dict)
     units: int = 1  # frames, or the like, in one call
+    slow: Collection[str] = ()  # the sides whose calls take seconds: one warms up, three are timed
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Group:
     # If not timed, a side's function runs once and returns its figures by name. The last of them
     # is a limit to the one before.
     timed: bool = True
+    judged: str | None = None  # the label of canter's side that counts; by default, its fastest
 
 
 def is_ours(label):

@@ -12,6 +12,7 @@ import torch
 
 CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
 FIRST_CALLS = 3  # torch.compile may compile again in the second and third
+SLOW_ROUNDS = 3
 
 
 def settle():
@@ -21,7 +22,7 @@ def settle():
     # Every library keeps its compiled code on disk, which JAX does only if asked.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "canter-benchmarks"))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # for torch.compile
 
 
 @contextlib.contextmanager
@@ -58,9 +59,9 @@ def opened(side, device):
 class Timer:
     """Times a function in turns that last about `seconds`, once it has warmed it up."""
 
-    def __init__(self, run, seconds, clock=time.perf_counter):
+    def __init__(self, run, seconds, clock=time.perf_counter, first_calls=FIRST_CALLS):
         self.run, self.seconds, self.clock = run, seconds, clock
-        for _ in range(FIRST_CALLS):
+        for _ in range(first_calls):
             self.calls = 1
             self.turn()
 
@@ -75,12 +76,16 @@ class Timer:
         return each
 
 
-def take_turns(turns, rounds):
-    """Each one's times. They alternate, so that a slow moment on the machine hits them all."""
+def take_turns(turns, rounds, slow=()):
+    """Each one's times. They alternate, so that a slow moment on the machine hits them all.
+
+    Those that are `slow` take part only in the first rounds.
+    """
     times, order = {label: [] for label in turns}, list(turns)
-    for _ in range(rounds):
+    for done in range(rounds):
         for label in order:
-            times[label].append(turns[label]())
+            if done < SLOW_ROUNDS or label not in slow:
+                times[label].append(turns[label]())
         order.reverse()
     return times
 

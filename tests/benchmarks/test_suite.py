@@ -7,12 +7,16 @@ import sys
 from argparse import Namespace
 from itertools import count
 
+import chart
+import command
+import numpy as np
 import page
 import peers
 import pytest
 import suite
 import tables
 import torch
+import training
 from suite import timing
 from suite.rows import Group, Row
 from toys import ROOT
@@ -128,26 +132,117 @@ def test_a_target_is_judged_against_the_peer_at_its_best():
     assert made["returns"].splitlines()[2:] == [
         "| GAE 1x512 | 10.0 | 900 | 110 | 11.0x | 12x, **missed** |",
         "| GAE 32x512 | 10.0 | 300 |  | 30.0x | 25x, met |",
-        "| TD(0) 300x500 | 10.0 | 8.00 |  | 0.80x |  |",
+        "| TD(0) 300x500 | 10.0 | 8.00 |  | 0.80x | 1x, **missed** |",
         "",
         "`make bench-peers ROWS=returns` on a CPU, with torch 2; and on another, with torch 2. "
         "4 of its 7 rows have not been measured.",
     ]
-    assert made["missed"].startswith("1 of the 2 ")
-    assert made["missed"].endswith("| returns/GAE 1x512 | TorchRL | 11.0x | 12x |")
+    assert made["missed"].startswith("1 of the 3 ")
+    assert made["missed"].splitlines()[4:] == [
+        "| returns/GAE 1x512 | TorchRL | 11.0x | 12x |",
+        "| returns/TD(0) 300x500 | TorchRL | 0.80x | 1x |",
+    ]
     assert made["lost"].endswith("--- |\n| returns/TD(0) 300x500 | TorchRL | 0.80x |")
 
 
-TRAINING = {"canter, captured": 10, "Stable-Baselines3, 1 thread": 80, "SBX": 5}
+TRAINING = {"canter": 10, "Stable-Baselines3, 1 thread": 80, "SBX": 5}
 TRAINING = {"training/DQN, CartPole-v1": entry(**TRAINING, **{"Stable-Baselines3, 2 threads": 40})}
 
 
 def test_whole_training_shows_a_peer_on_its_better_number_of_threads():
     assert tables.tables(TRAINING)["training"].splitlines()[2:5] == [
-        "| DQN, CartPole-v1 | canter, captured | 100,000 | 0 |  |  |",
+        "| DQN, CartPole-v1 | canter | 100,000 | 0 |  |  |",
         "|  | SBX | 200,000 | 0 | 0.50x |  |",
-        "|  | Stable-Baselines3, 2 threads | 25,000 | 0 | 4.00x | 5x, **missed** |",
+        "|  | Stable-Baselines3, 2 threads | 25,000 | 0 | 4.00x | 12x, **missed** |",
     ]
+
+
+def test_whole_training_is_judged_by_the_default_settings_alone():
+    others = {"canter, one core": 1, "Stable-Baselines3": 20, "SBX": 5}
+    results = {"training/DQN, CartPole-v1": entry(canter=10, **others)}
+    made = tables.tables(results)
+    assert made["missed"].endswith("| Stable-Baselines3 | 2.00x | 12x |")
+    assert made["lost"].endswith("| SBX | 0.50x |")
+    speeds = chart.speeds_of(results["training/DQN, CartPole-v1"]["sides"])
+    assert speeds == pytest.approx({"canter": 1e5, "Stable-Baselines3": 5e4, "SBX": 2e5})
+    unjudged = tables.tables({"training/DQN, CartPole-v1": entry(**others)})
+    assert unjudged["missed"].startswith("0 of the 0 ")
+
+
+def test_workloads_from_different_processors_each_name_theirs():
+    results = TRAINING | {"training/PPO, CartPole-v1": entry("another", canter=1)}
+    assert (
+        "on another, with torch 2 (PPO, CartPole-v1); and on a CPU, with torch 2 (DQN, CartPole-v1)"
+    ) in tables.tables(results)["training"]
+
+
+@pytest.mark.parametrize("name", training.WORKLOADS)
+def test_the_judged_contender_chooses_nothing_about_how_it_runs(name):
+    side = training.WORKLOADS[name].contenders["canter"]
+    assert not {"compile", "num_threads", "num_workers"} & {*side.args[-1], *side.keywords}
+
+
+@pytest.mark.parametrize(
+    ("name", "updates"), [("Small PPO, Pendulum-v1", 32), ("Small SAC, Pendulum-v1", 256)]
+)
+def test_a_call_makes_the_frames_and_updates_that_are_counted(name, updates):
+    work = training.WORKLOADS[name]
+    with timing.opened(work.contenders["canter, eager"], CPU) as run:
+        trainer = run.__self__
+        frames, before = trainer.frames, trainer.learner.updates
+        run()
+        assert (trainer.frames - frames, trainer.learner.updates - before) == (work.frames, updates)
+
+
+def test_the_peer_gets_the_same_pong_frames():
+    pytest.importorskip("ale_py")
+    from canter.envs import GymEnv
+
+    ours, theirs = GymEnv("ALE/Pong-v5", atari_preprocessing=True)._env, training.pong_env()
+    np.testing.assert_equal(ours.reset(seed=0)[0]["pixels"], theirs.reset(seed=0)[0])
+    for action in list(range(6)) * 5:
+        np.testing.assert_equal(ours.step(action)[0]["pixels"], theirs.step(action)[0])
+
+
+def test_a_missing_rltools_fails_its_row_and_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLTOOLS_VENV", str(tmp_path))
+    group, row = suite.ROWS["training/Small SAC, Pendulum-v1"]
+    with pytest.raises(ImportError, match="run make rltools"):
+        peers.measure(group, row, ["RLtools, 1 thread"], CPU)
+
+
+def test_a_slow_side_is_called_four_times():
+    calls = []
+    sides = {label: lambda device, x=label: lambda: calls.append(x) for label in ("slow", "quick")}
+    row = Row("x", sides, slow=["slow"])
+    peers.measure(Group("g", "µs", []), row, row.sides, CPU, clock=count().__next__)
+    assert (calls.count("slow"), calls.count("quick")) == (4, 14)
+
+
+def test_a_first_run_has_empty_caches_and_no_compiler():
+    check = """
+import os, shutil
+caches = os.environ["CANTER_CACHE_DIR"], os.environ["NUMBA_CACHE_DIR"]
+print(shutil.which("g++"), list(map(os.path.exists, caches)))
+os.mkdir(os.environ["CANTER_CACHE_DIR"])
+"""
+    for _ in range(2):
+        assert command.first_run([sys.executable, "-c", check])[1] == "None [False, False]\n"
+
+
+def test_a_first_run_is_judged_beside_a_second_and_an_eager_one(monkeypatch, capsys):
+    used = set()
+
+    def run(words, folder):
+        seconds = 16 if "compile=false" in words else 5 if folder in used else 10
+        used.add(folder)
+        return seconds, "mean return 500.0"
+
+    monkeypatch.setattr(command, "run", run)
+    command.main(["first", "--repeats", "2"])
+    out = capsys.readouterr().out
+    assert "| 1.60x | 1.5x, met |" in out
+    assert "| 2.00x | at most 1.6x, **missed** |" in out
 
 
 def test_the_page_shows_the_committed_results():
