@@ -4,14 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from canter._errors import SpecError
 from canter._keys import Path
-from canter.envs._frame import Arrays, writer
-from canter.envs._layout import FLAGS
+from canter.envs._frame import Arrays, Rows, Stepper, writer
+from canter.envs._layout import FLAGS, Layout
 from canter.envs.libs._gym_info import Info, info_writer, some_action
 from canter.envs.libs._gym_spaces import Spaces
-from canter.envs.libs._replay import ReplayDriver, Reset, Step
+from canter.envs.libs._replay import MAX_LOG, ReplayDriver
+
+_NUMBERS = (float, int, np.float32)
 
 
 class GymDriver(ReplayDriver):
@@ -23,17 +26,21 @@ class GymDriver(ReplayDriver):
         self.spaces = Spaces(env.observation_space, env.action_space, categorical)
         self.info_paths: list[Path] = []
 
-    def simulate(self, now: Arrays, next: Arrays) -> tuple[Step, Reset]:
+    def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
+        """The step is one flat function, because each call adds 2% to a simple env's time."""
         read_action, env_step = self.spaces.reader(now), self.env.step
         write_first, write_next = self.observer(now), self.observer(next)
         has_info = bool(self.info_paths)
         first_info, next_info = (info_writer(self.info_paths, arrays) for arrays in (now, next))
         write_reward = writer(next["reward",], ("reward",))
-        # Memoryviews, because setting one of their items takes a third of numpy's time.
+        # Memoryviews, because writing to one takes a third of numpy's time.
         reward: Any = next["reward",].data
         done, terminated, truncated = (next[name,].data for name in FLAGS)
+        vector = self.spaces.vector_view(next)
+        log, actions = self.actions, [now[path].data for path in layout.actions]
 
-        def step() -> Any:
+        def step(rows: Rows) -> None:
+            nonlocal vector
             out = env_step(read_action())
             try:
                 observation, gain, ended, cut, info = out
@@ -42,23 +49,33 @@ class GymDriver(ReplayDriver):
                     "a Gymnasium env's step must return "
                     "(observation, reward, terminated, truncated, info)"
                 ) from None
-            write_next(observation)
-            if isinstance(gain, float | int):
+            if vector is not None:
+                try:
+                    vector[:] = observation  # it takes only its own shape and dtype
+                except (TypeError, ValueError, BufferError):
+                    vector = None
+            if vector is None:
+                write_next(observation)
+            if isinstance(gain, _NUMBERS):
                 reward[0] = gain
             else:
                 write_reward(gain)
             terminated[0], truncated[0], done[0] = ended, cut, ended or cut
             if has_info:
                 next_info(info, ended or cut)
-            return observation
+            self.observation = observation
+            if len(log) < MAX_LOG:
+                for action in actions:
+                    log.extend(action)
 
         def reset(arguments: dict[str, Any]) -> Any:
             observation, info = self._reset(arguments)
             write_first(observation)
-            first_info(info, False)
+            if has_info:
+                first_info(info, False)
             return observation
 
-        return step, reset
+        return Stepper(step, self.recorded_reset(layout, now, reset))
 
     def _reset(self, arguments: dict[str, Any]) -> tuple[Any, Info]:
         out = self.env.reset(**arguments)

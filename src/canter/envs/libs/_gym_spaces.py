@@ -16,6 +16,8 @@ from canter.envs._frame import Arrays, writer
 from canter.envs.base import EnvBase
 from canter.envs.libs._adapter import RESERVED
 
+_MAX_SCALARS = 256  # of a Discrete space's values, how many are kept for reuse
+
 
 def root_path(space: Space, name: str) -> Path:
     """Where a space's values go: a Dict's entries lie at the root, and an image is "pixels"."""
@@ -161,11 +163,20 @@ def _index_reader(
     """One choice, in plain Python: numpy's calls would cost as much as a simple env's step."""
     start, n = int(space.start), int(space.n)
     scalar = np.dtype(space.dtype).type  # as `sample` gives it; `contains` is slower on an int
+    item = array.item
+    made: dict[int, Any] = {}
 
     def read_index() -> Any:
-        if not 0 <= (index := array.item()) < n:
+        try:
+            return made[item()]  # making a scalar takes ten times as long
+        except KeyError:
+            pass
+        if not 0 <= (index := item()) < n:
             raise SpecError(f"{show(path)} is {index}, but must be from 0 to {n - 1}")
-        return scalar(index + start)
+        value = scalar(index + start)
+        if len(made) < _MAX_SCALARS:
+            made[index] = value
+        return value
 
     def read_one_hot() -> Any:
         values = array.tolist()
@@ -203,6 +214,14 @@ class Spaces:
     def writer(self, arrays: Arrays, *batch: int) -> Callable[[Any], None]:
         at = self._observed_at
         return observation_writer(self.observation, arrays, at, self.categorical, batch)
+
+    def vector_view(self, arrays: Arrays) -> Any:
+        """The memory of an observation that is one vector of floats. None for any other."""
+        space = self.observation
+        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        if is_vector and space.dtype in (np.float32, np.float64):
+            return arrays[self._observed_at].data
+        return None
 
     def reader(self, arrays: Arrays, *batch: int) -> Callable[[], Any]:
         return action_reader(self.action, arrays, self._acts_at, self.categorical, batch)

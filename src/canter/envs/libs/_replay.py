@@ -46,13 +46,17 @@ class ReplayDriver(Driver):
     def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
         advance, begin = self.simulate(now, next)
         log, actions = self.actions, [now[path].data for path in layout.actions]
-        flags = [now[path] for path in layout.flags]
 
         def step(rows: Rows) -> None:
             self.observation = advance()
             if len(log) < MAX_LOG:
                 for action in actions:
                     log.extend(action)
+
+        return Stepper(step, self.recorded_reset(layout, now, begin))
+
+    def recorded_reset(self, layout: Layout, now: Arrays, begin: Reset) -> Callable[[Rows], None]:
+        log, flags = self.actions, [now[path] for path in layout.flags]
 
         def reset(rows: Rows) -> None:
             arguments, self.pending = self.pending, {}
@@ -62,7 +66,7 @@ class ReplayDriver(Driver):
             for flag in flags:
                 flag.fill(False)
 
-        return Stepper(step, reset)
+        return reset
 
     def seed(self, seed: int) -> None:
         self.pending["seed"] = seed
