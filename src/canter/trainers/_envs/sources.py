@@ -156,11 +156,14 @@ class EnvSource:
             raise UsageError(f"env_kwargs does not fit the env: {cause}") from error
 
     def _bare(
-        self, count: int, device: str, exactly: bool, cores: int = 1, frames: int = 0
+        self, count: int, device: str, exactly: bool, cores: int | None = None, frames: int = 0
     ) -> EnvBase:
         if (name := self.simulator) is not None:
+            arguments = self.arguments
+            if cores is not None and name.startswith("envpool/"):  # it counts unusable cores too
+                arguments = {"num_threads": min(cores, count)} | arguments
             with self._blaming_arguments():
-                env = registry.make_batched(name, count, device=device, **self.arguments)
+                env = registry.make_batched(name, count, device=device, **arguments)
             if env is not None:
                 return _with_masks(env)
         first = self._one()
@@ -171,7 +174,7 @@ class EnvSource:
                 f"the env has batch size {list(first.batch_size)}, but {count} envs are needed: "
                 "set num_envs to match it, or make one unbatched env"
             )
-        if min(count, cores) > 1:
+        if cores is not None and min(count, cores) > 1 and _ranks.count() == 1:
             return SpreadEnv(first, self._one, count, self._transfer, cores=cores, frames=frames)
         return SerialEnv(count, [lambda: first, *[self._one] * (count - 1)])
 
@@ -234,8 +237,6 @@ def _with_masks(env: EnvBase) -> EnvBase:
 
 def allowed_cores(config: Any) -> int:
     """How many cores a run's envs may use: all, unless `num_threads` limits them."""
-    if _ranks.count() > 1:
-        return 1
     is_chosen = config.num_threads != "auto" and "num_threads" in config.model_fields_set
     return min(config.num_threads, usable_cores()) if is_chosen else usable_cores()
 
