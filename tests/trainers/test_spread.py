@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import threading
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -215,6 +216,20 @@ def test_envs_that_the_script_holds_stay():
 def test_workers_start_only_where_they_pay(step, frames, idle, workers):
     env = EnvSource("CartPole-v1", {}).training_batch(8, "cpu", cores=16, frames=frames)
     assert env._workers_that_pay(step, idle) == workers
+
+
+@pytest.mark.parametrize(
+    ("step", "busy", "recalled"),
+    [(0.55, 0, False), (0.9, 0, False), (1.1, 0, True), (0.55, 1, False), (0.9, 1, True)],
+)
+def test_envs_come_back_while_workers_do_not_pay(step, busy, recalled, monkeypatch):
+    env, recalls = EnvSource("CartPole-v1", {}).training_batch(2, "cpu", cores=2, frames=1), []
+    env._helpers = SimpleNamespace(parts=[slice(1, 2)], is_sound=True, snapshot_at=np.inf)
+    env._serial_step, env._recall = 1.0, lambda: recalls.append(True)
+    monkeypatch.setattr(spread.LoadMeter, "busy_cores", lambda meter: busy)
+    for _ in range(2):
+        env._review_loan(step)
+    assert bool(recalls) == recalled
 
 
 def test_the_clock_moves_envs_and_leaves_the_weights_alone(monkeypatch):

@@ -21,13 +21,13 @@ from canter.envs.parallel import RESET, STEP
 
 _LOG = logging.getLogger("canter.spread")
 
-# All in seconds.
-_WINDOW = 0.25  # of stepping, between decisions
-_MEETING = 30e-6  # what it costs a step to have workers
-_PER_WORKER = 5e-6
-_WORKER_START = 3.0  # of a core's time, mostly to import torch
-_FIRST_PAUSE = 2.0  # after workers did not pay; it doubles each time
+_WINDOW = 0.25  # seconds of stepping between decisions
+_MEETING, _PER_WORKER = 30e-6, 5e-6  # the seconds that having workers adds to a step
+_WORKER_START = 3.0  # seconds, mostly to import torch
+_FIRST_PAUSE = 2.0  # seconds after workers did not pay; it doubles each time
 _LEAST_GAIN = 0.15  # the share of a step that workers must promise to save
+_NEGLIGIBLE_LOAD = 0.35  # cores; a busy program that shares one with us still gets half of it
+_CROWDED_LIMIT = 0.6  # without idle cores, the share of its old time that a step may take
 _TRIAL_CALLS = 4  # after each handover, both sides take these and must agree
 
 
@@ -61,7 +61,7 @@ class SpreadEnv(SerialEnv):
         self._cores, self._steps_left = cores, frames // count
         self._moves = 0  # by which a stepper sees that it must bind anew
         self._trials_left = 0
-        self._serial_step = math.inf  # the seconds that a step last took in this process alone
+        self._serial_step = self._last_step = math.inf  # seconds, in this process alone
         self._slow_windows, self._pause, self._lend_at = 0, _FIRST_PAUSE, 0.0
         self._window = _Window()
         layout = self._step_layout
@@ -123,7 +123,7 @@ class SpreadEnv(SerialEnv):
                         np.copyto(array, shared, where=widen(last, array))
                 return
             if not is_done:
-                self._stay("a worker failed, or the envs use state that they share")
+                self._stay(helpers.failure)
             bind_rows(self._envs[kept:], now, next, kept)[command](last)
             if is_done:
                 self._end_trial_call(outputs[command], slice(None) if last is None else last)
@@ -153,8 +153,9 @@ class SpreadEnv(SerialEnv):
         if self._is_lent:
             self._review_loan(step)
         elif self._transfer is not None and window.steps and perf_counter() >= self._lend_at:
-            self._serial_step = step
-            idle = int(self._cores - 0.5 - window.load.busy_cores())
+            # A worker that is starting may have slowed down one window.
+            self._serial_step, self._last_step = min(step, self._last_step), step
+            idle = self._idle_cores()
             try:
                 if helpers is None:
                     if count := self._workers_that_pay(step, idle):
@@ -163,7 +164,15 @@ class SpreadEnv(SerialEnv):
                     self._lend()
             except Exception as error:
                 self._stay(error)
-        window.restart()
+        self._restart_window()
+
+    def _restart_window(self) -> None:
+        workers = self._helpers.pool.workers if self._helpers is not None else []
+        self._window.restart([worker.process.pid for worker in workers])
+
+    def _idle_cores(self) -> int:
+        """How many cores other programs left to workers, in the window that is ending."""
+        return int(self._cores - 1 - self._window.load.busy_cores() + _NEGLIGIBLE_LOAD)
 
     def _workers_that_pay(self, step: float, idle: int) -> int:
         """How many to start for steps of `step` seconds: the fewest that near the best time."""
@@ -180,7 +189,10 @@ class SpreadEnv(SerialEnv):
     def _review_loan(self, step: float) -> None:
         helpers, began = self._helpers, perf_counter()
         assert helpers is not None
-        self._slow_windows = self._slow_windows + 1 if step > self._serial_step else 0
+        # Beside other work the workers also slow down the policy and the updates, unseen here.
+        is_crowded = self._idle_cores() < len(helpers.parts)
+        limit = self._serial_step * (_CROWDED_LIMIT if is_crowded else 1)
+        self._slow_windows = self._slow_windows + 1 if step > limit else 0
         if self._slow_windows > 1 or step > 1.5 * self._serial_step:
             self._recall()
             self._lend_at = perf_counter() + max(self._pause, 100 * (perf_counter() - began))
@@ -210,15 +222,17 @@ class SpreadEnv(SerialEnv):
             self._is_lent = False
             self._moves += 1
             _LOG.info("the envs are back in one process")
-            if not self._helpers.is_sound:
-                self._stay("a worker failed")
-            self._window.restart()
+            if not self._helpers.can_answer:
+                self._end_workers()
+            self._restart_window()
 
     def _stay(self, reason: object) -> None:
         """Have all the envs in this process, for good."""
         self._recall()
-        if self._transfer is not None or self._helpers is None:
-            _LOG.info("the envs stay in one process: %s", reason)
+        _LOG.info("the envs stay in one process: %s", reason)
+        self._end_workers()
+
+    def _end_workers(self) -> None:
         if self._helpers is not None:
             self._helpers.pool.close()
         self._helpers = self._transfer = None
@@ -244,8 +258,9 @@ class SpreadEnv(SerialEnv):
         if self._is_lent and helpers is not None and not isinstance(helpers.transfer, ByValue):
             # Playing episodes again takes time, so that waits until someone asks for the state.
             helpers.close()
-        elif helpers is not None:
-            self._stay("they are closed")
+        else:
+            self._recall()
+            self._end_workers()
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -257,7 +272,7 @@ class _Window:
     """The time spent in the envs since the last decision."""
 
     def __init__(self) -> None:
-        self.restart()
+        self.restart([])
 
-    def restart(self) -> None:
-        self.seconds, self.steps, self.load = 0.0, 0, LoadMeter()
+    def restart(self, workers: Sequence[int]) -> None:
+        self.seconds, self.steps, self.load = 0.0, 0, LoadMeter(workers)

@@ -24,8 +24,20 @@ from canter.envs.parallel import MASKED, RESET, Board
 
 # The wait after a snapshot of the workers' envs: in seconds, and in the time that it took.
 _LEAST_WAIT, _WAIT_PER_COST = 1.0, 200
-_OUTSIDE = ("socket.", "subprocess.", "os.system", "os.exec", "os.fork", "os.posix_spawn")
-_OUTSIDE += ("os.remove", "os.rename", "os.mkdir", "sqlite3.", "builtins.input")  # type: ignore[assignment]
+# The audit events of side effects, apart from opening a file to write.
+_OUTSIDE = (
+    "socket.",
+    "subprocess.",
+    "os.system",
+    "os.exec",
+    "os.fork",
+    "os.posix_spawn",
+    "os.remove",
+    "os.rename",
+    "os.mkdir",
+    "sqlite3.",
+    "builtins.input",
+)
 
 
 class _Server:
@@ -101,6 +113,7 @@ class Helpers:
         self.snapshot: list[Any] | None = None  # None if the main process's own envs are that
         self.log: list[tuple[int, Rows, list[bytes]]] = []
         self.is_sound = True  # whether the workers' envs have taken just the calls in the log
+        self.failure = "an env has changed state that they share"  # why `run` last returned False
         settings = _inherit.settings()
         self.pool = Pool(
             _Server,
@@ -157,7 +170,8 @@ class Helpers:
         self.is_sound = False
         if tickets := pool.ping(workers, meanwhile):
             pool.wait(tickets)
-            if any(ticket.error for ticket in tickets):
+            if errors := [ticket.error for ticket in tickets if ticket.error is not None]:
+                self.failure = str(errors[0].original or errors[0])
                 return False
         if not self.transfer.is_unchanged():  # by an env of this process, which comes before theirs
             return False

@@ -183,7 +183,11 @@ class EnvSource:
         if (name := self.simulator) is None:
             return ByValue((load(self.env), self.arguments), first)
         spec = gymnasium.registry.get(name)
-        is_known = name.startswith("dmc/") or str(spec and spec.entry_point).startswith(_REPLAYED)
+        is_known = name.startswith("dmc/") or (
+            spec is not None
+            and str(spec.entry_point).startswith(_REPLAYED)
+            and not spec.additional_wrappers
+        )
         if is_known and all(
             isinstance(x, int | float | str | None) for x in self.arguments.values()
         ):
