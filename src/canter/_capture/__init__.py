@@ -1,7 +1,18 @@
 """Tracing a whole step into one compiled graph. Every private torch API is used here only."""
 
 from canter._capture.capture import Capture
-from canter._capture.program import Program, Tape
-from canter._capture.tracing import in_graph, is_tracing
+from canter._capture.cpu.threads import using_cores
+from canter._capture.loops import Queue, Tape
+from canter._capture.program import Program
+from canter._capture.tracing import in_graph, is_tracing, require
 
-__all__ = ["Capture", "Program", "Tape", "in_graph", "is_tracing"]
+__all__ = [
+    "Capture",
+    "Program",
+    "Queue",
+    "Tape",
+    "in_graph",
+    "is_tracing",
+    "require",
+    "using_cores",
+]

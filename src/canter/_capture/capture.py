@@ -1,5 +1,6 @@
 """Decides when a compiled graph may stand in for a step, and falls back when none may."""
 
+import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,13 +9,21 @@ import torch
 from tensordict.nn import interaction_type
 from torch import Tensor
 
+from canter._capture import program as programs
+from canter._capture import selfcheck
+from canter._capture.graph import Trace
 from canter._capture.program import Program
+from canter._capture.trace import Results, Step, trace
 from canter._capture.tracing import MODES, CannotCapture
 from canter._capture.watch import Watch
 from canter._clock import counted_as
 
 MAX_GRAPHS = 8  # for one step: each costs a compilation
 MAX_PYTHON_STATES = 2  # a number that changes more often than this is a schedule
+
+
+class _StepFailed(Exception):
+    """The step raised an error of its own while it was traced."""
 
 
 class Capture:
@@ -29,11 +38,11 @@ class Capture:
         self._states: dict[Hashable, int] = {}
         self._numbers: set[Hashable] = set()
         self._traces = 0
+        self._failed = False  # whether the step raised in its last trace
+        self._variables = _variables().copy()
         self.on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
 
-    def program(
-        self, function: Callable[..., dict[Any, Tensor]], arguments: Sequence[Any], key: Hashable
-    ) -> Program | None:
+    def program(self, function: Step, arguments: Sequence[Any], key: Hashable) -> Program | None:
         """`function` compiled for such arguments and the present state, or None to run it eagerly.
 
         `key` tells apart functions, and whatever else they depend on. The program is good until
@@ -42,16 +51,18 @@ class Capture:
         if self.reason is not None:
             return None
         try:
-            return self._program(function, arguments, key)
+            program, self._failed = self._program(function, arguments, key), False
         except Exception as error:
+            if isinstance(error, _StepFailed) and not self._failed:
+                self._failed = True  # most likely the eager step now raises the same, unwrapped
+                return None
             self.reason = _one_line(error)
             self._programs.clear()
             warnings.warn(f"{self.name} runs eagerly, because {self.reason}", stacklevel=3)
             return None
+        return program
 
-    def _program(
-        self, function: Callable[..., Any], arguments: Sequence[Any], key: Hashable
-    ) -> Program:
+    def _program(self, function: Step, arguments: Sequence[Any], key: Hashable) -> Program:
         if not all(isinstance(x, Tensor) for x in arguments):
             raise CannotCapture("it carries an entry that is not a tensor")
         if any(x.requires_grad for x in arguments):
@@ -60,44 +71,85 @@ class Capture:
             self._watch = Watch(self._roots)
             self._state = self._states.setdefault(self._watch.fingerprint(), len(self._states))
             self._numbers.add(self._watch.numbers())
-        modes = (interaction_type(), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
-        modes += (torch.is_autocast_enabled("cuda"), torch.get_num_threads())  # type: ignore[assignment]
-        shapes = [(x.shape, x.dtype, x.device) for x in arguments]
-        key = (key, self._state, modes, MODES.recurrent, *shapes)
+        if self._variables != _variables():  # the step may read any of them
+            self._variables = _variables().copy()
+            for known in self._programs.values():
+                known.checked_at = -1
+        modes: tuple[Hashable, ...] = (interaction_type(), torch.is_grad_enabled(), MODES.recurrent)
+        modes += (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
+        modes += (torch.get_num_threads(), torch.get_default_dtype())
+        key = (key, self._state, modes, *[(x.shape, x.dtype, x.device) for x in arguments])
         program = self._programs.get(key)
-        if program is None or not program._still_fits():
+        if program is None or not program.still_fits():
             self.on_compiling(True)
             try:
                 program = self._programs[key] = self._compile(function, arguments, self._watch)
             finally:
                 self.on_compiling(False)
+        elif selfcheck.is_due(program):
+            self._check(program, function, arguments, self._watch)
+        program.check_aliases(arguments)
         return program
 
     @counted_as("compiling")
-    def _compile(
-        self, function: Callable[..., Any], arguments: Sequence[Any], watch: Watch
-    ) -> Program:
-        from canter._capture import compiler
-
+    def _compile(self, function: Step, arguments: Sequence[Tensor], watch: Watch) -> Program:
         if len(self._numbers) > MAX_PYTHON_STATES:
             raise CannotCapture("a Python number in it keeps changing; hold that in a tensor")
-        self._traces += 1
-        if self._traces > MAX_GRAPHS:
+        if self._traces == MAX_GRAPHS:
             raise CannotCapture(f"its shapes or its modules have changed {MAX_GRAPHS} times")
-        first, second = (self._trace(function, arguments, watch) for _ in range(2))
+        (first, _), (second, eager) = (self._trace(function, arguments, watch) for _ in range(2))
         if not first.same_as(second):
             raise CannotCapture("two traces of it differ")
-        return Program(first, compiler.compile_trace(first), watch)
+        programs.written_spans(first)
+        self._traces += 1
+        program = Program(first, programs.compile_trace(first, arguments), watch)
+        self._compare(program, function, arguments, watch, eager)
+        return program
 
-    def _trace(self, function: Callable[..., Any], arguments: Sequence[Any], watch: Watch) -> Any:
-        from canter._capture.trace import trace
+    @counted_as("checking")
+    def _check(
+        self, program: Program, function: Step, arguments: Sequence[Tensor], watch: Watch
+    ) -> None:
+        again, eager = self._trace(function, arguments, watch)
+        if not again.same_as(program.trace):
+            raise CannotCapture(
+                "it depends on something that has changed and that a graph cannot follow, such as "
+                f"a file or an object written in C{_suspects(program)}; hold that in a tensor"
+            )
+        self._compare(program, function, arguments, watch, eager)
 
+    def _compare(
+        self,
+        program: Program,
+        function: Step,
+        arguments: Sequence[Tensor],
+        watch: Watch,
+        eager: Results,
+    ) -> None:
+        def jittered(share: float) -> Results:
+            return self._trace(function, arguments, watch, share)[1]
+
+        if fault := selfcheck.disagreement(program, arguments, eager, jittered):
+            raise CannotCapture(
+                f"its compiled code disagrees with torch: {fault}{_suspects(program)}. "
+                "That is a fault in canter"
+            )
+        program.checked_at = program.calls
+
+    def _trace(
+        self, function: Step, arguments: Sequence[Tensor], watch: Watch, jitter: float = 0
+    ) -> tuple[Trace, Results]:
         before = watch.random_states()
         try:
-            out = trace(function, arguments)
+            try:
+                out = trace(function, arguments, jitter)
+            except Exception as error:
+                if any(isinstance(cause, CannotCapture) for cause in _causes(error)):
+                    raise
+                raise _StepFailed from error
             if not watch.untouched() and Watch(self._roots).fingerprint() != watch.fingerprint():
                 raise CannotCapture("it changes Python state, such as a counter, when it is called")
-            if repr(watch.random_states()) != repr(before):
+            if not watch.has_random_states(before):
                 raise CannotCapture("it draws random numbers outside torch")
         finally:
             if not watch.untouched():
@@ -106,18 +158,29 @@ class Capture:
         return out
 
 
-def _one_line(error: BaseException) -> str:
-    """The root cause. tensordict and Inductor wrap it in errors of their own."""
+def _variables() -> dict[Any, Any]:
+    """The environment's, as they are stored: decoding them would take longer than a small step."""
+    return os.environ._data  # type: ignore[attr-defined,no-any-return]
+
+
+def _suspects(program: Program) -> str:
+    """The calls since the last check."""
+    unchecked = program.calls - program.checked_at - 1 if program.checked_at >= 0 else 0
+    return f" (up to {unchecked} of its last calls may have been wrong)" * (unchecked > 0)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
+    return causes
+
+
+def _one_line(error: BaseException) -> str:
+    """The root cause. tensordict and Inductor wrap it in errors of their own."""
+    causes = _causes(error)
     for cause in causes:
-        name = type(cause).__name__
         if isinstance(cause, CannotCapture):
             return str(cause)
-        if "InvalidCxxCompiler" in f"{name} {cause}":
-            return "there is no working C++ compiler; install g++, or set CXX"
-        if name == "DynamicOutputShapeException":
-            return "the shape of a tensor in it depends on data"
     first = next(iter(str(causes[-1]).strip().splitlines()), "")
     return f"capturing it failed with {type(causes[-1]).__name__}: {first:.200}"

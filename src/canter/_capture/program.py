@@ -1,159 +1,131 @@
-"""A compiled step, called once or many times in a row."""
+"""A compiled step, and the tensors that it holds."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from canter._capture.cpu.executable import Executable
+from canter._capture.graph import Trace
+from canter._capture.tracing import CannotCapture
 from canter._capture.watch import Watch
+
+
+class Backend(Protocol):
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From the arguments and the noise to the outputs."""
+
+    def follow(self) -> None:
+        """The held tensors have other memory, in the same layout."""
+
+
+def compile_trace(trace: Trace, arguments: Sequence[Tensor]) -> Backend:
+    if all(device.type == "cpu" for device in trace.devices):
+        return Executable(trace)
+    from canter._capture.inductor import Compiled
+
+    noise = [draw.blank().zero_() for draw in trace.draws]
+    return Compiled(trace, [*(x.contiguous() for x in arguments), *noise])
 
 
 class Program:
     """A compiled step. Call it with arguments shaped like those that it was asked for."""
 
-    def __init__(self, trace: Any, runner: Any, watch: Watch) -> None:
-        self.keys: list[Any] = trace.keys
-        self._run, self._inputs, self._written = runner, list(trace.inputs), trace.written
-        self._arguments, self._draws = list(trace.arguments.items()), trace.draws
-        self._outputs, self._check_memory = trace.outputs, trace.check_memory
-        self._takes = [
-            (i, trace.inputs[p].shape, trace.inputs[p].dtype) for p, i in self._arguments
-        ]
-        changing = {*trace.arguments, *(place for place, _ in trace.draws)}
-        self._held = [x for place, x in enumerate(trace.inputs) if place not in changing]
+    def __init__(self, trace: Trace, backend: Backend, watch: Watch) -> None:
+        self.trace, self.backend = trace, backend
+        self.keys: list[Any] = list(trace.outputs)
+        self.calls = 0
+        self.checked_at = -1  # the count of calls when it was last held to the eager step
+        self._held = [x for _, x in trace.held]
+        self._written = [x for view, x in trace.held if view.buffer in trace.written]
+        self._written = [x for x in self._written if not x.is_inference()]
+        self._changes = [i for i, x in enumerate(trace.arguments) if x.buffer in trace.written]
         self._marks, self._layouts = self._mark(), self._layout()
+        self._spans = written_spans(trace)
         self._watch = watch  # keeps alive the objects whose ids are in this program's key
 
+    @property
+    def executable(self) -> Executable | None:
+        """The machine code, if that is all of the step. Many calls of it can then be one."""
+        backend = self.backend
+        is_whole = isinstance(backend, Executable) and not backend.in_torch and not self._changes
+        return backend if is_whole else None  # type: ignore[return-value]
+
     def __call__(self, arguments: Sequence[Tensor]) -> dict[Any, Tensor]:
-        inputs = self._inputs
-        for place, index in self._arguments:
-            inputs[place] = arguments[index].contiguous()
-        for place, draw in self._draws:
-            noise = draw()
-            if place is not None:
-                inputs[place] = noise
-        return dict(zip(self.keys, self._run(inputs), strict=True))
+        self.calls += 1
+        inputs = [x.contiguous() for x in arguments]
+        outputs = self.backend([*inputs, *(draw() for draw in self.trace.draws)])
+        for i in self._changes:
+            arguments[i].copy_(inputs[i])
+        return dict(zip(self.keys, outputs, strict=True))
 
     def takes(self, arguments: Sequence[Tensor]) -> bool:
         """Whether it may be called with these. Compiled code does not check."""
-        for index, shape, dtype in self._takes:
-            if arguments[index].shape != shape or arguments[index].dtype != dtype:
-                return False
-        return True
+        return all(
+            x.shape == view.shape and x.dtype is view.dtype
+            for x, view in zip(arguments, self.trace.arguments, strict=True)
+        )
 
-    def tape(
-        self, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
-    ) -> "Tape | None":
-        """At most `steps` calls. After the first, the arguments are the outputs named `sources`.
+    def check_aliases(self, arguments: Sequence[Tensor]) -> None:
+        """It was traced on copies of its arguments, which shared memory with nothing."""
+        spans = [_span(x) for x in arguments]
+        for i in self._changes:
+            _refuse_overlap([spans[i]], [*spans[:i], *spans[i + 1 :], *map(_span, self._held)])
+        _refuse_overlap(self._spans, spans)
 
-        None if those have other shapes or dtypes.
-        """
-        outputs = dict(zip(self.keys, self._outputs, strict=True))
-        for x, key in zip(arguments, sources, strict=True):
-            if outputs[key] != (x.shape, x.dtype):
-                return None
-        kind = _FlatTape if hasattr(self._run, "addresses") else Tape
-        return kind(self, arguments, sources, steps)
-
-    def _mark(self) -> list[Any]:
-        return [(x.data_ptr(), x.shape, x.stride(), x.requires_grad, _hooks(x)) for x in self._held]
-
-    def _layout(self) -> list[Any]:
-        # A CUDA graph holds addresses.
-        return [
-            (
-                x.shape,
-                x.stride(),
-                x.dtype,
-                x.device,
-                x.requires_grad,
-                _hooks(x),
-                x.is_cuda and x.data_ptr(),
-            )
-            for x in self._held
-        ]
-
-    def _still_fits(self) -> bool:
+    def still_fits(self) -> bool:
         """Whether the tensors it holds are laid out as they were: `module.to` changes that."""
         if (marks := self._mark()) != self._marks:
             if self._layout() != self._layouts:
                 return False
-            self._check_memory()
-            self._marks = marks
+            self._marks, self._spans = marks, written_spans(self.trace)
+            self.backend.follow()
         torch.autograd.graph.increment_version(self._written)  # as an eager write would
         return True
 
+    def _mark(self) -> list[Hashable]:
+        return [(x.data_ptr(), x.shape, x.stride(), x.requires_grad, _hooks(x)) for x in self._held]
 
-def _hooks(tensor: Tensor) -> Any:
-    return tensor._backward_hooks and tuple(tensor._backward_hooks)
-
-
-class Tape:
-    """Calls of a program that feed each other, with every output kept."""
-
-    def __init__(
-        self, program: Program, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
-    ) -> None:
-        self._program, self._arguments, self._sources = program, arguments, sources
-        self._rows: list[dict[Any, Tensor]] = []
-        self.steps, self.taken = steps, 0
-
-    def step(self) -> None:
-        self._rows.append(out := self._program(self._arguments))
-        self._arguments = [out[key] for key in self._sources]
-        self.taken += 1
-
-    def outputs(self) -> dict[Any, Tensor]:
-        """Those of the one or more calls so far, with time first."""
-        rows = self._rows[: self.taken]
-        return {key: torch.stack([row[key] for row in rows]) for key in self._program.keys}
-
-    def following(self) -> list[Tensor]:
-        """The arguments for the call after those."""
-        return [self._rows[self.taken - 1][key] for key in self._sources]
+    def _layout(self) -> list[Hashable]:
+        first: dict[int, int] = {}  # by storage, the first tensor that lies in it
+        return [
+            (
+                (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device),
+                (x.requires_grad, _hooks(x), first.setdefault(x.untyped_storage()._cdata, i)),
+                x.is_cuda and x.data_ptr(),  # a CUDA graph holds addresses
+            )
+            for i, x in enumerate(self._held)
+        ]
 
 
-class _FlatTape(Tape):
-    """A flat library writes straight into the rows, so that a call makes no tensor."""
+def _hooks(tensor: Tensor) -> Hashable:
+    return tuple(tensor._backward_hooks or ())
 
-    def __init__(
-        self, program: Program, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
-    ) -> None:
-        super().__init__(program, arguments, sources, steps)
-        self._columns = {
-            key: torch.empty((steps, *shape), dtype=dtype, device="cpu")
-            for key, (shape, dtype) in zip(program.keys, program._outputs, strict=True)
-        }
-        # Aliases, which keep the memory even if a parameter is given other data between two calls.
-        self._inputs = inputs = [x.detach() for x in program._inputs]
-        for place, index in program._arguments:
-            inputs[place] = arguments[index].contiguous()
-        self._at = program._run.addresses([*inputs, *self._columns.values()])
-        self._moves = type(self._at)()  # bytes from one call to the next
-        self._moves[len(inputs) : -1] = [x.nbytes // steps for x in self._columns.values()]
-        self._draws: list[tuple[int | None, Callable[[], Tensor]]] = program._draws
-        self._run = program._run.run
 
-    def step(self) -> None:
-        if self.taken == self.steps:
-            raise IndexError("the tape is full")
-        at = self._at
-        for place, draw in self._draws:
-            noise = draw()
-            if place is not None:
-                self._inputs[place], at[place] = noise, noise.data_ptr()
-        self._run(at, self._moves)
-        self.taken += 1
-        if self.taken == 1:
-            for place, index in self._program._arguments:
-                column = self._columns[self._sources[index]]
-                at[place], self._moves[place] = column.data_ptr(), column.nbytes // self.steps
+Span = tuple[int, int]
 
-    def outputs(self) -> dict[Any, Tensor]:
-        if self.taken == self.steps:
-            return self._columns
-        return {key: column[: self.taken] for key, column in self._columns.items()}
 
-    def following(self) -> list[Tensor]:
-        return [self._columns[key][self.taken - 1].clone() for key in self._sources]
+def _span(x: Tensor) -> Span:
+    if x.is_contiguous():
+        return (start := x.data_ptr()), start + x.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def written_spans(trace: Trace) -> list[Span]:
+    """The memory that the step writes. No other of its buffers may lie there too."""
+    spans: dict[int, list[Span]] = {}
+    for view, tensor in (*trace.held, *trace.constants):
+        spans.setdefault(view.buffer, []).append(_span(tensor))
+    written = {buffer: own for buffer, own in spans.items() if buffer in trace.written}
+    for buffer, own in written.items():
+        _refuse_overlap(own, [x for other in spans.keys() - {buffer} for x in spans[other]])
+    return [span for own in written.values() for span in own]
+
+
+def _refuse_overlap(written: Sequence[Span], others: Sequence[Span]) -> None:
+    for start, stop in others:
+        for low, high in written:
+            if low < stop and start < high:
+                raise CannotCapture("it writes a tensor that shares its memory with another one")

@@ -1,281 +1,268 @@
 """Records the tensor operations of a function, backward passes included, as one graph.
 
-The function runs on fake tensors, so nothing real changes. Each real tensor that it touches
-becomes an input of the graph, and stays live: what is later written into it is seen.
+The function runs on its real tensors, in a sandbox, so a trace also gives the eager result. Each
+tensor that it touches stays live in the graph: what is later written into it is seen.
 """
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from canter._capture.rewrites import rewrite_of
-from canter._capture.tracing import TRACING, CannotCapture
+from canter._capture import noise
+from canter._capture.graph import Op, Trace, View, found_in, mapped
+from canter._capture.sandbox import Sandbox
+from canter._capture.tracing import ERRORS, TRACING, CannotCapture, require
 
 aten = torch.ops.aten
+Step = Callable[..., Mapping[Any, Tensor]]
+Results = dict[Hashable, Tensor]  # a step's outputs by key, and the tensors it wrote by their view
 _READS_VALUES = "it reads a tensor's values in Python, as a branch on data does"
-_FILLS = {"uniform_", "normal_", "exponential_", "bernoulli_", "random_", "cauchy_", "geometric_"}
-_AS_FILLS = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
-_MAY_KNOW_SHAPE = {"index", "one_hot", "repeat_interleave"}  # depending on their arguments
-_LIKES = {"rand_like", "randn_like", "randint_like"}
+_SHAPE_OF_DATA = "the shape of a tensor in it depends on data"
+_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"}
 
 
-@dataclass
-class Trace:
-    module: fx.GraphModule = field(init=False)
-    keys: list[Any] = field(default_factory=list)  # of the outputs
-    outputs: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)
-    inputs: list[Tensor] = field(default_factory=list)  # one for each placeholder
-    arguments: dict[int, int] = field(default_factory=dict)  # place in `inputs` -> argument
-    draws: list[tuple[int | None, Callable[[], Tensor]]] = field(default_factory=list)  # in order
-    constants: list[Tensor] = field(default_factory=list)  # made by `torch.tensor` in the trace
-    written: list[Tensor] = field(default_factory=list)
-    generators: list[Any] = field(default_factory=list)  # those that draws name
-
-    def check_memory(self) -> None:
-        for written in self.written:
-            if any(x is not written and _overlap(x, written) for x in self.inputs):
-                raise CannotCapture("it writes a tensor that shares its memory with another one")
-
-    def same_as(self, other: "Trace") -> bool:
-        return (
-            self.module.code == other.module.code
-            and [x._cdata for x in self.generators] == [x._cdata for x in other.generators]
-            and len(self.constants) == len(other.constants)
-            and all(map(torch.equal, self.constants, other.constants))
-        )
+def trace(function: Step, arguments: Sequence[Tensor], jitter: float = 0) -> tuple[Trace, Results]:
+    """With `jitter`, each operation's floats are off by about that share, as if rounded badly."""
+    examples = copies(arguments)
+    with Sandbox() as sandbox:
+        recorder = _Recorder(sandbox, examples, jitter)
+        with _tracing(recorder.trace), recorder, _Guard(recorder):
+            out = function(*examples)
+            if recorder.refusal is not None:  # the function caught it, and went another way
+                raise recorder.refusal
+            if not all(isinstance(value, Tensor) for value in out.values()):
+                raise CannotCapture("it writes an entry that is not a tensor")
+            outputs = dict(zip(out, copies(list(out.values())), strict=True))
+        found = recorder.finish(outputs)
+        return found, results_of(found, examples, outputs)
 
 
-def trace(function: Callable[..., dict[Any, Tensor]], arguments: Sequence[Tensor]) -> Trace:
-    examples = [x.detach().clone(memory_format=torch.contiguous_format) for x in arguments]
-    with (
-        _tracing(),
-        FakeTensorMode(allow_non_fake_inputs=True),
-        _Recorder() as recorder,
-        _NoReading(recorder),
-    ):
-        out = function(*examples)
-        if recorder.refusal is not None:  # the function caught it, and went another way
-            raise recorder.refusal
-        if not all(isinstance(value, Tensor) for value in out.values()):
-            raise CannotCapture("it writes an entry that is not a tensor")
-        fresh = [x.detach().clone(memory_format=torch.contiguous_format) for x in out.values()]
-        recorder.check_generator()
-    return recorder.finish(list(out), fresh, examples)
+def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def results_of(trace: Trace, arguments: Sequence[Tensor], outputs: Mapping[Any, Tensor]) -> Results:
+    given = (*zip(trace.arguments, arguments, strict=True), *trace.held)
+    return {view: x.detach().clone() for view, x in given if view.buffer in trace.written} | outputs
 
 
 @contextmanager
-def _tracing() -> Iterator[None]:
-    token, validates = TRACING.set(True), Distribution._validate_args
-    mkldnn, random = torch.backends.mkldnn.enabled, torch.get_rng_state()
+def _tracing(trace: Trace) -> Iterator[None]:
+    tracing, errors, validates = TRACING.set(True), ERRORS.set(trace.errors), Distribution._validate_args
     Distribution.set_default_validate_args(False)  # those checks read values
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # its LSTM does not compile
     try:
         yield
     finally:
-        TRACING.reset(token)
+        TRACING.reset(tracing)
+        ERRORS.reset(errors)
         Distribution.set_default_validate_args(validates)
-        torch.backends.mkldnn.enabled = mkldnn
-        torch.set_rng_state(random)
 
 
-class _NoReading(TorchFunctionMode):
-    """Refuses the ways of reaching a real tensor that do not pass through the dispatcher."""
+class _Guard(TorchFunctionMode):
+    """Sees the calls that reach a tensor without passing through the dispatcher."""
 
     def __init__(self, recorder: "_Recorder") -> None:
         super().__init__()
         self.refuse = recorder.refuse
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__set__" and func.__self__.__name__ in ("data", "grad"):
             self.refuse(f"it assigns to a tensor's .{func.__self__.__name__}; use copy_ instead")
-        if name in ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"):
+        elif name == "backward":
+            self.refuse("it calls backward itself; use torch.autograd.grad instead")
+        elif name in _READERS or (name == "data_ptr" and args[0].is_cpu):
             self.refuse(_READS_VALUES)
-        if name in ("tensor", "as_tensor", "new_tensor"):
-            lists = [x for x in args if isinstance(x, list | tuple)]
-            if any(isinstance(x, Tensor) for x in tree_leaves(lists)):
+        elif name in ("tensor", "as_tensor", "new_tensor"):
+            if any(True for _ in found_in([x for x in args if isinstance(x, list | tuple)], Tensor)):
                 self.refuse(_READS_VALUES)
-        return func(*args, **(kwargs or {}))
+        elif name == "one_hot":
+            return self._one_hot(*args, **kwargs)
+        elif name == "lstm":  # oneDNN would take the whole layer as one operation
+            before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+            try:
+                return func(*args, **kwargs)
+            finally:
+                torch.backends.mkldnn.enabled = before
+        return func(*args, **kwargs)
+
+    def _one_hot(self, input: Tensor, num_classes: int = -1) -> Tensor:
+        if num_classes < 0:
+            self.refuse(_SHAPE_OF_DATA)
+        fits = (input >= 0) & (input < num_classes)
+        require(fits, RuntimeError(f"one_hot's classes must be from 0 to {num_classes - 1}"))
+        return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+class _Kind(NamedTuple):
+    """What the recorder must know of an operation."""
+
+    refusal: str | None
+    is_special: bool
+    is_random: bool
+    is_composite: bool
+    writes: tuple[tuple[int, str], ...]  # the places and names of the arguments that it changes
+
+
+@functools.cache
+def _kind_of(func: OpOverload) -> _Kind:
+    tags, name, refusal = func.tags, func._opname, None
+    if torch.Tag.data_dependent_output in tags:
+        refusal = _READS_VALUES
+    elif torch.Tag.dynamic_output_shape in tags and name not in ("index", "repeat_interleave"):
+        refusal = _SHAPE_OF_DATA
+    formals = list(enumerate(func._schema.arguments))
+    writes = [(i, x.name) for i, x in formals if x.alias_info and x.alias_info.is_write]
+    if name in ("native_batch_norm", "cudnn_batch_norm"):  # their schemas keep quiet about it
+        writes = [(i, x.name) for i, x in formals if x.name.startswith("running")]
+    is_special = name in ("lift_fresh", "index", "repeat_interleave") or torch.Tag.inplace_view in tags
+    is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return _Kind(refusal, is_special, is_random, is_composite, tuple(writes))
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    supports_higher_order_operators = False
+
+    def __init__(self, sandbox: Sandbox, arguments: Sequence[Tensor], jitter: float) -> None:
         super().__init__()
-        self.graph = fx.Graph()
-        self.nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # by id, holding the tensor so it lasts
-        self.fakes: dict[int, Tensor] = {}  # by the id of the real tensor
-        self.sources: dict[fx.Node, Any] = {}  # a placeholder's real tensor, or its draw
-        self.constants: list[Tensor] = []
-        self.written: set[int] = set()  # storages
-        self.from_numpy: set[int] = set()  # storages of the copies that stand for numpy's arrays
-        self.generators: list[torch.Generator] = []
+        self.trace, self.sandbox, self.jitter = Trace(), sandbox, jitter
         self.refusal: CannotCapture | None = None
-        with _disable_current_modes():
-            self.random = torch.get_rng_state()
+        self.seen: dict[int, Tensor] = {}  # by id, held so that no id or storage is used again
+        self.buffers: dict[int, int] = {}  # by storage
+        self.outer: set[int] = set()  # the buffers that were there before
+        self.from_numpy: set[int] = set()  # the copies that stand for numpy's arrays
+        self.random_ops: list[tuple[int, torch.device]] = []  # their places among the operations
+        self.random = torch.get_rng_state()
+        self.trace.arguments = [self._made(x) for x in arguments]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or each operation would pass through a wrapper that takes longer than it
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = CannotCapture(reason)
         raise self.refusal
 
-    def check_generator(self) -> None:
-        """Move torch's generator on, as a real draw does, and see that nothing else moves it."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            if not torch.equal(self.random, torch.get_rng_state()):
-                self.refuse("it seeds or rewinds torch's generator, as activation checkpoints do")
-            torch.rand(1, device="cpu")
-            self.random = torch.get_rng_state()
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default:
-            return func(*args)
-        if torch.Tag.data_dependent_output in func.tags:
-            self.refuse(_READS_VALUES)
-        if torch.Tag.dynamic_output_shape in func.tags and func._opname not in _MAY_KNOW_SHAPE:
-            self.refuse("the shape of a tensor in it depends on data")
-        if torch.Tag.inplace_view in func.tags and not isinstance(args[0], FakeTensor):
-            self.refuse("it changes the shape of a stored tensor")
-        if func is aten.lift_fresh.default:
-            self.constants.append(constant := args[0])
-            with self:
-                copy = aten.clone.default(constant)
-            if not constant.untyped_storage().resizable():
-                self.from_numpy.add(storage_of(copy))
-            return copy
-        if func is aten.native_batch_norm.default and args[3] is not None:
-            func = aten._native_batch_norm_legit.default  # it declares that it writes statistics
-        args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
-        if (rewrite := rewrite_of(func, args, kwargs)) is not None:
-            with self:
-                return rewrite(*args)
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            self.check_generator()
-            self.generators += filter(None, [kwargs.get("generator")])
-            noise = self._hoist(func, args, kwargs)
-            if noise is not None and not func._schema.is_mutable:
-                func, args, kwargs = aten.clone.default, (noise,), {}
-            elif noise is not None:
-                func, args, kwargs = aten.copy_.default, (args[0], noise), {}
+        kind, kwargs = _kind_of(func), kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if kind.refusal is not None:
+                self.refuse(kind.refusal)
+            if kind.is_composite or func in noise.REWRITES:  # the first only in inference mode
+                with self:
+                    out = noise.REWRITES.get(func, func.decompose)(*args, **kwargs)
+                if out is not NotImplemented:
+                    return out
+            if func is aten.lift_fresh.default:
+                return self._constant(args[0])
+            if kind.is_special:
+                self._check(func, args)
+            return self._record(func, kind, args, kwargs)
+
+    def _record(self, func: OpOverload, kind: _Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = mapped(args, Tensor, self._view)
+        named = mapped(kwargs, Tensor, self._view) if kwargs else kwargs
+        changed = [args[i] if i < len(args) else kwargs.get(name) for i, name in kind.writes]
+        changed = [] if torch.Tag.inplace_view in func.tags else list(found_in(changed, Tensor))
+        for tensor in changed:
+            self.trace.written.add(buffer := self._view(tensor).buffer)
+            if buffer in self.outer:
+                self.sandbox.keep(tensor)
+        if kind.is_random:
+            out = self._draw(func, args, kwargs)
+        else:
+            try:
+                out = func(*args, **kwargs)
+            except RuntimeError:
+                if func is aten._assert_async.msg and args[1] in self.trace.errors:
+                    raise self.trace.errors[args[1]] from None
+                raise
+        made = mapped(out, Tensor, self._made)
+        if changed and kwargs:  # an `out` may have been resized
+            named = mapped(kwargs, Tensor, self._view)
+        self.trace.ops.append(Op(func, given, named, made, tuple(map(self._view, changed))))
+        if self.jitter and not func.is_view:
+            noise.jitter(found_in(out, Tensor), self.jitter)
+        return out
+
+    def _draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._check_generator()
+        own = list(found_in((args, kwargs), torch.Generator))
+        devices = {x.device for x in found_in((args, kwargs), Tensor)}
+        devices |= {torch.device(kwargs.get("device") or "cpu")}
+        self.sandbox.keep_generators(own, devices)
+        self.trace.generators += own
         out = func(*args, **kwargs)
-        for index, formal in enumerate(func._schema.arguments):
-            if formal.alias_info is not None and formal.alias_info.is_write:
-                given = args[index] if index < len(args) else kwargs.get(formal.name)
-                self.written |= {storage_of(x) for x in tree_leaves(given) if x is not None}
-        self._name(
-            out, self.graph.call_function(func, *tree_map_only(Tensor, self._node, (args, kwargs)))
-        )
+        before, self.random = self.random, torch.get_rng_state()
+        device = next(found_in(out, Tensor)).device
+        # Attention, for one, draws only if it has dropout.
+        if own or device.type != "cpu" or not torch.equal(before, self.random):
+            self.random_ops.append((len(self.trace.ops), device))
         return out
 
-    def _node(self, fake: Tensor) -> fx.Node:
-        if id(fake) not in self.nodes:
-            raise CannotCapture("it makes a tensor in a way that tracing cannot see")
-        return self.nodes[id(fake)][1]
+    def _check_generator(self) -> None:
+        if not torch.equal(self.random, torch.get_rng_state()):
+            self.refuse("it seeds or rewinds torch's generator, as activation checkpoints do")
 
-    def _name(self, out: Any, node: fx.Node) -> None:
-        if isinstance(out, Tensor):
-            self.nodes.setdefault(id(out), (out, node))
-        elif isinstance(out, list | tuple):
-            for index, item in enumerate(out):
-                self._name(item, self.graph.call_function(operator.getitem, (node, index)))
+    def _check(self, func: OpOverload, args: Any) -> None:
+        if func._opname == "index":
+            if any(x.dtype in (torch.bool, torch.uint8) for x in found_in(args[1], Tensor)):
+                self.refuse(_SHAPE_OF_DATA)
+        elif func._opname == "repeat_interleave":
+            self.refuse(_SHAPE_OF_DATA)
+        elif self._view(args[0]).buffer in self.outer and func is not aten.detach_.default:
+            self.refuse("it changes the shape of a stored tensor")
 
-    def _fake(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, FakeTensor):
-            return tensor
-        if id(tensor) not in self.fakes:
-            self.fakes[id(tensor)] = self._input(_blank(tensor)(), tensor)
-        return self.fakes[id(tensor)]
+    def _constant(self, tensor: Tensor) -> Tensor:
+        """The step gets a copy, which it may write into."""
+        self.trace.constants.append((self._made(tensor), tensor))
+        copy = self._record(aten.clone.default, _kind_of(aten.clone.default), (tensor,), {})
+        if not tensor.untyped_storage().resizable():
+            self.from_numpy.add(self._view(copy).buffer)
+        return copy
 
-    def _input(self, fake: Tensor, source: Any) -> Tensor:
-        placeholders = self.graph.find_nodes(op="placeholder")
-        where = (
-            self.graph.inserting_after(placeholders[-1])
-            if placeholders
-            else self.graph.inserting_before()
-        )
-        with where:
-            node = self.graph.placeholder(f"input_{len(placeholders)}")
-        self.sources[node] = source
-        self._name(fake, node)
-        return fake
+    def _view(self, tensor: Tensor) -> View:
+        """Of an operation's argument."""
+        if id(tensor) in self.seen:
+            return self._made(tensor)
+        count = len(self.buffers)
+        view = self._made(tensor)
+        if view.buffer == count:
+            self.outer.add(count)
+        if view.buffer in self.outer:
+            self.trace.held.append((view, tensor))
+        return view
 
-    def _hoist(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """Noise that depends on no value is drawn before the graph runs, as eager code draws it."""
-        tensors = sum(isinstance(x, Tensor) for x in tree_leaves((args, kwargs)))
-        plain = {name: None if name == "generator" else value for name, value in kwargs.items()}
-        if not tensors:
-            like, draw = func(*args, **plain), partial(func, *args, **kwargs)
-            return self._input(like, _refill(func, args[:-1], kwargs, _blank(like)) or draw)
-        if tensors == 1 and func._opname in _FILLS | _LIKES:
-            blank, rest = _blank(args[0], torch.empty_like(args[0])), args[1:]
-            like = func(blank(), *rest, **plain)
-            draw = _refill(func, rest, kwargs, _blank(like))
-            return self._input(like, draw or (lambda: func(blank(), *rest, **kwargs)))
-        return None
+    def _made(self, tensor: Tensor) -> View:
+        if id(tensor) not in self.seen:
+            is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+            odd = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+            if tensor.layout is not torch.strided or odd or not is_plain or tensor._is_zerotensor():
+                self.refuse("it has a tensor that is sparse, or otherwise no plain array")
+            self.seen[id(tensor)] = tensor
+            self.trace.devices.add(tensor.device)
+        storage, sizes = tensor.untyped_storage(), self.trace.sizes
+        buffer = self.buffers.setdefault(storage._cdata, len(sizes))
+        if buffer == len(sizes):
+            sizes.append(0)
+            self.seen[id(storage)] = storage  # type: ignore[assignment]
+        sizes[buffer] = max(sizes[buffer], storage.nbytes())
+        shape = tuple(tensor.shape)
+        return View(buffer, int(tensor.storage_offset()), shape, tensor.stride(), tensor.dtype)
 
-    def finish(self, keys: list[Any], outputs: list[Tensor], examples: list[Tensor]) -> Trace:
-        if self.written & self.from_numpy:
+    def finish(self, outputs: Results) -> Trace:
+        self._check_generator()
+        if self.trace.written & self.from_numpy:
             self.refuse("it writes into a numpy array")
-        graph = self.graph
-        out = Trace(keys=keys, constants=self.constants, generators=self.generators)
-        out.outputs = [(x.shape, x.dtype) for x in outputs]
-        graph.output([self._node(x) for x in outputs])
-        module = fx.GraphModule(torch.nn.Module(), graph)
-        graph.eliminate_dead_code()
-        positions = {id(example): index for index, example in enumerate(examples)}
-        fakes = {node: fake for fake, node in self.nodes.values()}
-        for node, source in self.sources.items():
-            place = len(out.inputs) if node.users else None
-            if not isinstance(source, Tensor):
-                out.draws.append((place, source))  # even if unused: it moves the generator
-                source = _blank(fakes[node])().zero_()
-            if place is None:
-                graph.erase_node(node)
-                continue
-            out.inputs.append(source)
-            if id(source) in positions:
-                out.arguments[place] = positions[id(source)]
-            elif storage_of(fakes[node]) in self.written:
-                out.written.append(source)
-        module.recompile()
-        out.module = module
-        out.check_memory()
-        return out
-
-
-def _blank(tensor: Tensor, layout: Tensor | None = None) -> Callable[[], Tensor]:
-    strides = (tensor if layout is None else layout).stride()
-    return partial(
-        torch.empty_strided, tensor.shape, strides, dtype=tensor.dtype, device=tensor.device
-    )
-
-
-def _refill(func: Any, numbers: Any, kwargs: Any, blank: Callable[[], Tensor]) -> Any:
-    """Draws the numbers that `func` would, always into one tensor, if a method can do that."""
-    name = _AS_FILLS.get(func._opname.removesuffix("_like"), func._opname)
-    if name not in _FILLS:
-        return None
-    with _disable_current_modes(), torch.inference_mode(False):
-        return partial(getattr(blank(), name), *numbers, generator=kwargs.get("generator"))
-
-
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    def end(x: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size() * (x.numel() > 0)
-
-    return a.device == b.device and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+        self.trace.outputs = {key: self._view(x) for key, x in outputs.items()}
+        noise.hoist(self.trace, self.random_ops)
+        return self.trace

@@ -1,6 +1,7 @@
 """The Python state behind a step. A graph freezes it, so any change must be noticed."""
 
 import copyreg
+import ctypes
 import dis
 import functools
 import io
@@ -10,6 +11,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
+from multiprocessing.sharedctypes import SynchronizedBase
 from operator import is_
 from typing import Any
 
@@ -80,6 +82,9 @@ class Watch:
         """The states of Python's and numpy's generators, the global ones and those in reach."""
         return [_state_of(generator)[0]() for generator in self._generators]
 
+    def has_random_states(self, states: list[Any]) -> bool:
+        return _frozen(self.random_states()) == _frozen(states)
+
     def set_random_states(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             _state_of(generator)[1](state)
@@ -107,6 +112,10 @@ class Watch:
         if isinstance(thing, tuple | frozenset):
             self._views.append(thing)
             return thing
+        if isinstance(thing, SynchronizedBase):  # a multiprocessing.Value or Array
+            return (thing.get_obj(),)
+        if isinstance(thing, ctypes._SimpleCData | ctypes.Array | ctypes.Structure):
+            thing = np.frombuffer(thing, np.uint8)
         if isinstance(thing, np.ndarray):
             if thing.nbytes + sum(array.nbytes for array, _ in self._arrays) > _MAX_ARRAY_BYTES:
                 raise CannotCapture("it refers to over 1 MiB of numpy arrays, too much to watch")
@@ -195,6 +204,15 @@ class Watch:
 
         self._undo.append(undo)
         return saved
+
+
+def _frozen(state: Any) -> Any:
+    """A generator's state with bytes for its arrays, so that it can be compared."""
+    if isinstance(state, dict):
+        return _frozen(list(state.values()))
+    if isinstance(state, list | tuple) and len(state) < 100:
+        return [_frozen(x) for x in state]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _identity(thing: Any, containers: tuple[type, ...]) -> Any:

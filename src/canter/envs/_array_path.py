@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._capture import Capture
+from canter._capture import Capture, Tape
 from canter._clock import counted_as
 from canter._keys import Leaves, Path
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
@@ -161,7 +161,7 @@ class ArrayPath(BasePath):
             # Nothing here needs to see a step's outputs if they only go back into the policy.
             kept = carry_over({}, written, self.frame.now)
             if not self.memory and STEP not in kept and sorted(kept) == paths:
-                self.tape = program.tape(arguments, paths, self.steps - self.time)
+                self.tape = Tape.of(program, arguments, paths, self.steps - self.time)
             if self.tape is not None:
                 self._act = counted_as("policy")(self.tape.step)
         self._act()

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._capture import Capture
+from canter._capture import Capture, Tape
 from canter._clock import CLOCK, counted_as
 from canter._keys import Leaves, Path, build, groups, leaves
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
@@ -129,7 +129,7 @@ class TensorDictPath(BasePath):
         sources |= {path: (_CLEARED, *path) for path in self.memory}
         if sources.keys() == self.now.keys():
             left = self.steps - len(self.rows)
-            self.tape = program.tape(arguments, [sources[path] for path in paths], left)
+            self.tape = Tape.of(program, arguments, [sources[path] for path in paths], left)
         if self.tape is None:  # the root is not yet what this policy leaves
             self.tried_capture = bool(self.rows)
 

@@ -1,0 +1,236 @@
+"""A trace as machine code, with the memory and the tables that it runs on."""
+
+import copy
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from canter._capture.cpu import schedule, threads
+from canter._capture.cpu.driver import driver
+from canter._capture.cpu.fusion import Fused, fuse
+from canter._capture.cpu.kernel import Kernel
+from canter._capture.cpu.loops import loop_kernel
+from canter._capture.cpu.lowering import lower
+from canter._capture.cpu.products import product_kernel
+from canter._capture.cpu.statements import InTorch, Product
+from canter._capture.graph import Op, Trace, View, found_in, mapped
+from canter._llvm import Target, host, load
+
+_MOST_THREADS = 8
+_TRUE = np.ones(1, np.uint8)
+ALWAYS = _TRUE.ctypes.data  # for a script: the address of a byte that never stops it
+
+
+class Compiled(NamedTuple):
+    tasks: list[Kernel | InTorch]
+    sizes: list[int]  # of the buffers, in bytes
+    errors: list[Exception]
+
+
+def compile_trace(trace: Trace, target: Target) -> Compiled:
+    outer = set(_outer_buffers(trace))
+    emitter = lower(trace, outer)
+    fused = fuse(emitter.work)
+    users = Counter(buffer for task in fused for buffer in {x.buffer for x in task.accesses})
+    private = {buffer for buffer, count in users.items() if count == 1} - outer
+    tasks: list[Kernel | InTorch] = []
+    for task in fused:
+        if isinstance(task, Fused):
+            tasks.append(loop_kernel(task, private, target))
+        else:
+            tasks.append(product_kernel(task, target) if isinstance(task, Product) else task)
+    return Compiled(tasks, emitter.sizes, emitter.errors)
+
+
+def _outer_buffers(trace: Trace) -> list[int]:
+    """Those of the caller. The ones that change from call to call come first."""
+    views = [*trace.arguments, *(draw.view for draw in trace.draws), *trace.outputs.values()]
+    views += [view for view, _ in (*trace.held, *trace.constants)]
+    return list(dict.fromkeys(view.buffer for view in views))
+
+
+class _Plan(NamedTuple):
+    """A schedule in the driver's form."""
+
+    address: int
+    regions: list[int | Op]  # on one thread: lists, and between them the operations of torch
+    scratch: Tensor
+    offsets: dict[int, int]  # of the inner buffers in `scratch`
+    tables: list[np.ndarray]
+
+
+class Executable:
+    """Its `bases` are the addresses of the arguments, the noise, the outputs, the rest, and 0."""
+
+    def __init__(self, trace: Trace, target: Target | None = None) -> None:
+        self._trace, target = trace, target or host()
+        self._tasks, sizes, self._errors = compile_trace(trace, target)
+        kernels = {i: x for i, x in enumerate(self._tasks) if isinstance(x, Kernel)}
+        self._library = load([kernel.function for kernel in kernels.values()], target)
+        self._code = dict(zip(kernels, self._library.addresses, strict=True))
+        self.in_torch = [str(x.op.func) for x in self._tasks if isinstance(x, InTorch)]
+        self.nanoseconds = 1 + sum(kernel.nanoseconds for kernel in kernels.values())
+        self._slots = {buffer: slot for slot, buffer in enumerate(_outer_buffers(trace))}
+        self._sizes = {buffer: n for buffer, n in enumerate(sizes) if buffer not in self._slots}
+        self._outputs = [
+            torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in trace.outputs.values()
+        ]
+        self.changing = len(trace.arguments) + len(trace.draws) + len(trace.outputs)
+        self._bases = (ctypes.c_int64 * (len(self._slots) + 1))()
+        self.bases = np.frombuffer(self._bases, np.int64)
+        self._schedules = {1: schedule.in_turn(self._tasks)}
+        self._plans: dict[int, _Plan] = {}
+        self._best: dict[int, int] = {}
+        self.pace = threads.Pace()
+        self.follow()
+
+    def follow(self) -> None:
+        """Take up the memory that the held tensors have now."""
+        held = (*self._trace.held, *self._trace.constants)
+        self.storages = {view.buffer: x.untyped_storage() for view, x in held}
+        for buffer, storage in self.storages.items():
+            self._bases[self._slots[buffer]] = storage.data_ptr()
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From the arguments and the noise to the outputs."""
+        outputs = list(map(torch.empty_like, self._outputs))
+        given, bases = [*inputs, *outputs], ctypes.addressof(self._bases)
+        self._bases[: self.changing] = list(map(Tensor.data_ptr, given))
+        if self.in_torch:
+            self._run_regions(given, bases)
+        elif self.nanoseconds < 2e5:
+            self.raise_for(self.runner()(bases))
+        else:
+            run_calls([self], np.zeros(1, np.int64), np.array([bases]), ALWAYS)
+        return outputs
+
+    def runner(self) -> Callable[[int], int]:
+        """From the address of some bases to the number of an error. For a wholly compiled graph."""
+        (steps,), run = self.plan(1).regions, driver().run_list
+        return lambda bases: run(steps, bases)  # type: ignore[arg-type]
+
+    def raise_for(self, error: int) -> None:
+        if error:
+            raise copy.copy(self._errors[error - 1])
+
+    def _run_regions(self, given: Sequence[Tensor], bases: int) -> None:
+        plan = self.plan(1)
+
+        def tensor(view: View) -> Tensor:
+            slot, size = self._slots.get(view.buffer), view.dtype.itemsize
+            if slot is None:
+                storage, skip = plan.scratch.untyped_storage(), plan.offsets.get(view.buffer, 0) // size
+            elif slot < self.changing:
+                storage, skip = given[slot].untyped_storage(), given[slot].storage_offset()
+                skip = skip * given[slot].element_size() // size
+            else:
+                storage, skip = self.storages[view.buffer], 0
+            blank = torch.empty(0, dtype=view.dtype, device="cpu")
+            return blank.set_(storage, skip + view.offset, view.shape, view.strides)
+
+        with torch._C._DisableAutocast():  # the trace has its casts already
+            for region in plan.regions:
+                if isinstance(region, int):
+                    self.raise_for(driver().run_list(region, bases))
+                    continue
+                args, kwargs = mapped((region.args, region.kwargs), View, tensor)
+                found = found_in(region.func(*args, **kwargs), Tensor)
+                for view, result in zip(found_in(region.out, View), found, strict=True):
+                    if view not in region.writes:
+                        tensor(view).copy_(result)
+
+    def best_threads(self) -> int:
+        """How many of the allowed cores are worth using."""
+        allowed = min(threads.allowed_cores(), _MOST_THREADS)
+        if allowed not in self._best:
+            best = 1
+            while best < allowed and self._gain(more := min(2 * best, allowed), best) > 1.15:
+                best = more
+            self._best[allowed] = best
+        return self._best[allowed]
+
+    def _gain(self, more: int, fewer: int) -> float:
+        return self._schedule(fewer).nanoseconds / (1 + self._schedule(more).nanoseconds)
+
+    def _schedule(self, count: int) -> schedule.Schedule:
+        if count not in self._schedules:
+            needs = schedule.dependencies(self._tasks)
+            self._schedules[count] = schedule.shared(self._tasks, needs, count)
+        return self._schedules[count]
+
+    def plan(self, count: int) -> _Plan:
+        if count not in self._plans:
+            self._plans[count] = self._planned(self._schedule(count))
+        return self._plans[count]
+
+    def _planned(self, chosen: schedule.Schedule) -> _Plan:
+        offsets, size = schedule.lay_out(self._tasks, chosen, self._sizes)
+        with torch.inference_mode(False):
+            scratch = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        tables: list[np.ndarray] = []
+
+        def table(numbers: Sequence[int]) -> int:
+            tables.append(np.array(numbers, np.int64))
+            return tables[-1].ctypes.data
+
+        def operand(buffer: int, byte: int) -> tuple[int, int]:
+            if buffer in self._slots:
+                return self._slots[buffer], byte
+            return len(self._slots), scratch.data_ptr() + offsets[buffer] + byte
+
+        # Waits are steps too, so a thread's n-th kernel comes at a later place in its list.
+        places: list[list[int]] = []
+        waits: list[list[list[tuple[int, int]]]] = []
+        for me, steps in enumerate(chosen.threads):
+            places.append([0])
+            waits.append([])
+            known = (0,) * len(chosen.threads)
+            for step in steps:
+                new = [(t, n) for t, n in enumerate(step.after) if t != me and n > known[t]]
+                waits[me].append(new)
+                places[me].append(places[me][-1] + len(new) + 1)
+                known = step.after
+        regions: list[int | Op] = []
+        for steps, own in zip(chosen.threads, waits, strict=True):
+            numbers: list[int] = []
+            for step, needed in zip(steps, own, strict=True):
+                numbers += [x for thread, n in needed for x in (0, thread, places[thread][n], 0)]
+                if isinstance(task := self._tasks[step.task], InTorch):
+                    regions += [table([len(numbers) // 4, *numbers]), task.op]
+                    numbers = []
+                else:
+                    operands = table([x for pair in task.operands for x in operand(*pair)])
+                    numbers += [self._code[step.task], operands, step.start, step.stop]
+            regions.append(table([len(numbers) // 4, *numbers]))
+        lists = [x for x in regions if isinstance(x, int)]
+        return _Plan(table(lists), regions, scratch, offsets, tables)
+
+
+def run_calls(
+    graphs: Sequence[Executable], which: np.ndarray, bases: np.ndarray, goes_on: np.ndarray | int
+) -> int:
+    """Calls `graphs[which[i]]` on `bases[i]`, for each i, and returns how many calls it made.
+
+    It stops after a call that leaves 0 at its address in `goes_on`.
+    """
+    script = np.empty((len(which), 3), np.int64)
+    script[:, 1], script[:, 2] = bases, goes_on
+    costs = np.array([graph.nanoseconds for graph in graphs])
+    leader, each, done = graphs[costs.argmax()], float(costs[which].mean()), 0
+    while done < len(script):
+        part = slice(done, min(done + leader.pace.calls(each), len(script)))
+        wanted = leader.pace.shares(each * (part.stop - done)) and leader.best_threads() > 1
+        with threads.helpers(wanted) as shared:
+            count = leader.best_threads() if shared else 1
+            script[part, 0] = np.array([graph.plan(count).address for graph in graphs])[which[part]]
+            calls, error = threads.run_script(script[part], count, leader.pace, each)
+        done += calls
+        graphs[which[done - 1]].raise_for(error)
+        if not ctypes.c_uint8.from_address(int(script[done - 1, 2])).value:
+            break
+    return done
