@@ -54,18 +54,15 @@ def _fresh_start(request):
 
 
 @pytest.fixture
-def interpreted(monkeypatch):
-    """Captured graphs run as traced, not compiled: all of capture but its slowest part.
+def compiled(monkeypatch):
+    """A list that grows by one trace for each graph that is compiled."""
+    from canter._capture import program
 
-    The list that it gives grows by one trace for each graph.
-    """
-    from canter._capture import compiler
+    traces, compile_trace = [], program.compile_trace
 
-    traces = []
-
-    def interpret(trace):
+    def counted(trace, arguments):
         traces.append(trace)
-        return lambda inputs: trace.module(*[x.detach() for x in inputs])
+        return compile_trace(trace, arguments)
 
-    monkeypatch.setattr(compiler, "compile_trace", interpret)
+    monkeypatch.setattr(program, "compile_trace", counted)
     return traces

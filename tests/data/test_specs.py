@@ -136,7 +136,7 @@ def test_running_moments_equal_weighted_ones(with_torch, sizes, decay):
     batches = [1e6 + torch.randn(size, 2, dtype=torch.float64) for size in sizes]
     moments = RunningMoments(2, decay)
     if with_torch:  # as in a graph, or on a GPU
-        moments._with_numba = moments._with_torch
+        moments._with_kernel = moments._with_torch
     for batch in batches:
         values = torch.cat([torch.zeros(1, 2), batch, torch.tensor([[0, torch.nan]])])
         moments.update(values, torch.arange(len(values)) > 0)

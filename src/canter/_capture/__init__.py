@@ -4,13 +4,14 @@ from canter._capture.capture import Capture
 from canter._capture.cpu.threads import using_cores
 from canter._capture.loops import Queue, Tape
 from canter._capture.program import Program
-from canter._capture.tracing import in_graph, is_tracing, require
+from canter._capture.tracing import diagnostic, in_graph, is_tracing, require
 
 __all__ = [
     "Capture",
     "Program",
     "Queue",
     "Tape",
+    "diagnostic",
     "in_graph",
     "is_tracing",
     "require",

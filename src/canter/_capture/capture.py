@@ -17,6 +17,7 @@ from canter._capture.trace import Results, Step, trace
 from canter._capture.tracing import MODES, CannotCapture
 from canter._capture.watch import Watch
 from canter._clock import counted_as
+from canter._errors import NonFiniteError, UsageError
 
 MAX_GRAPHS = 8  # for one step: each costs a compilation
 MAX_PYTHON_STATES = 2  # a number that changes more often than this is a schedule
@@ -53,8 +54,9 @@ class Capture:
         try:
             program, self._failed = self._program(function, arguments, key), False
         except Exception as error:
-            if isinstance(error, _StepFailed) and not self._failed:
-                self._failed = True  # most likely the eager step now raises the same, unwrapped
+            is_refusal = isinstance(_causes(error)[-1], UsageError | NonFiniteError)
+            if isinstance(error, _StepFailed) and (is_refusal or not self._failed):
+                self._failed = not is_refusal  # most likely the eager step now raises the same
                 return None
             self.reason = _one_line(error)
             self._programs.clear()
@@ -89,6 +91,7 @@ class Capture:
         elif selfcheck.is_due(program):
             self._check(program, function, arguments, self._watch)
         program.check_aliases(arguments)
+        program.watch = self._watch
         return program
 
     @counted_as("compiling")

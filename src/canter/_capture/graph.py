@@ -131,7 +131,9 @@ class Trace:
         return (
             len(self.ops) == len(other.ops)
             # NaN equals nothing, but its text does.
-            and all(a == b or _text(a) == _text(b) for a, b in zip(self.ops, other.ops, strict=True))
+            and all(
+                a == b or _text(a) == _text(b) for a, b in zip(self.ops, other.ops, strict=True)
+            )
             and self._sources() == other._sources()
         )
 

@@ -34,7 +34,9 @@ class _Table:
 def _rows_of(columns: Sequence[Tensor], count: int) -> np.ndarray:
     """[count, columns]: the address of each row."""
     first = np.array([x.data_ptr() for x in columns], np.int64)
-    return first + np.arange(count)[:, None] * np.array([x.nbytes // count for x in columns], np.int64)
+    return first + np.arange(count)[:, None] * np.array(
+        [x.nbytes // count for x in columns], np.int64
+    )
 
 
 class Queue:
@@ -43,10 +45,8 @@ class Queue:
     def __init__(self) -> None:
         self._inputs: dict[Program, list[list[Tensor]]] = {}
         self._order: list[Program] = []
+        self._flags = np.zeros(0, bool)
         self.nbytes = 0  # of their noise and their outputs
-
-    def __len__(self) -> int:
-        return len(self._order)
 
     def add(self, program: Program, arguments: Sequence[Tensor]) -> None:
         """Its noise is drawn now. `arguments` are contiguous."""
@@ -55,23 +55,31 @@ class Queue:
         self._order.append(program)
         self.nbytes += program.trace.fresh_bytes
 
-    def run(self, goes_on: Hashable) -> tuple[int, dict[Program, Columns]]:
-        """The count of calls that were made, which end with one whose output `goes_on` is False."""
+    def run(self, goes_on: Hashable) -> dict[Program, Columns]:
+        """It stops after a call whose output `goes_on` is False."""
         places = {program: place for place, program in enumerate(self._inputs)}
         which = np.array([places[program] for program in self._order])
-        bases, flags = np.empty((2, len(which)), np.int64)
+        bases, flags = np.empty(len(which), np.int64), np.zeros(len(which), bool)
+        addresses = flags.ctypes.data + np.arange(len(which))
         graphs, tables = [], {}
         for place, (program, inputs) in enumerate(self._inputs.items()):
-            executable = program.executable
+            executable, own = program.executable, which == place
             assert executable is not None
             graphs.append(executable)
             tables[program] = table = _Table(program, executable, len(inputs))
-            table.inputs[:] = [list(map(Tensor.data_ptr, own)) for own in inputs]
-            bases[which == place] = table.rows
-            flags[which == place] = table.outputs[:, program.keys.index(goes_on)]
+            table.inputs[:] = [list(map(Tensor.data_ptr, x)) for x in inputs]
+            table.outputs[:, program.keys.index(goes_on)] = addresses[own]
+            del table.columns[goes_on]
+            bases[own] = table.rows
             program.calls += len(inputs)
-        made = run_calls(graphs, which, bases, flags)
-        return made, {program: table.columns for program, table in tables.items()}
+        self._flags = flags
+        run_calls(graphs, which, bases, addresses)
+        return {program: table.columns for program, table in tables.items()}
+
+    @property
+    def passed(self) -> int:
+        """The calls that have been made and gave True."""
+        return int(self._flags.sum())
 
 
 class Tape:
@@ -96,7 +104,9 @@ class Tape:
             output = program.trace.outputs[key]
             if (output.shape, output.dtype) != (x.shape, x.dtype):
                 return None
-        return (Tape if program.executable is None else _NativeTape)(program, arguments, sources, steps)
+        return (Tape if program.executable is None else _NativeTape)(
+            program, arguments, sources, steps
+        )
 
     def step(self) -> None:
         self._rows.append(out := self._program(self._arguments))

@@ -1,5 +1,6 @@
 """A compiled step, and the tensors that it holds."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
@@ -43,9 +44,10 @@ class Program:
         self._changes = [i for i, x in enumerate(trace.arguments) if x.buffer in trace.written]
         self._marks, self._layouts = self._mark(), self._layout()
         self._spans = written_spans(trace)
-        self._watch = watch  # keeps alive the objects whose ids are in this program's key
+        self._first_watch = watch  # keeps alive the objects whose ids are in this program's key
+        self.watch = watch  # of the Python state when it was last asked for
 
-    @property
+    @functools.cached_property
     def executable(self) -> Executable | None:
         """The machine code, if that is all of the step. Many calls of it can then be one."""
         backend = self.backend

@@ -56,7 +56,11 @@ def results_of(trace: Trace, arguments: Sequence[Tensor], outputs: Mapping[Any, 
 
 @contextmanager
 def _tracing(trace: Trace) -> Iterator[None]:
-    tracing, errors, validates = TRACING.set(True), ERRORS.set(trace.errors), Distribution._validate_args
+    tracing, errors, validates = (
+        TRACING.set(True),
+        ERRORS.set(trace.errors),
+        Distribution._validate_args,
+    )
     Distribution.set_default_validate_args(False)  # those checks read values
     try:
         yield
@@ -82,7 +86,9 @@ class _Guard(TorchFunctionMode):
         elif name in _READERS or (name == "data_ptr" and args[0].is_cpu):
             self.refuse(_READS_VALUES)
         elif name in ("tensor", "as_tensor", "new_tensor"):
-            if any(True for _ in found_in([x for x in args if isinstance(x, list | tuple)], Tensor)):
+            if any(
+                True for _ in found_in([x for x in args if isinstance(x, list | tuple)], Tensor)
+            ):
                 self.refuse(_READS_VALUES)
         elif name == "one_hot":
             return self._one_hot(*args, **kwargs)
@@ -123,7 +129,9 @@ def _kind_of(func: OpOverload) -> _Kind:
     writes = [(i, x.name) for i, x in formals if x.alias_info and x.alias_info.is_write]
     if name in ("native_batch_norm", "cudnn_batch_norm"):  # their schemas keep quiet about it
         writes = [(i, x.name) for i, x in formals if x.name.startswith("running")]
-    is_special = name in ("lift_fresh", "index", "repeat_interleave") or torch.Tag.inplace_view in tags
+    is_special = (
+        name in ("lift_fresh", "index", "repeat_interleave") or torch.Tag.inplace_view in tags
+    )
     is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     is_random = torch.Tag.nondeterministic_seeded in tags
     return _Kind(refusal, is_special, is_random, is_composite, tuple(writes))

@@ -4,11 +4,15 @@ import contextlib
 import functools
 import platform
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+_P = ParamSpec("_P")
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
 is_tracing = TRACING.get
 ERRORS: ContextVar[dict[str, Exception]] = ContextVar("errors")  # of the trace that is being taken
@@ -28,6 +32,22 @@ def require(condition: Tensor, error: Exception) -> None:
         torch._assert_async(condition.all(), str(error))
     elif not condition.all():
         raise error
+
+
+def diagnostic(warn: Callable[_P, None]) -> Callable[_P, None]:
+    """For a function that only warns. A captured step runs it whenever the step is checked."""
+
+    @functools.wraps(warn)
+    def outside_the_graph(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        if torch.compiler.is_compiling():
+            return
+        with contextlib.ExitStack() as stack:
+            if is_tracing():
+                stack.enter_context(torch._C.DisableTorchFunction())
+                stack.enter_context(_disable_current_modes())
+            warn(*args, **kwargs)
+
+    return outside_the_graph
 
 
 class _Modes(threading.local):

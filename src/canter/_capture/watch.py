@@ -16,7 +16,7 @@ from operator import is_
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter._capture.tracing import CannotCapture
 
@@ -46,23 +46,36 @@ class Watch:
         self._undo: list[Callable[[], Any]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._generators: list[Any] = [random, np.random]
+        self._users_views: list[Iterable[Any]] = []  # those that users' code leads to
         seen: dict[int, Any] = {}
-        queue = deque(roots)
+        queue = deque((root, False) for root in roots)
         while queue:
-            thing = queue.popleft()
+            thing, is_users = queue.popleft()
             if not isinstance(thing, _OPAQUE) and id(thing) not in seen:
-                seen[id(thing)] = thing
-                queue.extend(self._visit(thing))
+                seen[id(thing)], known = thing, len(self._views)
+                kind = thing if isinstance(thing, type | types.FunctionType) else type(thing)
+                is_users = not _is_library(kind) or (is_users and not isinstance(thing, nn.Module))
+                queue.extend((inner, is_users) for inner in self._visit(thing))
+                self._users_views += self._views[known:] if is_users else ()
             if len(seen) > _MAX_OBJECTS:
                 raise CannotCapture(f"it refers to more than {_MAX_OBJECTS:,} Python objects")
         self._values = list(chain.from_iterable(self._views))
+        self._users_values = list(chain.from_iterable(self._users_views))
+        self.has_users_state = bool(self._users_values or self._arrays)
 
     def untouched(self) -> bool:
         """Whether every slot still holds the very same object. This is the quick check."""
-        values = list(chain.from_iterable(self._views))
+        return self._holds(self._views, self._values)
+
+    def users_state_untouched(self) -> bool:
+        """The same for the few slots in users' code, which their simulator may change."""
+        return self._holds(self._users_views, self._users_values)
+
+    def _holds(self, views: list[Iterable[Any]], before: list[Any]) -> bool:
+        values = list(chain.from_iterable(views))
         return (
-            len(values) == len(self._values)
-            and all(map(is_, values, self._values))
+            len(values) == len(before)
+            and all(map(is_, values, before))
             and all(now.tobytes() == then.tobytes() for now, then in self._arrays)
         )
 

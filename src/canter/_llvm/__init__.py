@@ -2,5 +2,16 @@
 
 from canter._llvm.builder import Function, Pointer, Value, Variable, where
 from canter._llvm.machine import Target, host, load
+from canter._llvm.native import native
 
-__all__ = ["Function", "Pointer", "Target", "Value", "Variable", "host", "load", "where"]
+__all__ = [
+    "Function",
+    "Pointer",
+    "Target",
+    "Value",
+    "Variable",
+    "host",
+    "load",
+    "native",
+    "where",
+]

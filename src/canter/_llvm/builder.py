@@ -48,7 +48,9 @@ def _operator(*names: str, compares: bool = False) -> tuple[_Method, _Method]:
 
     def apply(a: "Value", b: "Value") -> "Value":
         name = names[_kind(a.dtype)]
-        return a.function.value(f"{name} {a}, {b.name}", torch.bool if compares else a.dtype, a.lanes)
+        return a.function.value(
+            f"{name} {a}, {b.name}", torch.bool if compares else a.dtype, a.lanes
+        )
 
     return (lambda a, b: apply(*_alike(a, b))), (lambda b, a: apply(*_alike(a, b)))
 
@@ -102,7 +104,9 @@ class Value:
         return self ^ -1
 
     def __abs__(self) -> "Value":
-        return self.intrinsic("fabs") if self.dtype.is_floating_point else where(self < 0, -self, self)
+        return (
+            self.intrinsic("fabs") if self.dtype.is_floating_point else where(self < 0, -self, self)
+        )
 
     def isnan(self) -> "Value":
         return self.ne(self)
@@ -130,7 +134,9 @@ class Value:
         first, *_ = values = _alike(self, *others)
         kind = type_of(first.dtype, first.lanes)
         symbol = f"@llvm.{name}.{f'v{first.lanes}' * (first.lanes > 1)}f{8 * first.dtype.itemsize}"
-        self.function.declarations.add(f"declare {kind} {symbol}({', '.join([kind] * len(values))})")
+        self.function.declarations.add(
+            f"declare {kind} {symbol}({', '.join([kind] * len(values))})"
+        )
         return first._like(f"call {kind} {symbol}({', '.join(map(str, values))})")
 
     def libm(self, name: str) -> "Value":
@@ -191,7 +197,9 @@ class Value:
         if self.number is not None:
             return self.function.constant(self.number, self.dtype, lanes)
         kind = type_of(self.dtype, lanes)
-        first = self.function.value(f"insertelement {kind} poison, {self}, i32 0", self.dtype, lanes)
+        first = self.function.value(
+            f"insertelement {kind} poison, {self}, i32 0", self.dtype, lanes
+        )
         return first._like(f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
 
     def _cast(self, how: str, dtype: torch.dtype) -> "Value":
@@ -258,7 +266,9 @@ class Pointer:
 
     def acquire(self) -> Value:
         """An atomic load, after which all that came before the matching `release` is seen."""
-        return self.function.value(f"load atomic i64, ptr {self.name} acquire, align 8", torch.int64)
+        return self.function.value(
+            f"load atomic i64, ptr {self.name} acquire, align 8", torch.int64
+        )
 
     def release(self, value: Index) -> None:
         stored = self.function.as_value(value, torch.int64)

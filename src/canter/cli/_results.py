@@ -47,7 +47,7 @@ def evaluate_run(
         allow_headless()  # before a simulator is imported
     with contextlib.redirect_stdout(sys.stderr):  # an env's prints must not spoil the JSON
         policy, source, config = open_run(folder, None, best, trust_code)
-        torch.set_num_threads(min(config.num_threads, torch.get_num_threads()))
+        torch.set_num_threads(min(config._torch_threads, torch.get_num_threads()))
         if video is not None:
             film(policy, source, evaluation_seed(config), video.expanduser())
             print(f"wrote {video}")

@@ -191,8 +191,6 @@ def _train(trainer: Any, whole: Path) -> float:
     from canter.trainers._runs.run_folder import resume_command
 
     with trainer:
-        if getattr(trainer.config, "compile", False):
-            say("compiling, which takes about a minute the first time")
         try:
             trainer.train()
         except (KeyboardInterrupt, SystemExit):

@@ -17,7 +17,7 @@ from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool
 from canter._workers.supervision import BasePool, Ticket
 from canter.collectors._worker import Server
 from canter.collectors.base import BaseCollector, steps_for, weights_of
-from canter.collectors.single import for_buffer
+from canter.collectors.single import for_buffer, repays_capture
 from canter.data.specs.base import Device
 from canter.envs import ExplorationType, _inherit
 from canter.envs.base import checked_seed, derive_seed
@@ -82,6 +82,8 @@ class PooledCollector(BaseCollector):
             "env_device": device if env_device is None else env_device,
             "policy_device": device if policy_device is None else policy_device,
         }
+        if compile_policy is None and not repays_capture(total_frames, count):
+            compile_policy = False  # a worker does not know how long the run is
         common = {
             "policy": policy,
             "max_frames_per_traj": max_frames_per_traj,

@@ -21,6 +21,8 @@ from canter.envs._acting import Acting, device_of
 from canter.envs._stream import Stream
 from canter.envs.transforms.episodes import limited
 
+_CALLS_TO_REPAY = 2000  # of a policy: capture saves about 0.15 ms in each, and takes about 0.2 s
+
 
 class Collector(BaseCollector):
     """Steps an env with a policy, and gives batches shaped [*env.batch_size, time].
@@ -38,7 +40,8 @@ class Collector(BaseCollector):
         set_truncated: mark the last step of each batch as truncated.
         split_trajs: give one padded row for each trajectory.
         replay_buffer: write batches into it, and give None in their place.
-        compile_policy: capture the policy as one compiled graph, if that can be done.
+        compile_policy: capture the policy as one compiled graph, if that can be done. By default
+            a module on the CPU is, unless `total_frames` is too few to repay that.
         track_policy_version: add `("collector", "policy_version")`.
 
     >>> from canter.collectors import Collector
@@ -107,6 +110,10 @@ class Collector(BaseCollector):
             self.policy = copy.deepcopy(self.policy).to(policy_device)
         at = policy_device or at
         moves = at is not None and not _same(at, env.device or torch.device("cpu"))
+        if compile_policy is None:
+            on_cpu = all(x is None or x.type == "cpu" for x in (at, env.device))
+            is_long = repays_capture(total_frames, env.batch_size.numel())
+            compile_policy = isinstance(self.policy, nn.Module) and on_cpu and is_long
         self._policy_device, self._compile = at if moves else None, compile_policy
         self._on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
         self._connect()
@@ -245,6 +252,10 @@ class Collector(BaseCollector):
                 "the env cannot go back to its saved episodes, so collection starts new ones",
                 stacklevel=2,
             )
+
+
+def repays_capture(total_frames: int, envs: int) -> bool:
+    return total_frames < 0 or total_frames >= _CALLS_TO_REPAY * envs
 
 
 def for_buffer(batch: TensorDictBase, buffer: Any) -> TensorDictBase:

@@ -1,55 +1,60 @@
 """Running statistics and sums on the CPU, where torch would spend its time on calls."""
 
-import numpy as np
+import math
 
-from canter._jit import kernel
+import torch
 
-
-@kernel
-def merge_moments(
-    values: np.ndarray,
-    chosen: np.ndarray,
-    decay: float,
-    count: np.ndarray,
-    mean: np.ndarray,
-    var: np.ndarray,
-) -> None:
-    """`RunningMoments.update` for [rows, size] values. It spoils `chosen`."""
-    rows, size = values.shape
-    centre, spread, added = np.zeros(size), np.zeros(size), 0
-    for i in range(rows):
-        for j in range(size):
-            chosen[i] &= np.isfinite(values[i, j])
-        if chosen[i]:
-            added += 1
-            for j in range(size):
-                centre[j] += values[i, j]
-    if not added:
-        return
-    for j in range(size):
-        centre[j] /= added
-    for i in range(rows):
-        if chosen[i]:
-            for j in range(size):
-                spread[j] += (values[i, j] - centre[j]) ** 2
-    count[0] = count[0] * decay + added
-    share = added / count[0]
-    for j in range(size):
-        delta = centre[j] - mean[j]
-        var[j] = (1 - share) * (var[j] + share * delta**2) + share * spread[j] / added
-        mean[j] += share * delta
+from canter._llvm import Function, Variable, native, where
 
 
-@kernel
-def sum_episodes(sums: np.ndarray, ended: np.ndarray, carry: np.ndarray, gamma: float) -> None:
-    """Turns [envs, time, size] values into their discounted sums since each episode's start."""
-    envs, steps, size = sums.shape
-    if ended.shape != (envs, steps) or carry.shape != (envs, size):
-        raise ValueError("the batch has other envs than those whose episodes are counted")
-    for i in range(envs):
-        for j in range(size):
-            total = carry[i, j]
-            for t in range(steps):
-                sums[i, t, j] += gamma * total
-                total = 0.0 if ended[i, t] else sums[i, t, j]
-            carry[i, j] = total
+@native
+def merge_moments() -> Function:
+    """`RunningMoments.update` for [rows, size] values in float64. It spoils `chosen`.
+
+    `sums` holds 2 * size zeros.
+    """
+    f = Function(9)
+    rows, size = f.arguments[:2]
+    decay, chosen = f.arguments[2].bits_as(torch.float64), f.pointer(f.arguments[3], torch.bool)
+    values, centre, count, mean, var = (f.pointer(x, torch.float64) for x in f.arguments[4:])
+    spread, counter = centre + size, Variable(f.constant(0, torch.float64))
+    with f.range(0, rows) as i:
+        with f.range(0, size) as j:
+            chosen[i] &= abs(values[i * size + j]) < math.inf
+        with f.when(chosen[i]):
+            counter.set(counter.get() + 1)
+            with f.range(0, size) as j:
+                centre[j] += values[i * size + j]
+    added = counter.get()
+    with f.when(added > 0):
+        with f.range(0, size) as j:
+            centre[j] /= added
+        with f.range(0, rows) as i, f.when(chosen[i]), f.range(0, size) as j:
+            gap = values[i * size + j] - centre[j]
+            spread[j] += gap * gap
+        count[0] = count[0] * decay + added
+        share = added / count[0]
+        with f.range(0, size) as j:
+            delta = centre[j] - mean[j]
+            var[j] = (1 - share) * (var[j] + share * (delta * delta)) + share * spread[j] / added
+            mean[j] += share * delta
+    f.give()
+    return f
+
+
+@native
+def sum_episodes() -> Function:
+    """Turns [envs, steps, size] values into their discounted sums since each episode's start."""
+    f = Function(7)
+    envs, steps, size = f.arguments[:3]
+    gamma, ended = f.arguments[3].bits_as(torch.float64), f.pointer(f.arguments[4], torch.bool)
+    sums, carry = (f.pointer(x, torch.float64) for x in f.arguments[5:])
+    with f.range(0, envs) as i, f.range(0, size) as j:
+        total = Variable(carry[i * size + j])
+        with f.range(0, steps) as t:
+            at = (i * steps + t) * size + j
+            sums[at] = own = sums[at] + gamma * total.get()
+            total.set(where(ended[i * steps + t], 0, own))
+        carry[i * size + j] = total.get()
+    f.give()
+    return f

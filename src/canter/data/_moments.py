@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from canter import _ranks
 from canter._capture import in_graph
 from canter._keys import align
+from canter.data._kernels import merge_moments
 from canter.data.specs.base import Device, Shape, as_size
 
 
@@ -38,22 +39,21 @@ class RunningMoments(nn.Module):
         if rows is not None:
             lead = values.reshape(*values.shape[: values.ndim - self.mean.ndim], -1)[..., 0]
             rows = align(rows, lead).expand_as(lead).reshape(-1)
-        plain = not in_graph() and flat.is_cpu and self.mean.dtype == torch.float64
-        plain = (
-            plain and self.mean.is_cpu and self.mean.is_contiguous() and self.var.is_contiguous()
+        own = self.count, self.mean, self.var
+        plain = not in_graph() and flat.is_cpu and self.var.shape == self.mean.shape
+        plain = plain and all(
+            x.is_cpu and x.dtype is torch.float64 and x.is_contiguous() for x in own
         )
-        (self._with_numba if plain else self._with_torch)(flat, rows)
+        (self._with_kernel if plain else self._with_torch)(flat, rows)
         if self.pooled:
             self.pool()
 
-    def _with_numba(self, flat: Tensor, rows: Tensor | None) -> None:
-        from canter.data._kernels import merge_moments
-
-        chosen = np.ones(len(flat), bool)
+    def _with_kernel(self, flat: Tensor, rows: Tensor | None) -> None:
+        chosen, sums = np.ones(len(flat), bool), np.zeros(2 * flat.shape[1])
         if rows is not None:
             chosen &= rows.numpy()
-        own = (x.numpy().reshape(-1) for x in (self.count, self.mean, self.var))
-        merge_moments(flat.contiguous().numpy(force=True), chosen, float(self.decay), *own)
+        own = self.count, self.mean, self.var
+        merge_moments()(*flat.shape, float(self.decay), chosen, flat.contiguous(), sums, *own)
 
     def _with_torch(self, flat: Tensor, rows: Tensor | None) -> None:
         use = flat.isfinite().all(-1, keepdim=True)

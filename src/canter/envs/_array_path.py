@@ -1,6 +1,7 @@
 """The fast path: stepping in place."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -94,10 +95,7 @@ class ArrayPath(BasePath):
         for path in self.frame.objects:
             arrays[path] = np.stack([row[path] for row in self.object_rows])
         del self.rows[self.time :]  # the policy may have acted for a step that then failed
-        if self.tape is not None:
-            self.tape.taken = self.time - len(self.rows)
-            if self.tape.taken:
-                self.carry = dict(zip(self.carried, self.tape.following(), strict=True))
+        self._leave_tape()
         from_policy = self._stacked()
         order: Any = "K" if self.lends else "C"
         out = {
@@ -110,6 +108,12 @@ class ArrayPath(BasePath):
             if path[0] == "next" or path not in from_policy
         }
         return from_policy | out
+
+    def _leave_tape(self) -> None:
+        if self.tape is not None:
+            self.tape.taken = self.time - len(self.rows)
+            if self.tape.taken:
+                self.carry = dict(zip(self.carried, self.tape.following(), strict=True))
 
     def root(self) -> Leaves:
         return read(self.seen) | self.carry
@@ -164,7 +168,18 @@ class ArrayPath(BasePath):
                 self.tape = Tape.of(program, arguments, paths, self.steps - self.time)
             if self.tape is not None:
                 self._act = counted_as("policy")(self.tape.step)
-        self._act()
+        act = self._act
+        if program is not None and program.watch.has_users_state:
+            self._act = partial(self._act_if_untouched, act, program.watch.users_state_untouched)
+        act()
+
+    def _act_if_untouched(self, act: Callable[[], Any], untouched: Callable[[], bool]) -> None:
+        """The simulator's step may have changed Python state that the policy reads."""
+        if untouched():
+            return act()
+        self._leave_tape()
+        self.rows, self.tape = self._all_rows(), None
+        self._act_first()
 
     def _traced(self, *carry: Tensor) -> Leaves:
         assert self.acting is not None

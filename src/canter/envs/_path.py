@@ -34,10 +34,13 @@ class BasePath:
         self.acted = False  # whether a policy has shown what it carries, since the last restart
         self.lends = False  # whether `take` may give views that the next `begin` spoils
         self.may_reset = False  # whether `step` may reset finished envs, and not report them
+        self.may_run_ahead = False  # whether it may take all the steps that are left
+        self.is_done = False  # whether it has
 
     def begin(self, steps: int, acting: Acting | None) -> None:
         """Prepare for at most `steps` steps, with random actions if `acting` is None."""
         self.acting, self.rows, self.program, self.tape = acting, [], None, None
+        self.is_done = False
 
     def restart(self, given: TensorDictBase | None = None) -> None:
         """Reset every env."""
@@ -65,14 +68,19 @@ class BasePath:
             if (value := entries.get(path)) is not None:
                 entries[path] = value.masked_fill(align(rows.to(value.device), value), 0)
 
+    def _all_rows(self) -> list[Leaves]:
+        """`rows`, and then those of `tape`."""
+        if self.tape is None or not self.tape.taken:
+            return self.rows
+        taped = self.tape.outputs()
+        return self.rows + [{p: x[t] for p, x in taped.items()} for t in range(self.tape.taken)]
+
     def _stacked(self) -> Leaves:
         """`rows` and `tape` joined in time. Steps from before an entry appeared get zeros."""
-        rows, time = self.rows, len(self.batch_size)
-        if self.tape is not None and self.tape.taken:
-            taped = self.tape.outputs()
-            if not rows:
-                return {p: x.movedim(0, time).contiguous() for p, x in taped.items()}
-            rows = rows + [{p: x[t] for p, x in taped.items()} for t in range(self.tape.taken)]
+        time = len(self.batch_size)
+        if self.tape is not None and self.tape.taken and not self.rows:
+            return {p: x.movedim(0, time).contiguous() for p, x in self.tape.outputs().items()}
+        rows = self._all_rows()
         out: Leaves = {}
         for path, like in {p: v for row in rows for p, v in row.items()}.items():
             values = [row.get(path) for row in rows]

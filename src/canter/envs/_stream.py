@@ -53,7 +53,7 @@ class Stream:
         self.env._check_open()
         path = self.path
         path.begin(steps, acting)
-        path.may_reset = until is None
+        path.may_reset, path.may_run_ahead = until is None, between is None
         step, reset = path.step, path.reset
         active: Rows = None
         finished, taken = self.finished, 0
@@ -71,6 +71,8 @@ class Stream:
                 if between is not None and taken:
                     between()
                 finished = step(active)
+                if path.is_done:
+                    break
         except Exception:
             if taken:  # a NaN is often what broke the policy or the simulator, a step later
                 self._check(path.take())

@@ -54,7 +54,8 @@ class TensorDictPath(BasePath):
             self._prepare()
         if (tape := self.tape) is not None:
             before = CLOCK.switch("env+policy")
-            tape.step()
+            self.is_done = self.may_run_ahead
+            (tape.finish if self.is_done else tape.step)()
             CLOCK.switch(before)
             if tape.taken < tape.steps:
                 return None  # the next call of the graph resets them
@@ -99,7 +100,8 @@ class TensorDictPath(BasePath):
         assert self.acting is not None
         if self.program is not None:
             arguments = [root[path] for path in self.carried]
-            if root.keys() <= self.traced_with and self.program.takes(arguments):
+            fits = root.keys() <= self.traced_with and self.program.takes(arguments)
+            if fits and self.program.watch.users_state_untouched():
                 return self.program(arguments)
             self.program, self.tried_capture = None, False
         return self.acting(copies(root), self.batch_size)

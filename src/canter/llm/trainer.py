@@ -160,7 +160,7 @@ class GRPOTrainer(Recipe):
         lengths: list[int] = []
         with (
             forked(evaluation_seed(self.config)),
-            _threads(self.config.num_threads),
+            _threads(self.config),
             set_exploration_type(ExplorationType.DETERMINISTIC),
         ):
             env.set_seed(0)  # back to the first prompt

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributions
 from torch.nn.functional import softplus
 
-from canter._capture import in_graph
+from canter._capture import require
 from canter._errors import NonFiniteError
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -51,8 +51,8 @@ class Categorical(distributions.Categorical):
 
     @property
     def mode(self) -> Tensor:
-        if not in_graph() and self.logits.isnan().any():  # or the choice would silently be 0
-            raise NonFiniteError("the policy's logits are NaN: check its inputs and its weights")
+        error = NonFiniteError("the policy's logits are NaN: check its inputs and its weights")
+        require(~self.logits.isnan(), error)  # or the choice would silently be 0
         return self.logits.argmax(-1)
 
     @property

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 
-from canter._capture import in_graph
+from canter._capture import require
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import Key, as_key, as_keys
 from canter.data import Categorical, OneHot
@@ -79,8 +79,8 @@ class QValueModule(TensorDictModuleBase):
         if self.action_mask_key is not None:
             legal = masked(values, required(tensordict, self.action_mask_key))
         best, index = legal.max(-1, keepdim=True)
-        if not in_graph() and best.isnan().any():
-            raise NonFiniteError("the action values are NaN: check the inputs and the weights")
+        error = NonFiniteError("the action values are NaN: check the inputs and the weights")
+        require(~best.isnan(), error)
         if self.action_space == "one_hot":
             action = (index == torch.arange(values.shape[-1], device=index.device)).long()
         else:

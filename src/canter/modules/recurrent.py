@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from canter._capture import in_graph
+from canter._capture import diagnostic, in_graph, require
 from canter._capture.tracing import MODES
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Key, align, as_key, as_keys, show
@@ -217,9 +217,10 @@ class _Recurrent(TensorDictModuleBase):
         return [x, *(torch.stack(column, -2) for column in zip(*layers, strict=True))]
 
 
+@diagnostic
 def _warn_of_slices(fresh: Tensor, state: Tensor) -> None:
     """A collector's first steps have no state yet, but a sampled slice's do."""
-    if not in_graph() and torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
+    if torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
         warnings.warn(
             "these look like sampled slices, but each row is taken as a single step, and a slice's "
             "first one forgets its state: call the loss under set_recurrent_mode(True)",
@@ -231,24 +232,25 @@ def check_order(module: _Recurrent, batch: TensorDictBase) -> None:
     """Where no mode is set, refuse a batch to learn from that does not show how its rows relate."""
     if MODES.recurrent is not None or module._default_mode or not batch.ndim:
         return
+
+    def refusal(fault: str) -> UsageError:
+        return UsageError(
+            f"a network has a {type(module).__name__}, but {fault}: use set_recurrent_mode(True) "
+            "for slices of consecutive steps, a sequence_length in Learner.fit, or "
+            "set_recurrent_mode(False) to take each row as one step from its stored state"
+        )
+
     if not module._takes_sequences(batch):
-        fault = 'the last dimension of the batch is not named "time"'
-    elif not in_graph() and _is_shuffled(module, batch):
-        fault = 'the rows along "time" are not consecutive steps'
-    else:
-        return
-    raise UsageError(
-        f"a network has a {type(module).__name__}, but {fault}: use set_recurrent_mode(True) for "
-        "slices of consecutive steps, a sequence_length in Learner.fit, or "
-        "set_recurrent_mode(False) to take each row as one step from its stored state"
-    )
+        raise refusal('the last dimension of the batch is not named "time"')
+    if (shuffled := _is_shuffled(module, batch)) is not None:
+        require(~shuffled, refusal('the rows along "time" are not consecutive steps'))
 
 
-def _is_shuffled(module: _Recurrent, batch: TensorDictBase) -> bool:
+def _is_shuffled(module: _Recurrent, batch: TensorDictBase) -> Tensor | None:
     """Whether most rows do not go on from the row before. Indexing keeps the name "time"."""
     state, after = batch.get(module.in_keys[1], None), batch.get("next", None)
     if state is None or after is None or batch.get("steps_to_next_obs", None) is not None:
-        return False
+        return None
 
     def differs(a: Tensor, b: Tensor | int) -> Tensor:
         return (a != b).reshape(*batch.shape, -1).any(-1)[..., 1:]
@@ -265,7 +267,7 @@ def _is_shuffled(module: _Recurrent, batch: TensorDictBase) -> bool:
         for own, left in pairs
         if isinstance(own, Tensor) and isinstance(left, Tensor) and own.shape == left.shape
     ]
-    return bool(breaks) and all(2 * count > inner.sum() for count in breaks)
+    return (2 * torch.stack(breaks) > inner.sum()).all() if breaks else None
 
 
 def _flag(batch: TensorDictBase, key: Key) -> Tensor | None:

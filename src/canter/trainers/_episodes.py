@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter.data._kernels import sum_episodes
 from canter.data._moments import RunningMoments
 
 
@@ -16,13 +17,18 @@ def running_sum(values: Tensor, ended: Tensor, carry: Tensor, gamma: float) -> T
 
     `carry` holds each env's sum from before the batch, and is moved on in place.
     """
-    from canter.data._kernels import sum_episodes
-
     sums, own = (np.array(x.numpy(force=True), np.float64, order="C") for x in (values, carry))
     ends = np.ascontiguousarray(ended.numpy(force=True))
-    sum_episodes(sums.reshape(*ends.shape, -1), ends, own.reshape(len(own), -1), float(gamma))
+    _sum_episodes(sums.reshape(*ends.shape, -1), ends, own.reshape(len(own), -1), float(gamma))
     carry.copy_(torch.from_numpy(own))
     return torch.from_numpy(sums).to(values.device)
+
+
+def _sum_episodes(sums: np.ndarray, ended: np.ndarray, carry: np.ndarray, gamma: float) -> None:
+    envs, steps, size = sums.shape
+    if ended.shape != (envs, steps) or carry.shape != (envs, size):
+        raise ValueError("the batch has other envs than those whose episodes are counted")
+    sum_episodes()(envs, steps, size, gamma, ended.astype(bool, copy=False), sums, carry)
 
 
 class ReturnScaler(nn.Module):
@@ -56,11 +62,9 @@ class EpisodeLog:
 
         An episode that ends in padding was lost with its worker, and is left out.
         """
-        from canter.data._kernels import sum_episodes
-
         sums, ends = np.ones((*reward.shape, 2)), np.ascontiguousarray(ended.numpy(force=True))
         sums[..., 0] = reward.numpy(force=True)
-        sum_episodes(sums, ends, self.carry.numpy(), 1.0)
+        _sum_episodes(sums, ends, self.carry.numpy(), 1.0)
         time, env = (ends if real is None else ends & real.numpy(force=True)).T.nonzero()
         finished = sums[env, time].tolist()
         self.recent.extend(finished)

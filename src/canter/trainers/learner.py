@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from canter import _ranks
-from canter._capture import Capture, is_tracing
+from canter._capture import Capture, Program, Queue, is_tracing
 from canter._capture.adam import TracedAdam
 from canter._capture.tracing import MODES
 from canter._errors import NonFiniteError, UsageError
@@ -23,10 +23,9 @@ from canter._keys import MASK, Leaves, build, groups, leaves, show, unchecked
 from canter.modules import set_recurrent_mode
 from canter.objectives._networks import layers
 from canter.trainers import _averaging
+from canter.trainers._results import OK, TOTAL, History, Results, metrics_of, packed
 
-Results = dict[tuple[Any, ...], Tensor]  # ("metric", name), ("batch", *key), ("gradient", i), OK
-OK, TOTAL = ("ok",), ("total",)
-PACKED = "metrics"  # (PACKED, *names) is a vector of scalar metrics: one output in place of many
+_MOST_QUEUED, _MOST_QUEUED_BYTES = 1024, 2**26  # calls, and their noise and outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +80,8 @@ class Learner:
     rate may change at any time. A loss or a gradient that is not finite raises, and its
     optimiser does not step.
 
-    With `compile=True` an update that cannot be captured says why, once, and runs eagerly.
+    On the CPU, updates are captured unless `compile=False`, and elsewhere if `compile=True`. An
+    update that cannot be captured says why, once, and runs eagerly.
 
     Under `torchrun`, or in any other `torch.distributed` group, every rank starts with rank 0's
     weights and steps with the mean of all ranks' gradients, unless `distributed=False`.
@@ -107,7 +107,7 @@ class Learner:
         optimizer: Optimizer | Sequence[Phase],
         *,
         max_grad_norm: float | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         distributed: bool = True,
     ) -> None:
         if isinstance(optimizer, Optimizer):
@@ -128,6 +128,8 @@ class Learner:
             raise UsageError("a parameter may belong to only one optimiser, once")
         self._adams = {id(o): TracedAdam(o) for o in optimizers}
         hooks = [phase.after for phase in self.phases]
+        if compile is None:
+            compile = all(p.is_cpu for phase in self.phases for p in phase._parameters())
         self._capture = Capture("the update", loss, *hooks) if compile else None
         self._averages = distributed and _ranks.join() > 1
         if self._averages:
@@ -144,11 +146,12 @@ class Learner:
         What the loss adds to the batch, such as `"td_error"`, is added to `batch`.
         """
         with self._keeping_buffers():
-            results = _Job(self, batch).run(None)
+            phases = _Job(self, batch).run(None)
+        results = {key: value for own in phases.values() for key, value in own.items()}
         for kind, *path in results:
             if kind == "batch":
                 batch.set(tuple(path), results[kind, *path])
-        return unchecked(_metrics(results), torch.Size())
+        return unchecked(metrics_of(results), torch.Size())
 
     def fit(
         self,
@@ -164,7 +167,7 @@ class Learner:
         and the loss sees minibatches [pieces, time] in recurrent mode.
 
         Returns the mean, weighted by rows, of each scalar that `update` gives. This is quicker
-        than calling `update` in a loop, because the minibatches are cut inside the graph.
+        than calling `update` in a loop, because all its updates are one native call.
         """
         if epochs < 1 or minibatch_size < 1:
             raise ValueError("epochs and minibatch_size must be at least 1")
@@ -178,7 +181,6 @@ class Learner:
                 f"sequence_length={steps} must divide minibatch_size={minibatch_size} and the "
                 f"batch's {batch.shape[-1]} steps of time"
             )
-        seen = []
         with self._keeping_buffers(), set_recurrent_mode(True if steps else MODES.recurrent):
             batch = getattr(self.loss, "_in_order", lambda x: x)(batch)
             batch = batch.reshape(-1, steps) if steps else batch.reshape(-1)
@@ -186,9 +188,10 @@ class Learner:
             if self._averages:
                 _averaging.check_updates(epochs * -(-len(batch) // size))
             for _ in range(epochs):
-                order = torch.randperm(len(batch)).to(job.device)
-                seen += [(job.run(rows), len(rows)) for rows in order.split(size)]
-        return unchecked(_means(seen), torch.Size())
+                for rows in torch.randperm(len(batch), device="cpu").to(job.device).split(size):
+                    job.add(rows)
+            job.flush()
+        return unchecked(job.history.means(), torch.Size())
 
     def _update_each(self, batch: TensorDictBase, count: int) -> dict[str, Tensor]:
         """`update` on each of `count` equal parts of the batch in turn, and the mean metrics."""
@@ -196,15 +199,14 @@ class Learner:
         parts = {path: value.split(size) for path, value in leaves(batch).items()}
         first = {path: values[0] for path, values in parts.items()}
         job = _Job(self, build(first, (size, *batch.shape[1:]), groups(batch), batch.device))
-        seen = []
         with self._keeping_buffers():
             for index in range(count):
                 job.take({path: values[index] for path, values in parts.items()})
-                seen.append(job.run(None))
-        for key in seen[0]:
-            if key[0] == "batch" and all(key in out for out in seen):
-                batch.set(key[1:], torch.cat([out[key] for out in seen]))
-        return _means([(out, 1) for out in seen])
+                job.add(None)
+            job.flush()
+        for path, value in job.history.entries(count).items():
+            batch.set(path, value)
+        return job.history.means()
 
     def state_dict(self) -> dict[str, Any]:
         """The loss with its networks, the optimisers, and the count of updates."""
@@ -233,44 +235,12 @@ class Learner:
             _averaging.average_changed(saved)
 
 
-def _metrics(results: Results) -> dict[str, Tensor]:
-    return {key[1]: value for key, value in _unpacked(results).items() if key[0] == "metric"}
-
-
-def _packed(results: Results) -> Results:
-    usual = ("metric", 0, torch.float32, results[OK].device)
-    scalars = {key: x for key, x in results.items() if (key[0], x.ndim, x.dtype, x.device) == usual}
-    if not scalars:
-        return results
-    rest = {key: x for key, x in results.items() if key not in scalars}
-    return {(PACKED, *(name for _, name in scalars)): torch.stack([*scalars.values()])} | rest
-
-
-def _unpacked(results: Results) -> Results:
-    out: Results = {}
-    for key, value in results.items():
-        if key[0] == PACKED:
-            out.update(
-                (("metric", name), x) for name, x in zip(key[1:], value.unbind(), strict=True)
-            )
-        else:
-            out[key] = value
-    return out
-
-
-def _means(seen: list[tuple[Results, int]]) -> dict[str, Tensor]:
-    """The mean of each scalar metric over the updates that gave it, weighted by their rows."""
-    if any(out.keys() != seen[0][0].keys() for out, _ in seen):
-        seen = [(_unpacked(out), rows) for out, rows in seen]
-    means = {}
-    for key in {key for out, _ in seen for key, x in out.items() if key[0] == PACKED or not x.ndim}:
-        values, counts = zip(*((out[key], n) for out, n in seen if key in out), strict=True)
-        stacked = torch.stack(values).float()
-        if min(counts) == max(counts):
-            means[key] = stacked.mean(0)
-        else:
-            means[key] = stacked.new_tensor(counts) @ stacked / sum(counts)
-    return dict(sorted(_metrics(means).items()))
+class _Queued(NamedTuple):
+    update: int  # among those that wait
+    phase: int
+    program: Program
+    tensors: list[Tensor]
+    rows: Tensor | None
 
 
 class _Job:
@@ -285,7 +255,9 @@ class _Job:
         self.tensors = [self.entries[path] for path in self.paths]
         self.device = self.tensors[0].device if self.tensors else None
         self.batch_device = batch.device
-        self.programs: dict[Any, Any] = {}
+        self.programs: dict[tuple[int, int | None], Program | None] = {}
+        self.history, self.queue, self.waiting = History(), Queue(), 0
+        self.queued: list[_Queued] = []
         self.adam_states = {}
         # Lazy layers get their sizes from a first eager update.
         learner._lazy = learner._lazy and any(map(is_lazy, self.loss.parameters()))
@@ -300,16 +272,60 @@ class _Job:
 
     def take(self, entries: Leaves) -> None:
         """Go on with other entries of the same keys and shapes."""
-        self.entries, self.tensors = entries, [entries[path] for path in self.paths]
+        self.entries, self.tensors = entries, [entries[path].contiguous() for path in self.paths]
 
-    def run(self, rows: Tensor | None) -> Results:
-        learner = self.learner
-        results: Results = {}
-        for index, phase in enumerate(learner.phases):
-            if learner.updates % phase.every == 0:
-                results |= self._phase(index, phase, rows)
-        learner.updates += 1
+    def run(self, rows: Tensor | None) -> dict[int, Results]:
+        """One update, and the results of each phase in it."""
+        results = {index: self._phase(index, phase, rows) for index, phase in self._due()}
+        self.learner.updates += 1
         return results
+
+    def add(self, rows: Tensor | None) -> None:
+        """One update, whose results go into `history`. It may wait in the queue until `flush`."""
+        arguments = self.tensors if rows is None else [*self.tensors, rows]
+        count = None if rows is None else rows.shape[0]
+        due = [(i, self._program(i, phase, arguments, count)) for i, phase in self._due()]
+        if all(self._is_whole(index, program) for index, program in due):
+            for index, program in due:
+                assert program is not None
+                self.queue.add(program, arguments)
+                self.queued.append(_Queued(self.waiting, index, program, self.tensors, rows))
+            self.waiting += 1
+            if len(self.queued) >= _MOST_QUEUED or self.queue.nbytes >= _MOST_QUEUED_BYTES:
+                self.flush()
+            return
+        self.flush()
+        for index, results in self.run(rows).items():
+            self.history.add(index, {key: x[None] for key, x in results.items()}, [count or 1])
+
+    def flush(self) -> None:
+        """Make the updates that wait, in one native call."""
+        queue, queued, waiting = self.queue, self.queued, self.waiting
+        self.queue, self.queued, self.waiting = Queue(), [], 0
+        try:
+            columns = queue.run(OK) if queued else {}
+        finally:  # also after Ctrl-C
+            passed = queue.passed
+            self.learner.updates += waiting if passed == len(queued) else queued[passed].update
+        if passed < len(queued):
+            _, index, program, self.tensors, rows = queued[passed]
+            row = sum(call.program is program for call in queued[:passed])
+            results = {key: column[row] for key, column in columns[program].items()}
+            raise NonFiniteError(self._blame(results, rows, index))
+        for program, own in columns.items():
+            calls = [call for call in queued if call.program is program]
+            sizes = [1 if call.rows is None else call.rows.shape[0] for call in calls]
+            self.history.add(calls[0].phase, own, sizes)
+
+    def _due(self) -> list[tuple[int, Phase]]:
+        update = self.learner.updates + self.waiting
+        return [(i, p) for i, p in enumerate(self.learner.phases) if update % p.every == 0]
+
+    def _is_whole(self, index: int, program: Program | None) -> bool:
+        """Whether machine code does all of this phase, the optimiser's step included."""
+        if program is None or program.executable is None:
+            return False
+        return self.adam_states[id(self.learner.phases[index].optimizer)] is not None
 
     def _phase(self, index: int, phase: Phase, rows: Tensor | None) -> Results:
         arguments = self.tensors if rows is None else [*self.tensors, rows]
@@ -340,7 +356,9 @@ class _Job:
         real = self.entries.get(MASK, torch.ones((), device=self.device).expand(self.size))
         return (real if rows is None else real[rows]).sum()
 
-    def _program(self, index: int, phase: Phase, arguments: list[Tensor], count: int | None) -> Any:
+    def _program(
+        self, index: int, phase: Phase, arguments: list[Tensor], count: int | None
+    ) -> Program | None:
         capture = self.learner._capture
         if capture is None or not self.captured:
             return None
@@ -367,7 +385,7 @@ class _Job:
                 self.learner._adams[id(phase.optimizer)].step(gradients, results[OK])
                 if phase.after is not None:
                     phase.after()
-        return _packed(results) if with_step and len(self.learner.phases) == 1 else results
+        return packed(results) if with_step else results
 
     def _gradients(self, phase: Phase, entries: Leaves, rows: Tensor | None) -> Results:
         """Forward, backward and, in a lone process, clipping. Eager and captured updates run it."""
@@ -424,7 +442,7 @@ class _Job:
         return out, [out[name] for name in names]
 
     def _blame(self, results: Results, rows: Tensor | None, phase: int) -> str:
-        terms = [(name, x) for name, x in _metrics(results).items() if name.startswith("loss")]
+        terms = [(name, x) for name, x in metrics_of(results).items() if name.startswith("loss")]
         what = next(
             (f'"{name}" is {x.item()}' for name, x in terms if not x.isfinite().all()),
             "the gradient is not finite",

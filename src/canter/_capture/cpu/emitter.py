@@ -114,7 +114,9 @@ class Emitter:
         indices = tuple(self._source(index).expand(out.shape) for index, _ in picks)
         inputs = (self._source(source).expand(out.shape), *indices)
         lookups, error = tuple(lookup for _, lookup in picks), self._index_error(picks)
-        self.add(Statement("gather", out.expand(out.shape), inputs, _first, lookups, error).simplified())
+        self.add(
+            Statement("gather", out.expand(out.shape), inputs, _first, lookups, error).simplified()
+        )
 
     def scatter(
         self, out: View, value: Input, picks: Sequence[tuple[View, Lookup]], adds: bool
@@ -126,7 +128,9 @@ class Emitter:
         inputs = (*views, *(index.expand(out.shape) for index, _ in picks))
         lookups, error = tuple(lookup for _, lookup in picks), self._index_error(picks)
         mode: Mode = "scatter_add" if adds else "scatter"
-        self.add(Statement(mode, out.expand(out.shape), inputs, compute, lookups, error).simplified())
+        self.add(
+            Statement(mode, out.expand(out.shape), inputs, compute, lookups, error).simplified()
+        )
 
     def product(self, out: View, a: View, b: View) -> None:
         self.add(Product(out, self._source(a), self._source(b)))
@@ -169,7 +173,9 @@ class Emitter:
         for x in inputs:
             if not isinstance(x, View):
                 parts.append(_number(x, dtype or result))
-            elif isinstance(known := self._known.get(x.buffer), _Constant) and known.dtype is x.dtype:
+            elif (
+                isinstance(known := self._known.get(x.buffer), _Constant) and known.dtype is x.dtype
+            ):
                 parts.append(known.compute)
                 depth = max(depth, known.depth)
             else:

@@ -124,7 +124,10 @@ class Executable:
         def tensor(view: View) -> Tensor:
             slot, size = self._slots.get(view.buffer), view.dtype.itemsize
             if slot is None:
-                storage, skip = plan.scratch.untyped_storage(), plan.offsets.get(view.buffer, 0) // size
+                storage, skip = (
+                    plan.scratch.untyped_storage(),
+                    plan.offsets.get(view.buffer, 0) // size,
+                )
             elif slot < self.changing:
                 storage, skip = given[slot].untyped_storage(), given[slot].storage_offset()
                 skip = skip * given[slot].element_size() // size
@@ -213,8 +216,8 @@ class Executable:
 
 def run_calls(
     graphs: Sequence[Executable], which: np.ndarray, bases: np.ndarray, goes_on: np.ndarray | int
-) -> int:
-    """Calls `graphs[which[i]]` on `bases[i]`, for each i, and returns how many calls it made.
+) -> None:
+    """Calls `graphs[which[i]]` on `bases[i]`, for each i.
 
     It stops after a call that leaves 0 at its address in `goes_on`.
     """
@@ -232,5 +235,4 @@ def run_calls(
         done += calls
         graphs[which[done - 1]].raise_for(error)
         if not ctypes.c_uint8.from_address(int(script[done - 1, 2])).value:
-            break
-    return done
+            return

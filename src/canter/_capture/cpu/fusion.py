@@ -120,5 +120,3 @@ def _touched(statements: Iterable[Statement]) -> Iterable[tuple[Access, View | N
             moves = (s.mode == "gather" and i == 0) or (s.mode in REDUCTIONS and access.writes)
             if view.buffer != IOTA:
                 yield access, None if moves else view
-
-

@@ -106,7 +106,9 @@ def _embedding_backward(
         raise NoLowering
     emitter.copy(out, 0)
     target = out.strided(grad.shape, (0,) * len(index.shape) + out.strides[1:])
-    emitter.scatter(target, grad, [(index.unsqueeze(-1), Lookup(rows, out.strides[0], False))], True)
+    emitter.scatter(
+        target, grad, [(index.unsqueeze(-1), Lookup(rows, out.strides[0], False))], True
+    )
     if padding >= 0:
         emitter.copy(out.narrow(0, padding, 1), 0)
 

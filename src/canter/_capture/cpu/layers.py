@@ -21,7 +21,9 @@ def _matmul(emitter: Emitter, out: View, a: View, b: View) -> None:
     (batch, rows, inner), columns = a.shape, b.shape[2]
     if inner <= 2:  # outer products, which join the loop that reads them
         pairs = [x for k in range(inner) for x in (a.narrow(2, k, 1), b.narrow(1, k, 1))]
-        emitter.store(out, lambda x, y, *more: more[0].fma(more[1], x * y) if more else x * y, *pairs)
+        emitter.store(
+            out, lambda x, y, *more: more[0].fma(more[1], x * y) if more else x * y, *pairs
+        )
     elif min(rows, columns) <= 2 and a.strides[2] == b.strides[1] == 1:  # dot products
         left, right = a.unsqueeze(2), b.permute([0, 2, 1]).unsqueeze(1)
         shape = (batch, rows, columns, inner)
@@ -106,7 +108,9 @@ def _reduced(emitter: Emitter, out: View, reduction: int, formula: Formula, *inp
 def _loss(formula: Formula) -> Callable[..., None]:
     """From a function of the difference and the loss's own setting."""
 
-    def lowering(emitter: Emitter, out: View, x: View, y: View, reduction: int, *own: float) -> None:
+    def lowering(
+        emitter: Emitter, out: View, x: View, y: View, reduction: int, *own: float
+    ) -> None:
         _reduced(emitter, out, reduction, lambda x, y: formula(x - y, *own), x, y)
 
     return lowering
@@ -139,7 +143,12 @@ def _logistic_loss(
     if weight is not None or positive is not None:
         raise NoLowering
     _reduced(
-        emitter, out, reduction, lambda x, y: (1 - y) * x - (x.at_most(0) - log1p(exp(-abs(x)))), x, y
+        emitter,
+        out,
+        reduction,
+        lambda x, y: (1 - y) * x - (x.at_most(0) - log1p(exp(-abs(x)))),
+        x,
+        y,
     )
 
 

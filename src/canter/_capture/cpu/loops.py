@@ -87,7 +87,11 @@ class _Nest:
 
         dims = range(len(self.shape))
         if self.in_order:  # only within a row that one index picks can no two elements collide
-            in_rows = dims and not strided(dims[-1]) and self.places[self.statements[0].views[-1]].strides[-1] == 1
+            in_rows = (
+                dims
+                and not strided(dims[-1])
+                and self.places[self.statements[0].views[-1]].strides[-1] == 1
+            )
             dims = dims[-1:] if in_rows else range(0)
         if not dims:
             return None, 1
@@ -199,7 +203,9 @@ class _Nest:
 
     def _offset(self, view: View, at: Position) -> Index:
         strides = self.places[view].strides
-        return sum((i if strides[d] == 1 else i * strides[d] for d, i in at.items() if strides[d]), 0)
+        return sum(
+            (i if strides[d] == 1 else i * strides[d] for d, i in at.items() if strides[d]), 0
+        )
 
     def _address(self, view: View, at: Position) -> Pointer:
         return self.pointers[view.buffer, view.offset, view.dtype] + self._offset(view, at)

@@ -56,7 +56,9 @@ def _needed(work: Sequence[Work], live: set[int]) -> list[Work]:
     for piece in reversed(work):
         accesses = piece.accesses
         written = {access.buffer for access in accesses if access.writes}
-        draws = isinstance(piece, InTorch) and torch.Tag.nondeterministic_seeded in piece.op.func.tags
+        draws = (
+            isinstance(piece, InTorch) and torch.Tag.nondeterministic_seeded in piece.op.func.tags
+        )
         if draws or not written or written & live:
             out.append(piece)
             live.update(access.buffer for access in accesses if not access.writes)
@@ -110,7 +112,9 @@ def _pointwise(emitter: Emitter, name: str, out: View, given: list[Any], kinds: 
     if name in pointwise.PREDICATES:
         dtype = _promoted(operands)
     else:
-        dtype = torch.promote_types(_promoted([x for x in operands if isinstance(x, View)]), out.dtype)
+        dtype = torch.promote_types(
+            _promoted([x for x in operands if isinstance(x, View)]), out.dtype
+        )
     formula = _formula(name, dtype, given[-1] if given else None)
     if not dtype.is_floating_point and dtype is not torch.bool:
         info = torch.iinfo(dtype)
@@ -149,7 +153,9 @@ def _result_type(kinds: tuple[Any, ...], default: torch.dtype) -> torch.dtype:
     if not kinds:
         raise NoLowering
     stand_ins = [
-        torch.zeros((1,) * kind[1], dtype=kind[0], device="cpu") if isinstance(kind, tuple) else kind(1)
+        torch.zeros((1,) * kind[1], dtype=kind[0], device="cpu")
+        if isinstance(kind, tuple)
+        else kind(1)
         for kind in kinds
     ]
     total = stand_ins[0]

@@ -58,7 +58,9 @@ class _Tiling:
         whole, rest = divmod(self.inner, self.depth)
         with f.range(0, self.batch) as i, f.range(start, stop, block) as first:
             tiles = first, (f.as_value(first, start.dtype) + block).at_most(stop)
-            out, a, b = (p + i * x.strides[0] for p, x in zip((out, a, b), self._views, strict=True))
+            out, a, b = (
+                p + i * x.strides[0] for p, x in zip((out, a, b), self._views, strict=True)
+            )
             with f.range(0, whole * self.depth, self.depth) as k:
                 self._panels(out, a, b, tiles, k, self.depth)
             if rest:
@@ -173,7 +175,9 @@ class _Tiling:
                     place = out + (i * down + j * self.lanes * across)
                     count = min(self.lanes, width - j * self.lanes)
                     total = total.resized(count)
-                    place.store(total + place.load(count, across) if adding else total, count, across)
+                    place.store(
+                        total + place.load(count, across) if adding else total, count, across
+                    )
 
         if isinstance(adds, bool):
             return write(adds)

@@ -158,7 +158,9 @@ def _logsumexp(emitter: Emitter, out: View, x: View, dims: Dims, _: bool) -> Non
     emitter.store(_kept(out, x, dims), lambda top, rest: top + rest, top, rest)
 
 
-def _softmax_backward(emitter: Emitter, out: View, grad: View, y: View, dim: int, _: object) -> None:
+def _softmax_backward(
+    emitter: Emitter, out: View, grad: View, y: View, dim: int, _: object
+) -> None:
     total = emitter.reduce("sum", emitter.new(lambda g, y: g * y, grad, y), _listed(y, dim))
     emitter.store(out, lambda g, y, total: y * (g - total), grad, y, total)
 

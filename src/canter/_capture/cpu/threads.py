@@ -122,7 +122,11 @@ def run_script(script: np.ndarray, threads: int, pace: Pace, nanoseconds: float)
     else:
         assert pace.alone is not None
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + int(_GRACE * 1e9)
-        job[driver.YIELD : driver.PACE + 1] = *_system_calls(), deadline, pace.alone * nanoseconds * 1e9
+        job[driver.YIELD : driver.PACE + 1] = (
+            *_system_calls(),
+            deadline,
+            pace.alone * nanoseconds * 1e9,
+        )
         try:
             _HELPERS.start(job, threads - 1)
             calls = work(address, 0)

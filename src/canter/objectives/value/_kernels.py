@@ -1,45 +1,39 @@
 """The backward scan on the CPU. Sums are kept in float64."""
 
-import numpy as np
+import torch
 
-from canter._jit import kernel
+from canter._llvm import Function, Value, Variable, native, where
+from canter._llvm.builder import Index
 
 
-@kernel
-def scan(
-    gae: bool,
-    steps: int,
-    inner: int,
-    gamma: np.ndarray,
-    lmbda: np.ndarray,
-    value: np.ndarray,
-    next_value: np.ndarray,
-    reward: np.ndarray,
-    done: np.ndarray,
-    terminated: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """GAE, or else the lambda-return, over flattened [outer, steps, inner] arrays.
+@native
+def scan(gae: bool, dtype: torch.dtype, varies: bool) -> Function:
+    """GAE, or else the lambda-return, over [outer, steps, inner] arrays of `dtype`.
 
-    `gamma` and `lmbda` have one element, or one for each reward.
+    `gamma` and `lmbda` are numbers, or if they vary, float64 arrays like the others.
     """
-    # Unsigned indices spare numba its check for negative ones.
-    stride = np.uint64(inner)
-    varies = gamma.size > 1 or lmbda.size > 1
-    g, lam = np.float64(gamma[0]), np.float64(lmbda[0])
-    for row in range(reward.size // steps):
-        at = np.uint64((row // inner + 1) * steps * inner + row % inner)
-        later, last = 0.0, True
-        for _ in range(steps):
-            at -= stride
-            if varies:
-                g = gamma[at] if gamma.size > 1 else g
-                lam = lmbda[at] if lmbda.size > 1 else lam
-            own = np.float64(reward[at]) - (value[at] if gae else 0.0)
-            if terminated[at]:
-                later = own
-            elif last or done[at]:
-                later = own + g * next_value[at]
-            else:
-                later = (own + (g if gae else g - g * lam) * next_value[at]) + g * lam * later
-            out[at], last = later, False
+    f = Function(11)
+    outer, steps, inner, gamma, lmbda = f.arguments[:5]
+    value, next_value, reward, out = (f.pointer(x, dtype) for x in f.arguments[5:9])
+    done, terminated = (f.pointer(x, torch.bool) for x in f.arguments[9:])
+    wide = torch.float64
+
+    def factor(x: Value, at: Index) -> Value:
+        return f.pointer(x, wide)[at] if varies else x.bits_as(wide)
+
+    with f.range(0, outer) as i, f.range(0, inner) as j:
+        following = Variable(f.constant(0, wide))
+        with f.range(0, steps) as back:
+            at = ((i + 1) * steps - 1 - back) * inner + j
+            g, lam, after = factor(gamma, at), factor(lmbda, at), next_value[at].to(wide)
+            own = reward[at].to(wide) - (value[at].to(wide) if gae else 0)
+            ended = terminated[at]
+            stops = ended | done[at] | f.as_value(back, torch.int64).eq(0)
+            with f.when(~stops):
+                mixed = own + (g if gae else g - g * lam) * after
+                following.set(mixed + g * lam * following.get())
+            with f.when(stops):
+                following.set(where(ended, own, own + g * after))
+            out[at] = following.get()
+    f.give()
+    return f

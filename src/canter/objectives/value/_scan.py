@@ -1,13 +1,10 @@
-"""Return estimates as one backward scan over time, with numba or with torch."""
+"""Return estimates as one backward scan over time, in a kernel of ours or with torch."""
 
-import functools
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from canter._capture import in_graph
+from canter.objectives.value import _kernels
 
 Factor = float | Tensor
 
@@ -60,7 +57,7 @@ def scan(
     if not -reward.ndim <= time_dim < reward.ndim:
         raise ValueError(f"time_dim is {time_dim}, but reward has shape {list(reward.shape)}")
     arguments = (gamma, lmbda, value, next_value, reward, done, terminated, time_dim % reward.ndim)
-    if in_graph() or not reward.numel():
+    if in_graph() or not (reward.numel() and done.is_cpu and terminated.is_cpu):
         return _with_torch(*arguments)
     wants_gradient = torch.is_grad_enabled()
     for x in (gamma, lmbda, value, next_value, reward):
@@ -69,22 +66,15 @@ def scan(
         ):
             return _with_torch(*arguments)
     try:
-        return _with_numba(*arguments)
-    except RuntimeError:  # under `torch.vmap` a tensor has no memory for numba to read
+        return _with_kernel(*arguments)
+    except RuntimeError:  # under `torch.vmap` a tensor has no memory for a kernel to read
         return _with_torch(*arguments)
 
 
 _FLOATS = (torch.float32, torch.float64)
 
 
-@functools.cache
-def _kernel() -> Any:
-    from canter.objectives.value._kernels import scan
-
-    return scan
-
-
-def _with_numba(
+def _with_kernel(
     gamma: Factor,
     lmbda: Factor,
     value: Tensor | None,
@@ -94,25 +84,20 @@ def _with_numba(
     terminated: Tensor,
     time: int,
 ) -> Tensor:
-    size = reward.shape
-    rewards, later = _flat(reward), _flat(next_value)
-    now = later if value is None else _flat(value)
-    wide = 8 in (rewards.itemsize, later.itemsize, now.itemsize)
-    out = np.empty(size, np.float64 if wide else np.float32)
-    steps, inner = size[time], size[time + 1 :].numel()
-    arrays = _factor(gamma, size), _factor(lmbda, size), now, later, rewards
-    _kernel()(value is not None, steps, inner, *arrays, _flat(done), _flat(terminated), out.ravel())
-    return torch.from_numpy(out)
-
-
-def _flat(x: Tensor) -> np.ndarray:
-    return (x.detach() if x.requires_grad else x).numpy().ravel()
-
-
-def _factor(x: Factor, size: torch.Size) -> np.ndarray:
-    if isinstance(x, Tensor):
-        return _flat(x.expand(size)) if x.numel() > 1 else np.array((x.item(),))
-    return np.array((float(x),))
+    size, dtype = reward.shape, reward.dtype
+    floats = [next_value if value is None else value, next_value, reward]
+    if any(x.dtype is not dtype for x in floats):
+        floats, dtype = [x.double() for x in floats], torch.float64
+    out = torch.empty(size, dtype=dtype, device=reward.device)
+    arrays = [x.contiguous() for x in (*floats, out, done, terminated)]
+    varies = any(isinstance(x, Tensor) and x.numel() > 1 for x in (gamma, lmbda))
+    factors = (
+        torch.as_tensor(x, dtype=torch.float64).expand(size).contiguous() if varies else float(x)
+        for x in (gamma, lmbda)
+    )
+    sizes = size[:time].numel(), size[time], size[time + 1 :].numel()
+    _kernels.scan(value is not None, dtype, varies)(*sizes, *factors, *arrays)
+    return out
 
 
 def _with_torch(

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._capture import in_graph
+from canter._capture import diagnostic, require
 from canter._keys import TRAJ_IDS, Key, align, as_path
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
@@ -34,10 +34,11 @@ def _flag(flag: Tensor, reward: Tensor) -> Tensor:
     return flag if flag.ndim == reward.ndim else align(flag, reward)
 
 
+@diagnostic
 def _check_discount(gamma: Tensor, steps: Tensor, batch: TensorDictBase) -> None:
     """`MultiStep` writes the discount that goes with its sum of rewards."""
     theirs = batch.get("gamma", None)
-    if theirs is None or gamma.ndim or in_graph():
+    if theirs is None or gamma.ndim:
         return
     if theirs.shape != steps.shape or not theirs.is_floating_point():
         return
@@ -159,10 +160,9 @@ class ValueEstimator(Keyed):
         if not -batch.ndim <= time < batch.ndim:
             raise ValueError(f"a batch of shape {list(batch.shape)} has no time dimension {time}")
         steps = batch.get(self.tensor_keys.steps_to_next_obs, None)
-        if steps is not None and not in_graph() and (steps > 1).any():
-            raise ValueError(
-                "these rewards are already summed over several steps: use TD0Estimator"
-            )
+        if steps is not None:
+            advice = "these rewards are already summed over several steps: use TD0Estimator"
+            require(steps <= 1, ValueError(advice))
         return time % batch.ndim
 
     def _scan(

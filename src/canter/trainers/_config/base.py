@@ -65,6 +65,10 @@ def _or_auto(value: Any) -> Any:
     return value if value == "auto" else _FRAMES.validate_python(value)
 
 
+def _threads_or_auto(value: Any) -> Any:
+    return value if value == "auto" else _THREADS.validate_python(value)
+
+
 def _switch(value: Any) -> Any:
     return (
         {"true": True, "false": False}.get(value.lower(), value)
@@ -87,6 +91,8 @@ Count = Annotated[int, BeforeValidator(_whole)]
 Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Sizes = Annotated[tuple[Annotated[Count, Field(ge=1, le=16_384)], ...], BeforeValidator(_items)]
 Frames = Annotated[Literal["auto"] | int, BeforeValidator(_or_auto)]
+Threads = Annotated[Literal["auto"] | int, BeforeValidator(_threads_or_auto)]
+_THREADS: Any = pydantic.TypeAdapter(Annotated[Count, Field(ge=1, le=1024)])
 _FRAMES: Any = pydantic.TypeAdapter(Annotated[Count, Field(ge=0)])
 Loggers = Annotated[tuple[Literal["csv", "tensorboard", "wandb"], ...], BeforeValidator(_items)]
 # The user's own code, or None. `user_code.load` gives the class or function.
@@ -182,8 +188,9 @@ class RunConfig(Group):
     """The learning rate."""
     device: str = "cpu"
     """Where the networks live."""
-    num_threads: Count = Field(1, ge=1, le=1024)
-    """Torch's threads. Small networks, and any on a busy machine, are quickest on one."""
+    num_threads: Threads = "auto"
+    """The most cores that the run uses. "auto" takes those that are idle, which changes no result.
+    A number is also that of torch's own threads, which is otherwise 1 except for images."""
     eval_every: Count = Field(0, ge=0)
     """Frames between evaluations, of which the best policy is kept. 0 turns them off."""
     checkpoint_every: Frames = "auto"
@@ -195,6 +202,11 @@ class RunConfig(Group):
     """Frames between rows of metrics. "auto" gives about 1,000 rows at most, and 0 one a batch."""
     loggers: Loggers = ()
     """Where metrics go besides metrics.csv: tensorboard, wandb, or both."""
+
+    @property
+    def _torch_threads(self) -> int:
+        """Unlike the cores of a compiled graph, their number can change a result's rounding."""
+        return 1 if self.num_threads == "auto" else self.num_threads
 
     def _extended(self, total_frames: int) -> Self:
         """A copy for a longer run, which keeps the schedules of this one."""
@@ -217,7 +229,8 @@ class Config(RunConfig):
     gamma: Number = Field(0.99, ge=0, le=1)
     """The discount."""
     compile: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = "auto"
-    """Whether to capture the policy and the update. "auto" does when the run is long enough."""
+    """Whether to capture the policy and the update. "auto" does, unless the run is too short to
+    repay a second or two."""
     eval_episodes: Count = Field(10, ge=1, le=1_000_000)
     """Episodes in each evaluation."""
 

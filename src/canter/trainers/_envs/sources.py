@@ -20,6 +20,7 @@ from canter.envs._spread.env import SpreadEnv
 from canter.envs._spread.transfer import ByReplay, ByValue, Transfer
 from canter.envs.libs import registry
 from canter.envs.transforms import ObservationNorm
+from canter.trainers._config.base import RunConfig
 from canter.trainers._config.user_code import Reference, load, reference_of
 from canter.trainers._envs.preprocessed import Preprocessed, is_own, statistics_in
 from canter.trainers._envs.preprocessing import make_transform
@@ -239,10 +240,11 @@ def _with_masks(env: EnvBase) -> EnvBase:
     return env
 
 
-def allowed_cores(config: Any) -> int:
-    """How many cores a run's envs may use: all, unless `num_threads` limits them."""
-    is_chosen = config.num_threads != "auto" and "num_threads" in config.model_fields_set
-    return min(config.num_threads, usable_cores()) if is_chosen else usable_cores()
+def allowed_cores(config: RunConfig) -> int:
+    """How many cores a run may use. Under torchrun, "auto" leaves the others to other ranks."""
+    if config.num_threads == "auto":
+        return usable_cores() if _ranks.count() == 1 else 1
+    return min(config.num_threads, usable_cores())
 
 
 def checked_device(name: str) -> torch.device:

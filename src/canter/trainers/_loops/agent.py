@@ -29,7 +29,9 @@ from canter.trainers.learner import Learner
 
 _G = TypeVar("_G", bound=Group)
 _MAX_BATCH_BYTES = 2**35
-_COMPILE_SECONDS = 45  # a first compilation of an update and a policy, on a typical CPU
+_COMPILE_SECONDS = 1.2  # a first compilation of an update and a policy, on a typical CPU
+_INDUCTOR_SECONDS = 45  # the same for other devices
+_STEPS_LIKE_AN_UPDATE = 12  # of a recurrent network, which have as many operations as an update
 _POLICY_SECONDS = 2e-4  # what capture saves in one call of a policy
 
 
@@ -102,11 +104,11 @@ class Agent(Recipe):
         """`config` with `compile=auto` decided: whether capture saves more than it takes."""
         if config.compile != "auto":
             return config
+        unrolled = (sequence_steps(config) or 0) / _STEPS_LIKE_AN_UPDATE
         calls = config.total_frames / config.num_envs
-        saved = updates * cls._update_seconds + calls * _POLICY_SECONDS
-        unrolled = config.sequence_length if getattr(config, "recurrent", None) else 1
-        pays = saved > _COMPILE_SECONDS * math.sqrt(unrolled)
-        return config._updated({"compile": pays and not eager})
+        saved = updates * cls._update_seconds * (1 + unrolled) + calls * _POLICY_SECONDS
+        taken = _COMPILE_SECONDS if torch.device(config.device).type == "cpu" else _INDUCTOR_SECONDS
+        return config._updated({"compile": saved > taken * (1 + unrolled) and not eager})
 
     def _new_loss(self, default: type[LossModule], *networks: Any, **options: Any) -> Any:
         """The recipe's loss or the user's own, from the same arguments."""

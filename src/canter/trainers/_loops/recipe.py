@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from canter import _ranks
+from canter._capture import using_cores
 from canter._clock import counted_as
 from canter._errors import UsageError, require
 from canter._storage.generators import forked, seed_all
@@ -21,7 +22,7 @@ from canter._storage.tree import UnsavableError
 from canter.envs import EnvBase
 from canter.envs.base import derive_seed
 from canter.trainers._config.base import Config, RunConfig, merged, plain
-from canter.trainers._envs.sources import EnvSource, checked_device
+from canter.trainers._envs.sources import EnvSource, allowed_cores, checked_device
 from canter.trainers._episodes import EpisodeLog, ReturnScaler
 from canter.trainers._loops.shares import own_seed
 from canter.trainers._runs import progress, run_folder, signals
@@ -92,7 +93,7 @@ class Recipe(Trainer):
         with forked(config.seed), self._source.sample() as sample:
             self.config: Any = self._settle(config, sample)
             seed_all(config.seed)
-            with _threads(self.config.num_threads):
+            with _threads(self.config):
                 collector, update, parts = self._assemble(sample)
             if _ranks.rank():
                 seed_all(own_seed(config.seed))
@@ -132,7 +133,7 @@ class Recipe(Trainer):
         """Evaluate the policy on envs of its own, with the same seed each time."""
         episodes = self.config.eval_episodes if episodes is None else episodes
         seed = evaluation_seed(self.config)
-        with forked(seed), _threads(self.config.num_threads):
+        with forked(seed), _threads(self.config):
             if self._eval_env is None:
                 self._eval_env = evaluation_env(self._source, self.config.eval_episodes)
             self._source.follow(self.collector, self._eval_env)
@@ -145,7 +146,7 @@ class Recipe(Trainer):
             raise UsageError("loggers write into the run's folder, so give one with out=")
         self._stopping, frames = False, self.frames
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_threads(self.config.num_threads))
+            stack.enter_context(_threads(self.config))
             if self.out is not None:
                 stack.enter_context(signals.deferred(self.stop, self._progress))
                 stack.enter_context(self._writing(self.out))
@@ -387,10 +388,11 @@ def evaluation_seed(config: RunConfig) -> int:
 
 
 @contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
+def _threads(config: RunConfig) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(config._torch_threads)
     try:
-        yield
+        with using_cores(allowed_cores(config)):
+            yield
     finally:
         torch.set_num_threads(before)

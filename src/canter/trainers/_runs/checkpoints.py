@@ -142,7 +142,7 @@ def machine(config: Any) -> dict[str, Any]:
         "CPU": hashlib.sha256(processor().encode()).hexdigest()[:8],
         "Python": platform.python_version(),
         **{module.__name__: str(module.__version__) for module in modules},
-        "num_threads": config.num_threads,
+        "num_threads": config._torch_threads,
         "device": config.device,
     }
 

@@ -30,7 +30,8 @@ def deferred(stop: Callable[[], None], talk: bool) -> Iterator[None]:
 
     def catch(number: int, frame: Any) -> None:
         again = caught and number == signal.SIGINT and time.monotonic() > caught[0][1] + _ECHO
-        # The compiler may have got the signal too, and the batch would then run eagerly.
+        # Compiling a long graph takes a while. And on a GPU, Inductor's compiler may have got the
+        # signal too, and the batch would then run eagerly.
         if again or CLOCK.activity == "compiling":
             act(number, frame)
         elif not caught:
