@@ -23,7 +23,6 @@ WITH_CODE = [
 ]
 
 
-@pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.stem)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -127,17 +127,17 @@ def drifting_policy(td):
     ("make", "policy"),
     [(poles, discrete_actor()), (uneven, Memory()), (lambda: Drift((3,)), drifting_policy)],
 )
-def test_a_captured_policy_gives_the_eager_data(interpreted, make, policy):
+def test_a_captured_policy_gives_the_eager_data(compiled, make, policy):
     def collect(compile):
         options = {"frames_per_batch": 24, "total_frames": 72, "compile_policy": compile}
         return torch.cat(list(Collector(seeded(make()), policy, **options)), 1)
 
     assert_same(collect(True), collect(False), atol=1e-5, rtol=1e-5)
-    assert len(interpreted) == 1
+    assert len(compiled) == 1
 
 
 @pytest.mark.parametrize("make", [counting, lambda: Drift((1,))])
-def test_a_captured_policy_follows_what_it_carries_into_another_dtype(interpreted, make):
+def test_a_captured_policy_follows_what_it_carries_into_another_dtype(compiled, make):
     def policy(td):
         seen = td.get("seen", None)
         wider = {torch.int32: torch.float32}.get(getattr(seen, "dtype", None), torch.float64)
@@ -155,7 +155,7 @@ def test_a_captured_policy_follows_what_it_carries_into_another_dtype(interprete
     shape, call = make().action_spec.shape, Program.__call__
     with patch.object(Program, "__call__", checked):
         assert_same(collect(True), collect(False))
-    assert len(interpreted) >= 2
+    assert len(compiled) >= 2
 
 
 def test_a_compiled_policy_follows_its_weights():
@@ -169,7 +169,7 @@ def test_a_compiled_policy_follows_its_weights():
     assert_same(collect(True), collect(False), atol=1e-5, rtol=1e-5)
 
 
-def test_a_policy_that_cannot_be_captured_still_collects(interpreted):
+def test_a_policy_that_cannot_be_captured_still_collects(compiled):
     def policy(td):
         return td.set("action", torch.full((1,), td["observation"].item()))
 

@@ -14,7 +14,6 @@ from torch import nn
 from toys import critic, discrete_actor
 
 from canter import _ranks
-from canter._capture import compiler
 from canter._errors import NonFiniteError, UsageError
 from canter.cli import main
 from canter.distributed import sync_normalizers
@@ -39,7 +38,6 @@ torch.distributed.init_process_group = partial(
     world_size=2,
     rank=RANK,
 )
-compiler.compile_trace = lambda trace: lambda inputs: trace.module(*[x.detach() for x in inputs])
 
 
 def tensors(module):

@@ -123,7 +123,7 @@ def test_only_the_random_exploration_type_explores(kind):
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 @pytest.mark.parametrize("kind", NOISES)
-def test_a_captured_policy_explores_as_an_eager_one(kind, interpreted):
+def test_a_captured_policy_explores_as_an_eager_one(kind, compiled):
     name = "CartPole-v1" if kind is EGreedyModule else "Pendulum-v1"
     spec = GymEnv(name).action_spec
     if kind is EGreedyModule:
@@ -139,7 +139,7 @@ def test_a_captured_policy_explores_as_an_eager_one(kind, interpreted):
         collector.set_seed(0)
         torch.manual_seed(0)
         runs.append(torch.cat([(own[-1].step(12), batch)[1] for batch in collector], -1))
-    assert 1 <= len(interpreted) <= 2  # the first step has no state to read
+    assert 1 <= len(compiled) <= 2  # the first step has no state to read
     assert_same(*runs, rtol=1e-4, atol=1e-5)
 
 

@@ -147,13 +147,13 @@ def test_a_step_that_is_marked_as_first_forgets():
     assert (out["memory"] == fresh).all(-1).tolist() == [True, False]
 
 
-def test_a_captured_policy_carries_its_state(interpreted):
+def test_a_captured_policy_carries_its_state(compiled):
     batches = []
     for compile_policy in (False, True):
         torch.manual_seed(0)
         batches.append(collected(layer(LSTMModule), compile_policy=compile_policy))
     assert_same(*batches, **CLOSE)
-    assert len(interpreted) == 1
+    assert len(compiled) == 1
 
 
 def test_it_compiles_in_both_modes():

@@ -323,7 +323,7 @@ def test_iql_takes_discrete_actions():
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_alpha_stays_within_its_limits_without_winding_up(compile, interpreted):
+def test_alpha_stays_within_its_limits_without_winding_up(compile, compiled):
     loss = make("SAC", min_alpha=0.25, max_alpha=0.6, target_entropy=50)
     phase = Phase(torch.optim.SGD([loss.log_alpha], lr=0.1), ["loss_alpha"])
     learner, batch = Learner(loss, [phase], compile=compile), batch_for("SAC")

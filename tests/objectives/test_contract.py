@@ -185,7 +185,7 @@ def test_it_runs_on_another_device_and_in_double(name):
         assert all(value.is_meta for value in out.values())
 
 
-def test_captured_updates_equal_eager_ones(name, interpreted):
+def test_captured_updates_equal_eager_ones(name, compiled):
     first, batch = make(name, hidden=()), batch_for(name)
     batch[MASK], batch["priority_weight"] = torch.arange(6) < 5, torch.rand(6)
     batch["td_error"], results = torch.zeros(6), []
@@ -197,7 +197,7 @@ def test_captured_updates_equal_eager_ones(name, interpreted):
         outs = [dict(learner.update(seen)) for _ in range(3)]
         assert learner.captured == compile
         results.append([outs, seen["td_error"], loss.state_dict()])
-    assert len(interpreted) == 1
+    assert len(compiled) == 1
     assert_close(*results)
 
 

@@ -103,7 +103,7 @@ def test_however_it_runs_it_equals_its_members_one_by_one(critic, rows, way, use
 @pytest.mark.parametrize(
     ("critic", "way"), [(perceptron, "products"), (lambda: own(nn.BatchNorm1d(4)), "mapped")]
 )
-def test_the_batching_of_other_devices_can_be_captured(critic, way, used, interpreted, monkeypatch):
+def test_the_batching_of_other_devices_can_be_captured(critic, way, used, compiled, monkeypatch):
     monkeypatch.setattr(_batched, "is_on_cpu", lambda _: False)
     ensemble, data = Ensemble.of(critic(), 2, nn.Identity()), batch()
     twin = copy.deepcopy(ensemble)
@@ -151,7 +151,7 @@ def test_the_first_member_is_the_critic_and_the_rest_start_afresh():
 @pytest.mark.parametrize(
     ("critic", "way"), [(perceptron, {"picked"}), (lambda: own(nn.BatchNorm1d(4)), set())]
 )
-def test_a_graph_runs_only_the_chosen_members(critic, way, used, interpreted):
+def test_a_graph_runs_only_the_chosen_members(critic, way, used, compiled):
     ensemble, data = Ensemble.of(critic(), 4, nn.Identity()), batch()
     arguments = [torch.tensor([0, 1])]
     with torch.no_grad():

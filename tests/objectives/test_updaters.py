@@ -49,7 +49,7 @@ def test_targets_are_real_copies_that_no_optimiser_gets(name):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_a_hard_update_copies_on_time_also_after_loading(compile, interpreted):
+def test_a_hard_update_copies_on_time_also_after_loading(compile, compiled):
     loss, batch, copied = make("DQN"), batch_for("DQN"), []
     updater = HardUpdate(loss, value_network_update_interval=3)
     phase = Phase(torch.optim.Adam(loss.parameters()), after=updater.step)
@@ -62,7 +62,7 @@ def test_a_hard_update_copies_on_time_also_after_loading(compile, interpreted):
             all(map(torch.equal, loss.parameters(), loss.target_value_network.parameters()))
         )
     assert copied == [False, False, True, False, False, True, False, True]
-    assert (learner.captured, len(interpreted)) == (compile, compile)
+    assert (learner.captured, len(compiled)) == (compile, compile)
     assert updater.state_dict() == {"counter": 0}
 
 

@@ -185,7 +185,7 @@ def test_one_player_with_keys_of_its_own_and_a_transform():
 
 
 @pytest.mark.parametrize("learned", [False, True])
-def test_a_captured_model_gives_the_same_search(interpreted, learned, recwarn):
+def test_a_captured_model_gives_the_same_search(compiled, learned, recwarn):
     model = LearnedModel(lambda x: x.flatten(1), Dynamics(18), players=2) if learned else GAME
     network, roots = Net(), as_roots(positions()[::300])
     captured = GumbelSearch(model, network, 12, compile=True)
@@ -194,12 +194,12 @@ def test_a_captured_model_gives_the_same_search(interpreted, learned, recwarn):
         torch.testing.assert_close(found.to_dict(), expected.to_dict(), atol=1e-4, rtol=0)
         network.layer.weight.data.mul_(-2)
     captured(roots[:3])
-    assert len(interpreted) == 1
+    assert len(compiled) == 1
     assert not recwarn
     network(roots["observation"])[1].sum().backward()
 
 
-def test_a_collector_that_captures_says_why_it_cannot(interpreted):
+def test_a_collector_that_captures_says_why_it_cannot(compiled):
     search = UCTSearch(GAME, 2)
     collector = Collector(TicTacToe(2), search, frames_per_batch=8, compile_policy=True)
     with pytest.warns(UserWarning, match="a search selects its nodes outside torch"):

@@ -138,9 +138,9 @@ def test_a_game_with_its_own_generator_is_restored_or_warns(game, recwarn):
     ],
     ids=["evaluated", "captured", "own"],
 )
-def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, env, settings):
+def test_a_resumed_run_ends_as_one_left_alone(tmp_path, compiled, env, settings):
     trained(env, out=tmp_path / "a", **TINY, **settings)
-    assert len(interpreted) == 2 * ("compile" in settings)
+    assert len(compiled) == 2 * ("compile" in settings)
     with AlphaZeroTrainer(env, out=tmp_path / "b", progress=False, **TINY, **settings) as trainer:
         trainer.add_hook("update", lambda t: t.stop(), every=32)
         trainer.train()

@@ -3,8 +3,6 @@ import dataclasses
 import itertools
 import os
 import random
-import subprocess
-import sys
 import types
 
 import numpy as np
@@ -15,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import continuous_actor, critic, seeded
 
+from canter._capture import loops
+from canter._capture.cpu import threads
 from canter._errors import NonFiniteError, UsageError
 from canter.envs import ExplorationType, GymEnv, set_exploration_type
 from canter.objectives import ClipPPOLoss
@@ -112,12 +112,12 @@ def test_an_eager_update_is_the_usual_one():
         torch.optim.RMSprop,
     ],
 )
-def test_any_optimiser_works_after_captured_gradients(interpreted, optimizer):
+def test_any_optimiser_works_after_captured_gradients(compiled, optimizer):
     assert assert_agree(Fit, optimizer=optimizer).captured
-    assert len(interpreted) == 1
+    assert len(compiled) == 1
 
 
-def test_noise_buffers_and_modes_stay_live(interpreted):
+def test_noise_buffers_and_modes_stay_live(compiled):
     def between(learner, step):
         learner.loss.train(step % 2 == 0)
 
@@ -125,7 +125,7 @@ def test_noise_buffers_and_modes_stay_live(interpreted):
         return Fit(nn.Dropout(0.3), nn.ELU(), nn.BatchNorm1d(8), nn.LayerNorm(8))
 
     assert assert_agree(make, between=between).captured
-    assert len(interpreted) == 2
+    assert len(compiled) == 2
 
 
 SCALE = 1.0
@@ -175,7 +175,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_between_updates_is_never_missed(interpreted, name):
+def test_a_change_between_updates_is_never_missed(compiled, name):
     def between(learner, step):
         CHANGES[name](learner.loss, 1.0 if step < 2 else 3.0)
 
@@ -185,10 +185,10 @@ def test_a_change_between_updates_is_never_missed(interpreted, name):
         SETTINGS.scale = Scaled.shared = globals()["SCALE"] = 1.0
 
 
-def test_a_python_number_on_a_schedule_ends_capture(interpreted):
+def test_a_python_number_on_a_schedule_ends_capture(compiled):
     with pytest.warns(UserWarning, match="hold that in a tensor"):
         assert_agree(Scaled, between=lambda learner, step: setattr(learner.loss, "number", step))
-    assert len(interpreted) == 2
+    assert len(compiled) == 2
 
 
 class Branching(Fit):
@@ -284,17 +284,17 @@ def seeded_noise(self, x):
         (Gambling, "random numbers outside torch"),
     ],
 )
-def test_what_a_graph_would_get_wrong_runs_eagerly(interpreted, make, reason):
+def test_what_a_graph_would_get_wrong_runs_eagerly(compiled, make, reason):
     with pytest.warns(UserWarning, match=f"the update runs eagerly, because .*{reason}") as caught:
         learner = assert_agree(make)
     assert not learner.captured
-    assert not interpreted
+    assert not compiled
     assert len(caught) == 1
     assert "\n" not in str(caught[0].message)
     assert getattr(learner.loss, "calls", 6) == 6
 
 
-def test_state_that_cannot_be_watched_shows_in_two_traces(interpreted):
+def test_state_that_cannot_be_watched_shows_in_two_traces(compiled):
     class Ticking(Fit):
         def predict(self, x):
             return self.net(x) * int.from_bytes(os.urandom(6)) / 2**48
@@ -303,13 +303,15 @@ def test_state_that_cannot_be_watched_shows_in_two_traces(interpreted):
         assert not train(Ticking, True)[0].captured
 
 
-def test_lazy_and_sparse_layers_work(interpreted):
+def test_lazy_and_sparse_layers_work(compiled):
     # Behind a piecewise linear activation a bias may have no gradient, and Adam magnifies rounding.
     assert assert_agree(lambda: Fit(nn.LazyLinear(8), nn.Tanh(), nn.LazyBatchNorm1d())).captured
     table = nn.Embedding.from_pretrained(torch.ones(4, 1), freeze=False, sparse=True)
     table.forward = lambda batch: nn.Embedding.forward(table, batch["row"]).sum()
     learner = Learner(table, torch.optim.SGD(table.parameters(), 1), max_grad_norm=1)
-    assert learner.update(TensorDict(row=torch.tensor([2, 2]), batch_size=[2]))["grad_norm"] == 2
+    with pytest.warns(UserWarning, match="runs eagerly, because .* sparse"):
+        out = learner.update(TensorDict(row=torch.tensor([2, 2]), batch_size=[2]))
+    assert out["grad_norm"] == 2
     assert table.weight.flatten().tolist() == pytest.approx([1, 1, 0, 1], abs=1e-5)
 
 
@@ -317,39 +319,84 @@ def test_lazy_and_sparse_layers_work(interpreted):
     ("entry", "reason"),
     [(torch.ones(16, requires_grad=True), "gradients"), ("text", "not a tensor")],
 )
-def test_a_batch_that_a_graph_cannot_take_runs_eagerly(interpreted, entry, reason):
+def test_a_batch_that_a_graph_cannot_take_runs_eagerly(compiled, entry, reason):
     loss = Fit()
     with pytest.warns(UserWarning, match=reason):
         Learner(loss, torch.optim.Adam(loss.parameters()), compile=True).update(
             data().set("z", entry)
         )
-    assert not interpreted
+    assert not compiled
 
 
-def test_without_a_compiler_it_says_so_and_learns(tmp_path):
-    script = """
-import torch
-from tensordict import TensorDict
-from canter.trainers import Learner
-class Loss(torch.nn.Linear):
-    def forward(self, batch):
-        return (super().forward(batch["x"]) - 1).square().mean()
-loss = Loss(1, 1)
-learner = Learner(loss, torch.optim.Adam(loss.parameters(), 0.1), compile=True)
-for _ in range(200):
-    out = learner.update(TensorDict(x=torch.ones(4, 1), batch_size=[4]))
-print(learner.captured, bool(out["loss"] < 1e-4))
-"""
-    folders = dict.fromkeys(["CANTER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))
-    env = os.environ | folders | {"CXX": str(tmp_path / "missing")}
-    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert done.stdout == "False True\n", done.stderr
-    assert done.stderr.count("runs eagerly, because there is no working C++ compiler") == 1
+def test_updates_are_captured_by_default():
+    loss = Fit()
+    learner = Learner(loss, torch.optim.Adam(loss.parameters()))
+    learner.update(data())
+    assert learner.captured
+    assert next(iter(learner._capture._programs.values())).calls == 1
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """How many calls of a program each native call was given."""
+    counts, run_calls = [], loops.run_calls
+
+    def counted(graphs, which, *rest):
+        counts.append(len(which))
+        return run_calls(graphs, which, *rest)
+
+    monkeypatch.setattr(loops, "run_calls", counted)
+    return counts
+
+
+def test_all_the_epochs_of_a_fit_are_one_native_call(native_calls):
+    def run(compile):
+        torch.manual_seed(0)
+        loss = Fit(nn.Dropout(0.2))
+        first, last = (torch.optim.Adam(loss.net[i].parameters(), 0.01) for i in (0, -1))
+        learner = Learner(loss, [Phase(first), Phase(last, every=2)], compile=compile)
+        out = learner.fit(data(40), epochs=3, minibatch_size=16)  # the last minibatch is smaller
+        return dict(out), loss.state_dict(), learner.updates, torch.get_rng_state()
+
+    torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-4)
+    assert native_calls == [9 + 5]
+
+
+def test_a_fit_stops_at_the_minibatch_that_is_not_finite():
+    def run(compile):
+        torch.manual_seed(2)
+        loss, batch = Fit(), data(64)
+        batch["y"][5] = torch.nan
+        learner = Learner(loss, torch.optim.Adam(loss.parameters(), 0.01), compile=compile)
+        with pytest.raises(NonFiniteError, match='NaN in "y"') as caught:
+            learner.fit(batch, epochs=2, minibatch_size=4)
+        assert f"update {learner.updates + 1}," in str(caught.value)
+        assert learner.updates > 1
+        return loss.state_dict(), learner.updates
+
+    torch.testing.assert_close(run(True), run(False), atol=2e-5, rtol=1e-4)
+
+
+def test_ctrl_c_is_seen_between_slices_of_a_fit_and_the_count_stays_true(monkeypatch):
+    run_script = threads.run_script
+
+    def interrupted(script, *rest):
+        made = run_script(script, *rest)
+        if len(script) > 1:  # not the one call that checks the graph
+            raise KeyboardInterrupt
+        return made
+
+    monkeypatch.setattr(threads, "run_script", interrupted)
+    loss = Fit(nn.Linear(8, 256), nn.Linear(256, 256), nn.Linear(256, 8))
+    learner = Learner(loss, adam := torch.optim.Adam(loss.parameters()))
+    with pytest.raises(KeyboardInterrupt):
+        learner.fit(data(64), epochs=1000, minibatch_size=64)
+    assert 0 < learner.updates == adam.state[loss.net[0].bias]["step"] < 100
 
 
 @BOTH
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD])
-def test_nan_spoils_no_weight_and_no_statistic(interpreted, compile, optimizer):
+def test_nan_spoils_no_weight_and_no_statistic(compiled, compile, optimizer):
     learner, _ = train(lambda: Fit(nn.BatchNorm1d(8)), compile, 2, optimizer=optimizer)
     before, batch = copy.deepcopy(learner.loss.state_dict()), data()
     batch["x"][3] = torch.nan
@@ -361,7 +408,7 @@ def test_nan_spoils_no_weight_and_no_statistic(interpreted, compile, optimizer):
 
 
 @BOTH
-def test_phases_run_in_order_and_at_their_own_pace(interpreted, compile):
+def test_phases_run_in_order_and_at_their_own_pace(compiled, compile):
     class Two(nn.Module):
         def __init__(self):
             super().__init__()
@@ -390,7 +437,7 @@ def test_phases_run_in_order_and_at_their_own_pace(interpreted, compile):
 
 
 @BOTH
-def test_fit_shows_each_row_once_an_epoch(interpreted, compile):
+def test_fit_shows_each_row_once_an_epoch(compiled, compile):
     class Tally(nn.Linear):
         def forward(self, batch):
             self.seen.index_add_(0, batch["row"], torch.ones(len(batch)))
@@ -418,7 +465,7 @@ def test_fit_estimates_advantages_before_it_shuffles():
 
 
 @BOTH
-def test_a_loaded_state_goes_on_exactly(interpreted, compile):
+def test_a_loaded_state_goes_on_exactly(compiled, compile):
     (learner, _), (other, _) = train(Fit, compile, 3), train(Fit, compile, 1)
     other.load_state_dict(learner.state_dict())
     batch = data()

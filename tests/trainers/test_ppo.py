@@ -144,13 +144,13 @@ def test_the_same_seed_gives_the_same_weights(env):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_the_recipes_advantages_are_those_of_gae(compile, interpreted):
+def test_the_recipes_advantages_are_those_of_gae(compile, compiled):
     options = {"env_kwargs": {"max_episode_steps": 13}, "normalize_rewards": False}
     with PPOTrainer("CartPole-v1", **SMALL | options | {"compile": compile}) as trainer:
         batch, (team,), (values,) = trainer.collector.next(), trainer._teams, trainer._values
     expected = GAE(gamma=0.999, lmbda=0.95, value_network=team.critic)(batch.clone())
     team.prepare(values, batch, leaves(batch), batch["next", "done"][..., 0], None)
-    assert len(interpreted) == 2 * compile
+    assert len(compiled) == 2 * compile
     assert batch["next", "terminated"].any()
     assert batch["next", "truncated"].any()
     torch.testing.assert_close(batch["advantage"], expected["advantage"])
@@ -161,9 +161,9 @@ def test_evaluations_do_not_change_the_training():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "native/CartPole-v1"])
-def test_a_captured_run_follows_the_eager_one(interpreted, env):
+def test_a_captured_run_follows_the_eager_one(compiled, env):
     torch.testing.assert_close(weights(env, compile=True), weights(env), atol=1e-3, rtol=1e-3)
-    assert len(interpreted) == 3  # the policy, the critic and the update
+    assert len(compiled) == 3  # the policy, the critic and the update
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.processes)])

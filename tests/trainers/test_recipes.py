@@ -165,10 +165,10 @@ def test_it_learns_a_tiny_task(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_captured_run_follows_the_eager_one(case, interpreted):
+def test_a_captured_run_follows_the_eager_one(case, compiled):
     eager, captured = (short(case, compile=on, lr=1e-3) for on in (False, True))
     assert captured.learner.captured
-    assert interpreted
+    assert compiled
     weights = (trainer.learner.state_dict()["loss"] for trainer in (eager, captured))
     torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
 
@@ -200,7 +200,7 @@ def test_a_recurrent_dqn_remembers(recurrent, replay):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", Squad])
-def test_recurrent_ppo_rescores_its_own_actions_exactly(env, interpreted):
+def test_recurrent_ppo_rescores_its_own_actions_exactly(env, compiled):
     """With no learning, a ratio other than 1 would mean that training sees another memory."""
     settings = {"recurrent": "gru", "sequence_length": 4, "lr": 1e-30, "compile": True}
     with make("ppo", env=env, total_frames=1024, frames_per_batch=512, **settings) as trainer:

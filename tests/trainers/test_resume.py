@@ -95,15 +95,12 @@ def case(algorithm, env, **settings):
     )
 
 
-def interpreting(parent):
-    """An env function that does in a worker what the `interpreted` fixture does here."""
+def strict_in_workers(parent):
+    """An env function that makes it an error for a worker to fall back to eager code."""
 
     def pendulum():
         if os.getpid() != parent:
-            from canter._capture import compiler
-
             warnings.filterwarnings("error", ".*runs eagerly")
-            compiler.compile_trace = lambda t: lambda xs: t.module(*[x.detach() for x in xs])
         return gymnasium.make("Pendulum-v1")
 
     return pendulum
@@ -125,12 +122,12 @@ NORMALIZED = {"transforms": [{"name": "VecNorm", "in_keys": ["observation"]}]}
         case("dqn", "CartPole-v1", **RANKED),
         case("dqn", "CartPole-v1", **RANKED, compile=True),
         case("dqn", "CartPole-v1", **RANKED, recurrent="gru", sequence_length=4),
-        case("sac", interpreting(os.getpid()), **RANKED, num_workers=1, compile=True),
+        case("sac", strict_in_workers(os.getpid()), **RANKED, num_workers=1, compile=True),
         case("td3", "Pendulum-v1", replay={"compact": True}),
         case("ddpg", "Pendulum-v1"),
     ],
 )
-def test_a_resumed_run_ends_as_one_left_alone(tmp_path, interpreted, algorithm, env, settings):
+def test_a_resumed_run_ends_as_one_left_alone(tmp_path, algorithm, env, settings):
     """A copy of the folder between two checkpoints is what a kill there leaves."""
     whole = new(tmp_path / "a", algorithm, env, **settings)
     whole.add_hook("batch", lambda t: t.frames == 384 and shutil.copytree(t.out, tmp_path / "b"))

@@ -72,9 +72,12 @@ class TracedAdam:
                     (1 - beta2**count).rsqrt(),
                 ]
             )
+            typed = {
+                dtype: scalars.to(dtype) for dtype in dict.fromkeys(p.dtype for p in parameters)
+            }
             for i, (parameter, state) in enumerate(zip(parameters, states, strict=True)):
-                own = scalars.to(parameter.dtype)
-                share1, share2, eps, decay, shrink = own[:5].unbind()
+                own = typed[parameter.dtype]
+                rate1, rate2, eps, decay, shrink = own[:5].unbind()  # the rates are 1 - beta
                 size, correction = own[5 + i], own[5 + len(states) + i]
                 gradient, weight = gradients[parameter], parameter
                 if group["weight_decay"] and group["decoupled_weight_decay"]:
@@ -82,9 +85,14 @@ class TracedAdam:
                 elif group["weight_decay"]:
                     gradient = gradient + decay * weight
                 mean, square = state["exp_avg"], state["exp_avg_sq"]
-                new_mean = mean + share1 * (gradient - mean)
-                new_square = square + share2 * (gradient * gradient - square)
+                new_mean = _flushed(mean + rate1 * (gradient - mean))
+                new_square = _flushed(square + rate2 * (gradient * gradient - square))
                 weight = weight - size * new_mean / (new_square.sqrt() * correction + eps)
                 for stored, new in ((parameter, weight), (mean, new_mean), (square, new_square)):
                     stored.copy_(new.where(ok, stored))
                 state["step"].add_(ok)
+
+
+def _flushed(moment: Tensor) -> Tensor:
+    """Where gradients stay 0, moments decay into subnormal numbers, which processors are slow on."""
+    return moment.masked_fill(moment.abs() < 1e-35, 0)

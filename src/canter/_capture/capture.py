@@ -54,7 +54,7 @@ class Capture:
         try:
             program, self._failed = self._program(function, arguments, key), False
         except Exception as error:
-            is_refusal = isinstance(_causes(error)[-1], UsageError | NonFiniteError)
+            is_refusal = any(isinstance(x, UsageError | NonFiniteError) for x in _causes(error))
             if isinstance(error, _StepFailed) and (is_refusal or not self._failed):
                 self._failed = not is_refusal  # most likely the eager step now raises the same
                 return None

@@ -101,7 +101,8 @@ class Draw(NamedTuple):
         return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=self.device)
 
     def __call__(self) -> Tensor:
-        return self.fill.into(self.blank())()
+        func, in_place, args, kwargs = self.fill
+        return func(self.blank(), *args, **kwargs) if in_place else self.fill.into(self.blank())()
 
 
 @dataclass

@@ -43,15 +43,16 @@ class Queue:
     """Calls of wholly compiled programs, which are then made in one native call."""
 
     def __init__(self) -> None:
-        self._inputs: dict[Program, list[list[Tensor]]] = {}
+        self._inputs: dict[Program, list[list[int]]] = {}
+        self._noise: list[Tensor] = []
         self._order: list[Program] = []
         self._flags = np.zeros(0, bool)
         self.nbytes = 0  # of their noise and their outputs
 
-    def add(self, program: Program, arguments: Sequence[Tensor]) -> None:
-        """Its noise is drawn now. `arguments` are contiguous."""
-        noise = [draw() for draw in program.trace.draws]
-        self._inputs.setdefault(program, []).append([*arguments, *noise])
+    def add(self, program: Program, addresses: Sequence[int]) -> None:
+        """Its noise is drawn now. The caller keeps the contiguous arguments at `addresses` alive."""
+        self._noise += (noise := [draw() for draw in program.trace.draws])
+        self._inputs.setdefault(program, []).append([*addresses, *map(Tensor.data_ptr, noise)])
         self._order.append(program)
         self.nbytes += program.trace.fresh_bytes
 
@@ -67,7 +68,7 @@ class Queue:
             assert executable is not None
             graphs.append(executable)
             tables[program] = table = _Table(program, executable, len(inputs))
-            table.inputs[:] = [list(map(Tensor.data_ptr, x)) for x in inputs]
+            table.inputs[:] = inputs
             table.outputs[:, program.keys.index(goes_on)] = addresses[own]
             del table.columns[goes_on]
             bases[own] = table.rows
@@ -159,6 +160,8 @@ class _NativeTape(Tape):
 
     def finish(self) -> None:
         left, draws = self.steps - self.taken, self._program.trace.draws
+        if not left:
+            return
         addresses = self._table.inputs[self.taken :, len(self._arguments) :]
         if len(draws) == 1 and draws[0].by_element:
             view = draws[0].view

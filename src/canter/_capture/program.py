@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +12,9 @@ from canter._capture.cpu.executable import Executable
 from canter._capture.graph import Trace
 from canter._capture.tracing import CannotCapture
 from canter._capture.watch import Watch
+
+_MARKS = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("requires_grad"))
+_HOOKS = attrgetter("_backward_hooks")
 
 
 class Backend(Protocol):
@@ -86,8 +90,14 @@ class Program:
         torch.autograd.graph.increment_version(self._written)  # as an eager write would
         return True
 
-    def _mark(self) -> list[Hashable]:
-        return [(x.data_ptr(), x.shape, x.stride(), x.requires_grad, _hooks(x)) for x in self._held]
+    def writes(self, tensor: Tensor) -> bool:
+        return any(
+            x.untyped_storage()._cdata == tensor.untyped_storage()._cdata for x in self._written
+        )
+
+    def _mark(self) -> list[list[Any]]:
+        marks = [list(map(read, self._held)) for read in _MARKS]
+        return [*marks, list(map(_hooks, self._held)) if any(map(_HOOKS, self._held)) else []]
 
     def _layout(self) -> list[Hashable]:
         first: dict[int, int] = {}  # by storage, the first tensor that lies in it

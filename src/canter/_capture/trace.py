@@ -132,7 +132,8 @@ def _kind_of(func: OpOverload) -> _Kind:
     is_special = (
         name in ("lift_fresh", "index", "repeat_interleave") or torch.Tag.inplace_view in tags
     )
-    is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    keys, has_kernel = torch._C.DispatchKey, func.has_kernel_for_dispatch_key
+    is_composite = has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
     is_random = torch.Tag.nondeterministic_seeded in tags
     return _Kind(refusal, is_special, is_random, is_composite, tuple(writes))
 

@@ -4,6 +4,7 @@ import copyreg
 import ctypes
 import dis
 import functools
+import gc
 import io
 import random
 import sys
@@ -38,6 +39,50 @@ class _Slots:
         return map(self.get, self.names)
 
 
+class _Values:
+    """A dict as a live sequence of its values."""
+
+    def __init__(self, owner: dict[Any, Any]) -> None:
+        self.owner = owner
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.owner.values())
+
+
+class _Unchanged:
+    """Tells whether every slot still holds the very same object. This is the quick check."""
+
+    def __init__(
+        self, views: list[Iterable[Any]], arrays: list[tuple[np.ndarray, np.ndarray]]
+    ) -> None:
+        self._empty: list[Iterable[Any]] = []
+        self._filled: list[Iterable[Any]] = []
+        self._slots: list[Iterable[Any]] = []
+        for view in views:
+            owner = view.owner if isinstance(view, _Values) else view
+            if isinstance(owner, dict | list | set | deque) and not owner:
+                self._empty.append(owner)
+            # In some versions of Python, an instance's dict hides its values from the collector.
+            elif isinstance(owner, dict | list) and len(gc.get_referents(owner)) == len(owner):
+                self._filled.append(owner)
+            elif not isinstance(owner, tuple | frozenset):
+                self._slots.append(view)
+        self._arrays, self._before = arrays, self._contents()
+
+    def _contents(self) -> list[Any]:
+        """The garbage collector lists what containers hold several times as fast as Python can."""
+        return [*gc.get_referents(*self._filled), *chain.from_iterable(self._slots)]
+
+    def __call__(self) -> bool:
+        now = self._contents()
+        return (
+            len(now) == len(self._before)
+            and all(map(is_, now, self._before))
+            and not any(self._empty)
+            and all(array.tobytes() == then.tobytes() for array, then in self._arrays)
+        )
+
+
 class Watch:
     """A snapshot of what `roots` lead to: attributes, containers, closures and named globals."""
 
@@ -60,24 +105,10 @@ class Watch:
             if len(seen) > _MAX_OBJECTS:
                 raise CannotCapture(f"it refers to more than {_MAX_OBJECTS:,} Python objects")
         self._values = list(chain.from_iterable(self._views))
-        self._users_values = list(chain.from_iterable(self._users_views))
-        self.has_users_state = bool(self._users_values or self._arrays)
-
-    def untouched(self) -> bool:
-        """Whether every slot still holds the very same object. This is the quick check."""
-        return self._holds(self._views, self._values)
-
-    def users_state_untouched(self) -> bool:
-        """The same for the few slots in users' code, which their simulator may change."""
-        return self._holds(self._users_views, self._users_values)
-
-    def _holds(self, views: list[Iterable[Any]], before: list[Any]) -> bool:
-        values = list(chain.from_iterable(views))
-        return (
-            len(values) == len(before)
-            and all(map(is_, values, before))
-            and all(now.tobytes() == then.tobytes() for now, then in self._arrays)
-        )
+        self.has_users_state = bool(self._users_views or self._arrays)
+        self.untouched = _Unchanged(self._views, self._arrays)
+        # The few slots in users' code, which their simulator may change between two steps.
+        self.users_state_untouched = _Unchanged(self._users_views, self._arrays)
 
     def numbers(self) -> Hashable:
         """The plain values in the snapshot, apart from switches such as `training`."""
@@ -113,7 +144,7 @@ class Watch:
         """Watch `thing`, and return what it leads to."""
         if isinstance(thing, dict):
             saved = dict(thing)
-            self._views.append(thing.values())
+            self._views.append(_Values(thing))
             self._undo.append(lambda: (thing.clear(), thing.update(saved)))  # type: ignore[func-returns-value]
             return saved.values()
         if isinstance(thing, list | set | deque):

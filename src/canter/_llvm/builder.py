@@ -222,7 +222,8 @@ def _alike(*operands: Operand, lanes: int = 1) -> list[Value]:
 def where(condition: Value, yes: Operand, no: Operand) -> Value:
     """At least one of `yes` and `no` is a `Value`."""
     a, b = _alike(yes, no, lanes=condition.lanes)
-    return a._like(f"select {condition.broadcast(a.lanes)}, {a}, {b}")
+    # A scalar condition stays one: as a mask it would become a masked store, which AMD is slow on.
+    return a._like(f"select {condition}, {a}, {b}")
 
 
 class Pointer:

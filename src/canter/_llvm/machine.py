@@ -69,7 +69,7 @@ def source_of(functions: Sequence[Function]) -> tuple[str, list[str]]:
 def target_machine(target: Target) -> Any:
     llvm = _llvm()
     kind = llvm.Target.from_triple(target.triple)
-    return kind.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", jit=True)
+    return kind.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 
 
 def optimized(source: str, machine: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from canter.trainers._deploy.exporting import export_policy
 from canter.trainers._deploy.loading import load_policy
+from canter.trainers._phase import Phase
 from canter.trainers._recipes.a2c import A2CConfig, A2CTrainer
 from canter.trainers._recipes.alphazero import AlphaZeroConfig, AlphaZeroTrainer
 from canter.trainers._recipes.cql import CQLConfig, CQLTrainer
@@ -15,7 +16,7 @@ from canter.trainers._recipes.sac import SACConfig, SACTrainer
 from canter.trainers._recipes.td3 import TD3Config, TD3Trainer
 from canter.trainers._runs.resuming import resume
 from canter.trainers.evaluation import evaluate
-from canter.trainers.learner import Learner, Phase
+from canter.trainers.learner import Learner
 from canter.trainers.trainer import Trainer
 
 __all__ = [

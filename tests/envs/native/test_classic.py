@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from canter._capture import Capture, compiler
+from canter._capture import Capture
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.collectors import Collector
 from canter.envs import (
@@ -201,14 +201,6 @@ class Remembering(nn.Module):
         )
 
 
-@pytest.fixture
-def uncompiled(monkeypatch):
-    def interpret(trace):
-        return lambda inputs: trace.module(*[x.detach() for x in inputs])
-
-    monkeypatch.setattr(compiler, "compile_trace", interpret)
-
-
 def collected(make_env, policy, captured, plan):
     """A batch for each of `plan`'s (steps, whether the policy acts, until), and the last state."""
     env = seeded(make_env())
@@ -251,7 +243,6 @@ def test_one_compiled_graph_gives_the_eager_data():
     assert_capture_changes_nothing(tracked_cartpole, Remembering(), plan)
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize(
     "plan",
     [
@@ -264,7 +255,6 @@ def test_capture_follows_each_way_of_running(plan):
     assert_capture_changes_nothing(tracked_cartpole, Remembering(), plan)
 
 
-@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("count", [None, 3])
 def test_capture_carries_the_state_of_transforms(count):
     def make_env():
@@ -275,7 +265,6 @@ def test_capture_carries_the_state_of_transforms(count):
     assert_capture_changes_nothing(make_env, policy, [(10, True, None), (13, True, None)])
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_a_bad_action_in_a_graph_is_not_silent():
     def policy(td):
         return td.set("action", td["step_count"][:, 0])
@@ -284,7 +273,6 @@ def test_a_bad_action_in_a_graph_is_not_silent():
         collected(tracked_cartpole, policy, True, [(5, True, None)])
 
 
-@pytest.mark.usefixtures("uncompiled")
 def test_a_capturing_collector_resumes_exactly():
     policy = Remembering()
     first, second = (

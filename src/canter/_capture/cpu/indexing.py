@@ -175,7 +175,6 @@ def _index_put(
     indices: Sequence[View | None],
     value: View,
     adds: bool,
-    _: bool = False,
 ) -> None:
     target, picks = _indexed(out, indices)
     if len(value.shape) > len(target.shape):
@@ -203,5 +202,4 @@ LOWERINGS: dict[str, Callable[..., object]] = {
     "scatter_add": _scatter(True),
     "index_add": _index_add,
     "index_put": _index_put,
-    "_index_put_impl": _index_put,
 }

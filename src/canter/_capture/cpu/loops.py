@@ -59,6 +59,9 @@ class _Nest:
                 self.pointers[x.buffer, x.offset, x.dtype] = kernel.pointer(x)
         self.split = kept[0] if kept and not self.in_order and self._size >= _LARGE else None
         self.totals: dict[int, Variable] = {}  # by statement
+        direct = {x: None for s in task.statements for x in s.inputs[s.mode == "gather" :]}
+        scalars = (x for x in direct if shape and x in stored and not any(self.places[x].strides))
+        self.scalars = {x: self._load(x, {}, 1) for x in scalars}  # loaded once, before the loops
         self._walk(kept, {}, 1, self._output)
         f.give()
         traffic = sum(min(a.stop - a.start, 8 * self._size) for a in set(kernel.accesses))
@@ -98,7 +101,7 @@ class _Nest:
         dim = min(reversed(dims), key=cost)
         # Several registers side by side hide the latency of a sum, or of a long formula.
         if self._size >= _LARGE and not strided(dim):
-            lanes *= 4 if self.reduced and len(self.statements) <= 4 else 2
+            lanes *= 4 if len(self.statements) <= 4 else 2 if len(self.statements) <= 12 else 1
         return dim, min(lanes, 1 << (self.shape[dim].bit_length() - 1))
 
     def _walk(
@@ -145,7 +148,7 @@ class _Nest:
 
     def _element(self, at: Position, lanes: int) -> None:
         f, begun = self.f, len(self.f.lines)
-        values: dict[View, Value] = {}
+        values = dict(self.scalars)
         for i, s in enumerate(self.statements):
             direct = s.inputs[s.mode == "gather" :]
             values |= {x: self._load(x, at, lanes) for x in direct if x not in values}

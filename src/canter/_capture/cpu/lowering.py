@@ -40,9 +40,9 @@ def _lowered(trace: Trace, kept: set[int], spares_products: bool) -> Emitter:
             continue
         before = len(emitter.work)
         try:
-            if spares_products and name in _PRODUCTS:
-                if op.out.numel * op.args[-1].shape[-2] >= _LARGE_PRODUCT:
-                    raise NoLowering
+            spared = spares_products and name in _PRODUCTS
+            if spared and op.out.numel * op.args[-1].shape[-2] >= _LARGE_PRODUCT:
+                raise NoLowering
             _lower(emitter, op)
         except NoLowering:
             del emitter.work[before:]
@@ -65,10 +65,16 @@ def _needed(work: Sequence[Work], live: set[int]) -> list[Work]:
     return out[::-1]
 
 
-def _lower(emitter: Emitter, op: Op) -> None:
-    schema = op.func._schema
+def name_of(op: Op) -> str:
+    """The same for all forms of an operation, those in place too."""
     name = op.func._opname
-    name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+    if name in ("max", "min") and op.func._overloadname == "other":
+        return f"{name}imum"
+    return name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+
+
+def _lower(emitter: Emitter, op: Op) -> None:
+    schema, name = op.func._schema, name_of(op)
     for view in found_in((op.args, op.kwargs, op.out), View):
         if view.dtype not in TYPES or not (view.numel or name == "cat"):
             raise NoLowering
@@ -82,10 +88,8 @@ def _lower(emitter: Emitter, op: Op) -> None:
     ]
     if any(isinstance(x, complex) for x in arguments):
         raise NoLowering
-    if name in ("max", "min") and schema.overload_name == "other":
-        name += "imum"
-    if name in _LOWERINGS:
-        _LOWERINGS[name](emitter, op.out, *arguments)
+    if name in LOWERINGS:
+        LOWERINGS[name](emitter, op.out, *arguments)
     elif isinstance(op.out, View) and schema.overload_name != "decimals":
         _pointwise(emitter, name, op.out, arguments, _operands(op.func))
     else:
@@ -198,7 +202,7 @@ def _isinf(emitter: Emitter, out: View, x: View) -> None:
         emitter.copy(out, False)
 
 
-_LOWERINGS: dict[str, Callable[..., object]] = {
+LOWERINGS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], _filled(0)),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], _filled(1)),
     **dict.fromkeys(["full", "full_like", "new_full", "fill", "scalar_tensor"], _fill),

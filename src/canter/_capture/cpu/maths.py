@@ -57,7 +57,7 @@ def expm1(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     if x.dtype is not torch.float32:
         return x.libm("tanh")
-    p, n = _exp_parts((abs(x) * -2).at_least(-20.0))
+    p, n = _exp_parts(abs(x).at_most(10.0) * -2)
     scale = _power_of_two(n)
     # With d = e^(-2|x|), tanh |x| = (1 - d) / (1 + d). Each of the two is rounded once.
     return (p.fma(scale, scale - 1) / p.fma(scale, scale + 1)).intrinsic("copysign", x)
@@ -86,7 +86,8 @@ def log1p(x: Value) -> Value:
         return x.libm("log1p")
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded  # what rounding the sum took off its logarithm
-    return log(rounded) + where((rounded > 0) & (rounded < math.inf), lost, 0)
+    out = log(rounded) + where((rounded > 0) & (rounded < math.inf), lost, 0)
+    return where(x.eq(0), x, out)
 
 
 def sigmoid(x: Value) -> Value:

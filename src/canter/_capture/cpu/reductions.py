@@ -57,10 +57,7 @@ def _mean(emitter: Emitter, out: View, x: View, dims: Dims = None, _: bool = Fal
 
 def _position(emitter: Emitter, out: View, x: View, dims: list[int], best: View) -> None:
     """The first index at which `x` is `best` or NaN."""
-    if len(dims) == 1:
-        index = iota(x.shape, dims[0])
-    else:
-        index = View.dense(IOTA, x.shape, torch.int64)
+    index = iota(x.shape, dims[0]) if len(dims) == 1 else View.dense(IOTA, x.shape, torch.int64)
     size, narrow = count(x, dims), torch.int32 if x.numel < 2**31 else torch.int64
     found = emitter.store(
         emitter.temporary(x.shape, narrow),

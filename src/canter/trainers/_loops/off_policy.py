@@ -44,7 +44,8 @@ from canter.trainers._loops.shares import share
 from canter.trainers._networks.border import ACTION, Border, Policy, lone_team
 from canter.trainers._networks.pieces import resting, training
 from canter.trainers._networks.teams import refuse_names
-from canter.trainers.learner import Learner, Phase
+from canter.trainers._phase import Phase
+from canter.trainers.learner import Learner
 
 FLAGS = ("done", "terminated", "truncated")
 _TAKEN = (  # what samples and critics write beside the observations

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from canter._errors import UsageError
-from canter.trainers.learner import Phase
+from canter.trainers._phase import Phase
 
 _OURS = ("canter", "torch", "builtins")
 

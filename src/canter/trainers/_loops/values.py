@@ -3,18 +3,22 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._capture import Capture
-from canter._keys import Key, Leaves, Path, align, as_path, build, groups
+from canter._keys import Key, Leaves, Path, as_path, build, groups
+
+_ROWS_FOR_AN_END = 8
 
 
 class Values:
     """A step's next value is the following step's own, except at the end of an episode or batch.
 
-    Eagerly, the critic sees only the next observations of those ends. Their number varies, so a
-    graph takes all of them, which pays for small networks.
+    The critic sees only the next observations of those ends. Their number varies, so a graph has
+    room for a fixed share of the rows, and a second graph takes all of them if that is too few.
     """
 
     def __init__(self, critic: Any, key: Key, compile: bool) -> None:
@@ -29,7 +33,10 @@ class Values:
         ends[:, -1] = True
         if self.capture is not None:
             paths = [*self.paths, *(("next", *path) for path in self.paths)]
-            arguments = [ends, *(entries[path].contiguous() for path in paths)]
+            found = np.flatnonzero(ends.numpy(force=True))
+            room = max(2 * len(ends), ends.numel() // _ROWS_FOR_AN_END)
+            rows = np.resize(found, room if len(found) <= room else ends.numel())  # with repeats
+            arguments = [torch.from_numpy(rows).to(ends.device), *(entries[p] for p in paths)]
             traced = partial(self._traced, batch, paths)
             if program := self.capture.program(traced, arguments, None):
                 out = program(arguments)
@@ -41,8 +48,12 @@ class Values:
         return value, next_value
 
     def _traced(
-        self, like: TensorDictBase, paths: list[Path], ends: Tensor, *tensors: Tensor
+        self, like: TensorDictBase, paths: list[Path], rows: Tensor, *tensors: Tensor
     ) -> dict[str, Tensor]:
-        batch = build(dict(zip(paths, tensors, strict=True)), like.shape, groups(like))
-        value, after = (self.critic(x).get(self.key) for x in (batch, batch["next"]))
-        return {"now": value, "next": after.where(align(ends, after), value.roll(-1, 1))}
+        entries, dims = dict(zip(paths, tensors, strict=True)), groups(like)
+        now = {path: entries[path] for path in self.paths}
+        after = {path: entries["next", *path].flatten(0, 1)[rows] for path in self.paths}
+        value = self.critic(build(now, like.shape, dims)).get(self.key)
+        next_value = value.roll(-1, 1).contiguous()
+        next_value.flatten(0, 1)[rows] = self.critic(build(after, rows.shape, dims)).get(self.key)
+        return {"now": value, "next": next_value}

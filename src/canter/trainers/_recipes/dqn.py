@@ -11,7 +11,7 @@ from canter.trainers._loops.agent import Memory, Schedule, defaults
 from canter.trainers._loops.off_policy import SMALL, OffPolicy, OffPolicyConfig, Replay
 from canter.trainers._networks.border import Border
 from canter.trainers._networks.critics import q_actor
-from canter.trainers.learner import Phase
+from canter.trainers._phase import Phase
 
 
 @defaults(

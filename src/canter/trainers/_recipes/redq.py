@@ -11,7 +11,7 @@ from canter.trainers._loops.agent import defaults
 from canter.trainers._loops.off_policy import SMALL, OffPolicy, OffPolicyConfig
 from canter.trainers._networks.border import Border
 from canter.trainers._networks.critics import critic, ensemble, stochastic_actor
-from canter.trainers.learner import Phase
+from canter.trainers._phase import Phase
 
 
 @defaults(updates_per_frame=20.0, frames_per_batch=8, lr=3e-4)

@@ -10,7 +10,7 @@ from canter.trainers._config.base import Count, Number
 from canter.trainers._loops.off_policy import OffPolicy, OffPolicyConfig
 from canter.trainers._networks.border import Border
 from canter.trainers._networks.critics import critic, deterministic_actor, ensemble
-from canter.trainers.learner import Phase
+from canter.trainers._phase import Phase
 
 
 class TD3Config(OffPolicyConfig):
