@@ -1,6 +1,5 @@
 """Decides when a compiled graph may stand in for a step, and falls back when none may."""
 
-import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from canter._capture.graph import Trace
 from canter._capture.program import Program
 from canter._capture.trace import Results, Step, trace
 from canter._capture.tracing import MODES, CannotCapture
-from canter._capture.watch import Watch
+from canter._capture.watch import Watch, environment
 from canter._clock import counted_as
 from canter._errors import NonFiniteError, UsageError
 
@@ -40,7 +39,7 @@ class Capture:
         self._numbers: set[Hashable] = set()
         self._traces = 0
         self._failed = False  # whether the step raised in its last trace
-        self._variables = _variables().copy()
+        self._variables = environment().copy()
         self.on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
 
     def program(self, function: Step, arguments: Sequence[Any], key: Hashable) -> Program | None:
@@ -73,8 +72,8 @@ class Capture:
             self._watch = Watch(self._roots)
             self._state = self._states.setdefault(self._watch.fingerprint(), len(self._states))
             self._numbers.add(self._watch.numbers())
-        if self._variables != _variables():  # the step may read any of them
-            self._variables = _variables().copy()
+        if self._variables != environment():  # the step may read any of them
+            self._variables = environment().copy()
             for known in self._programs.values():
                 known.checked_at = -1
         modes: tuple[Hashable, ...] = (interaction_type(), torch.is_grad_enabled(), MODES.recurrent)
@@ -159,11 +158,6 @@ class Capture:
                 watch.restore()
             watch.set_random_states(before)
         return out
-
-
-def _variables() -> dict[Any, Any]:
-    """The environment's, as they are stored: decoding them would take longer than a small step."""
-    return os.environ._data  # type: ignore[attr-defined,no-any-return]
 
 
 def _suspects(program: Program) -> str:

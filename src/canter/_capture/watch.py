@@ -6,6 +6,7 @@ import dis
 import functools
 import gc
 import io
+import os
 import random
 import sys
 import types
@@ -127,7 +128,7 @@ class Watch:
         return [_state_of(generator)[0]() for generator in self._generators]
 
     def has_random_states(self, states: list[Any]) -> bool:
-        return _frozen(self.random_states()) == _frozen(states)
+        return [*map(comparable, self.random_states())] == [*map(comparable, states)]
 
     def set_random_states(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
@@ -250,13 +251,19 @@ class Watch:
         return saved
 
 
-def _frozen(state: Any) -> Any:
-    """A generator's state with bytes for its arrays, so that it can be compared."""
+def environment() -> dict[Any, Any]:
+    """The environment variables as they are stored: decoding them takes longer than a small step."""
+    return os.environ._data  # type: ignore[attr-defined,no-any-return]
+
+
+def comparable(state: Any) -> Any:
+    """A generator's state with bytes for its arrays."""
+    if isinstance(state, np.ndarray):
+        return state.tobytes()
     if isinstance(state, dict):
-        return _frozen(list(state.values()))
-    if isinstance(state, list | tuple) and len(state) < 100:
-        return [_frozen(x) for x in state]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
+        return [comparable(part) for part in state.values()]
+    is_long = not isinstance(state, tuple) or len(state) > 8  # Python's 625 words are plain
+    return state if is_long else [comparable(part) for part in state]
 
 
 def _identity(thing: Any, containers: tuple[type, ...]) -> Any:

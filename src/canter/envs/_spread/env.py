@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from canter._capture.watch import environment
 from canter._errors import WorkerError
 from canter._workers.load import LoadMeter
 from canter.data import NonTensor
 from canter.envs import EnvBase, SerialEnv
 from canter.envs._frame import Arrays, Rows, Stepper, widen
 from canter.envs._spread.helpers import Helpers
-from canter.envs._spread.transfer import ByValue, Transfer, environment
+from canter.envs._spread.transfer import ByValue, Transfer
 from canter.envs.batched import _call, _get, _state_dict, bind_rows
 from canter.envs.parallel import RESET, STEP
 

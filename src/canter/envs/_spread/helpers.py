@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from canter._capture.watch import environment
 from canter._errors import WorkerError
 from canter._workers.memory import Shared
 from canter._workers.pool import DEFAULT_TIMEOUT, Pool
@@ -18,7 +19,7 @@ from canter.envs import EnvBase, _inherit
 from canter.envs._frame import Frame, Rows
 from canter.envs._layout import Layout
 from canter.envs._spread.copies import NotTransferableError
-from canter.envs._spread.transfer import Transfer, environment
+from canter.envs._spread.transfer import Transfer
 from canter.envs.batched import bind_rows
 from canter.envs.parallel import MASKED, RESET, Board
 

@@ -1,14 +1,13 @@
 """The two ways in which running envs move between processes."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from canter._capture.watch import Watch
+from canter._capture.watch import Watch, comparable
 from canter.envs._in_place import in_place
 from canter.envs._spread.copies import (
     CODE,
@@ -138,7 +137,7 @@ class ByValue(Transfer):
 
     def _random_states(self) -> list[Any]:
         states = self._watch.random_states()
-        return [torch.get_rng_state().numpy().tobytes(), *map(_comparable, states)]
+        return [torch.get_rng_state().numpy().tobytes(), *map(comparable, states)]
 
 
 class _SharedState(Watch):
@@ -151,20 +150,6 @@ class _SharedState(Watch):
         if any(isinstance(x, torch.Tensor | torch.Generator) for x in found):
             raise NotTransferableError("the envs share a tensor, whose changes cannot be seen")
         return found
-
-
-def environment() -> dict[Any, Any]:
-    """The environment variables, in a form that is quick to compare."""
-    return getattr(os.environ, "_data", os.environ)  # type: ignore[arg-type]
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, np.ndarray):
-        return state.tobytes()
-    if isinstance(state, dict):
-        return [_comparable(part) for part in state.values()]
-    is_long = not isinstance(state, tuple) or len(state) > 8  # Python's 625 words are plain
-    return state if is_long else [_comparable(part) for part in state]
 
 
 def _plain_values(watch: Watch) -> Any:
