@@ -60,8 +60,8 @@ def test_a_changed_file_is_noticed_at_the_next_check(tmp_path):
     update = updates_of(lambda: float(file.read_text()))
     assert [update() for _ in range(5)] == [6] * 5
     file.write_text("3")
-    with pytest.warns(UserWarning, match="up to 3 of its last calls may have been wrong"):
-        assert [update() for _ in range(5)] == [6, 6, 6, 9, 9]
+    with pytest.warns(UserWarning, match="up to 11 of its last calls may have been wrong"):
+        assert [update() for _ in range(13)] == [6] * 11 + [9, 9]
 
 
 def test_state_that_a_simulator_changes_between_two_steps_is_followed():
@@ -124,6 +124,6 @@ def test_checks_thin_out_change_nothing_and_forgive_rounding(monkeypatch):
 
     monkeypatch.setattr(selfcheck, "disagreement", counted)
     expected = trained(70)
-    assert checked == [0, 1, 2, 4, 8, 16, 32, 64]
+    assert checked == [0, 1, 4, 16, 64]
     monkeypatch.setattr(selfcheck, "is_due", lambda program: False)
     torch.testing.assert_close(trained(70), expected, atol=0, rtol=0)

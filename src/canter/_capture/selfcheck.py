@@ -13,11 +13,13 @@ from canter._capture.trace import Results, copies, results_of
 _CLOSE = 1e-4  # of a tensor's largest value
 _JITTER = 2e-6  # some tens of roundings
 _TRIALS = 8
+_LONGEST_GAP = 250_000  # calls
 
 
 def is_due(program: Program) -> bool:
-    """Before calls 1, 2, 3, 5, 9, 17 and so on, as far as the caller asks between them."""
-    return program.calls > program.checked_at and program.calls >= 2 * program.checked_at
+    """After 1, 4, 16, 64 calls and so on, or as soon after those as the caller asks."""
+    gap = min(max(3 * program.checked_at, 1), _LONGEST_GAP)
+    return program.calls >= program.checked_at + gap
 
 
 def disagreement(

@@ -5,15 +5,15 @@ order, and a kernel is split only among elements that do not depend on each othe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from canter._capture.cpu.fusion import Order
 from canter._capture.cpu.statements import Access
 
-_SIGNAL = 300  # nanoseconds for one thread to see that another has finished something
-_BYTES_A_NANOSECOND = 25  # from one core's cache into another's
+_SIGNAL = 500  # nanoseconds for one thread to see that another has finished something
+_BYTES_A_NANOSECOND = 8  # from one core's cache into another's, which may be on another chip
 _SPLIT_FROM = 4000  # nanoseconds of work
 _STAGGER = 192  # bytes between buffers, which would otherwise compete for the same cache sets
 
@@ -58,7 +58,7 @@ def in_turn(tasks: Sequence[Costed]) -> Schedule:
 
 
 def shared(tasks: Sequence[Costed], needs: Sequence[set[int]], threads: int) -> Schedule:
-    """The quickest of three list schedules, which differ in the tasks that they split."""
+    """The quicker of two list schedules: one splits no task, and one those on the longest path."""
     ahead = [task.nanoseconds for task in tasks]  # the longest chain of work that each begins
     for i in reversed(range(len(tasks))):
         for need in needs[i]:
@@ -70,7 +70,6 @@ def shared(tasks: Sequence[Costed], needs: Sequence[set[int]], threads: int) -> 
     rules: list[Callable[[int], bool]] = [
         lambda i: False,
         lambda i: ahead[i] > 1.15 * left[i] / threads,  # its chain would end after all the rest
-        lambda i: True,
     ]
     found = [_listed(tasks, needs, order, threads, rule) for rule in rules]
     return min(found, key=lambda schedule: schedule.nanoseconds)
@@ -96,8 +95,8 @@ def _listed(
         )
         moved = sum(
             (x.stop - x.start) * (share if homes[x.buffer] else share / 2)
-            for x in tasks[index].accesses
-            if not x.writes and thread not in homes.get(x.buffer, (thread,))
+            for x in set(tasks[index].accesses)
+            if thread not in homes.get(x.buffer, (thread,))
         )
         begin = max([ends[thread][-1], *ready])
         return begin + moved / _BYTES_A_NANOSECOND + tasks[index].nanoseconds * share
@@ -122,8 +121,8 @@ def _listed(
         for x in task.accesses:
             if x.writes:
                 homes[x.buffer] = set(chosen if len(chosen) == 1 else ())
-            elif x.buffer in homes:
-                homes[x.buffer].update(chosen)
+            else:  # a weight is at home where it is first read, in the following call too
+                homes.setdefault(x.buffer, set()).update(chosen)
     out.nanoseconds = max(own[-1] for own in ends)
     return out
 
@@ -133,7 +132,8 @@ def lay_out(
 ) -> tuple[dict[int, int], int]:
     """An offset for each of the buffers `sizes` that is used, and the bytes that they all take.
 
-    A buffer takes over the memory of one that every thread is sure to have finished with.
+    A buffer takes over the memory of one that its threads are sure to have finished with. Memory
+    that another core has cached is slow to write.
     """
     users: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for task, places in schedule.places.items():
@@ -141,17 +141,18 @@ def lay_out(
             users[buffer] += places
     count = len(schedule.threads)
     offsets: dict[int, int] = {}
-    blocks: dict[int, list[tuple[int, list[int]]]] = defaultdict(list)  # by size: offset, free from
+    # By size and by the threads that use them: an offset, and the steps after which it is free.
+    blocks: dict[Hashable, list[tuple[int, list[int]]]] = defaultdict(list)
     end = 0
     for buffer, places in users.items():
         size = -(-sizes[buffer] // 64) * 64
         clocks = [schedule.threads[thread][step].after for thread, step in places]
         sure = [min(clock[thread] for clock in clocks) for thread in range(count)]
-        thread = places[0][0]
-        free = (x for x in blocks[size] if all(map(int.__le__, x[1], sure)))
+        thread, alike = places[0][0], blocks[size, *dict.fromkeys(t for t, _ in places)]
+        free = (x for x in alike if all(map(int.__le__, x[1], sure)))
         # The one that this thread used last is the likeliest to be in its cache.
         if (block := max(free, key=lambda x: x[1][thread], default=None)) is None:
-            blocks[size].append(block := (end, [0] * count))
+            alike.append(block := (end, [0] * count))
             end += size + _STAGGER * (size > 1024)
         for thread, step in places:
             block[1][thread] = max(block[1][thread], step + 1)

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -50,14 +51,32 @@ class _Helpers:
     def forget(self) -> None:
         self.busy = threading.Lock()
         self._inboxes: list[queue.SimpleQueue[np.ndarray]] = []
+        self._threads: list[threading.Thread] = []
+        self._cores: set[int] = set()
 
     def start(self, job: np.ndarray, count: int) -> None:
         while len(self._inboxes) < count:
-            self._inboxes.append(inbox := queue.SimpleQueue())
-            arguments = inbox, len(self._inboxes)
-            threading.Thread(None, self._serve, "canter-compute", arguments, daemon=True).start()
+            inbox: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
+            arguments = inbox, len(self._inboxes) + 1
+            thread = threading.Thread(None, self._serve, "canter-compute", arguments, daemon=True)
+            thread.start()
+            self._inboxes.append(inbox)
+            self._threads.append(thread)
+            self._cores = set()
+        if sys.platform == "linux":
+            self._keep_off_this_core()
         for inbox in self._inboxes[:count]:
             inbox.put(job)
+
+    def _keep_off_this_core(self) -> None:
+        """In a virtual machine, Linux tends to wake a thread on the core of the one that woke it."""
+        cores = os.sched_getaffinity(0)
+        cores = cores - {_libc().sched_getcpu()} or cores
+        if cores != self._cores:
+            self._cores = cores
+            for thread in self._threads:
+                with contextlib.suppress(OSError):  # a sandbox may forbid it
+                    os.sched_setaffinity(thread.native_id or 0, cores)
 
     @staticmethod
     def _serve(inbox: queue.SimpleQueue[np.ndarray], thread: int) -> None:
@@ -73,9 +92,14 @@ if os.name == "posix":
 
 
 @functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+@functools.cache
 def _system_calls() -> list[int | None]:
-    libc = ctypes.CDLL(None)
-    return [ctypes.cast(x, ctypes.c_void_p).value for x in (libc.sched_yield, libc.clock_gettime)]
+    calls = _libc().sched_yield, _libc().clock_gettime
+    return [ctypes.cast(call, ctypes.c_void_p).value for call in calls]
 
 
 @dataclass
