@@ -23,6 +23,11 @@ class _Clock(threading.local):
         self.activity, self.since = activity, now
         return before
 
+    def move(self, seconds: float, activity: str) -> None:
+        """So much of the present activity's time was really another's."""
+        self.totals[self.activity] -= seconds
+        self.totals[activity] += seconds
+
     def read(self) -> dict[str, float]:
         self.switch(self.activity)
         return dict(self.totals)

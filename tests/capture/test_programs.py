@@ -20,6 +20,22 @@ def uniform(index, total):
     return {"index": index, "total": total + torch.rand(3)}
 
 
+def two_uniform(index, total):
+    return {"index": index, "total": total + torch.rand(3) * torch.rand(5, 3).sum(0)}
+
+
+def few_normal(index, total):
+    return {"index": index, "total": total + torch.randn(3) * torch.randn(5, 3).sum(0)}
+
+
+def many_normal(index, total):
+    return {"index": index, "total": total + torch.randn(16, 3).sum(0)}
+
+
+def ragged_normal(index, total):
+    return {"index": index, "total": total + torch.randn(7, 3).sum(0)}
+
+
 def with_torch(index, total):
     return {"index": index, "total": total.atan2(torch.rand(3))}
 
@@ -28,13 +44,15 @@ def start():
     return [torch.zeros(3, dtype=torch.int64), torch.ones(3)]
 
 
-@pytest.mark.parametrize("step", [noisy, uniform, with_torch])
+@pytest.mark.parametrize(
+    "step", [noisy, uniform, two_uniform, few_normal, many_normal, ragged_normal, with_torch]
+)
 @pytest.mark.parametrize("singly", [0, 1, 4])
 def test_a_tape_equals_eager_calls_that_feed_each_other(step, singly):
     index, total = start()
     program = Capture("it").program(step, start(), None)
-    tape = Tape.of(program, [index, total], ["index", "total"], 4)
     torch.manual_seed(1)
+    tape = Tape.of(program, [index, total], ["index", "total"], 4)
     for _ in range(singly):
         tape.step()
     tape.finish()

@@ -94,7 +94,6 @@ class Draw(NamedTuple):
     view: View
     device: torch.device
     fill: Fill
-    by_element: bool  # whether one large draw gives the numbers of many small ones in a row
 
     def blank(self) -> Tensor:
         view = self.view

@@ -1,6 +1,6 @@
 """Many calls of compiled steps, with little or no Python between them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from canter._capture.cpu.executable import ALWAYS, Executable, run_calls
+from canter._capture.noise import in_bulk
 from canter._capture.program import Program
 
 Columns = dict[Any, Tensor]  # by the key of an output, its value in each call: [calls, ...]
@@ -17,26 +18,26 @@ class _Table:
     """The addresses for `count` calls of one program, whose outputs go into columns."""
 
     def __init__(self, program: Program, executable: Executable, count: int) -> None:
+        views = program.trace.outputs
         self.columns: Columns = {
             key: torch.empty((count, *x.shape), dtype=x.dtype, device="cpu")
-            for key, x in program.trace.outputs.items()
+            for key, x in views.items()
         }
         # These keep their memory even if a parameter is given other data between two calls.
         self._storages = executable.storages
-        self.bases = np.empty((count, len(executable.bases)), np.int64)
-        self.bases[:] = executable.bases
-        self.inputs = self.bases[:, : executable.changing - len(self.columns)]
+        self.bases = executable.bases[None].repeat(count, 0)
+        self.inputs = self.bases[:, : executable.changing - len(views)]
         self.outputs = self.bases[:, self.inputs.shape[1] : executable.changing]
-        self.outputs[:] = _rows_of(list(self.columns.values()), count)
-        self.rows = self.bases.ctypes.data + np.arange(count) * self.bases.strides[0]
+        self.outputs[:] = _rows_of(self.columns.values(), count)
+        first, step = self.bases.ctypes.data, self.bases.strides[0]
+        self.rows = range(first, first + count * step, step)
 
 
-def _rows_of(columns: Sequence[Tensor], count: int) -> np.ndarray:
+def _rows_of(columns: Iterable[Tensor], count: int) -> np.ndarray:
     """[count, columns]: the address of each row."""
-    first = np.array([x.data_ptr() for x in columns], np.int64)
-    return first + np.arange(count)[:, None] * np.array(
-        [x.nbytes // count for x in columns], np.int64
-    )
+    pairs = [(x.data_ptr(), x.stride(0) * x.element_size()) for x in columns]
+    first, step = np.array(pairs, np.int64).reshape(-1, 2).T
+    return first + np.arange(count)[:, None] * step
 
 
 class Queue:
@@ -58,29 +59,29 @@ class Queue:
 
     def run(self, goes_on: Hashable) -> dict[Program, Columns]:
         """It stops after a call whose output `goes_on` is False."""
-        places = {program: place for place, program in enumerate(self._inputs)}
-        which = np.array([places[program] for program in self._order])
-        bases, flags = np.empty(len(which), np.int64), np.zeros(len(which), bool)
-        addresses = flags.ctypes.data + np.arange(len(which))
-        graphs, tables = [], {}
-        for place, (program, inputs) in enumerate(self._inputs.items()):
-            executable, own = program.executable, which == place
+        self._flags = flags = np.zeros(len(self._order), bool)
+        first, graphs, tables = flags.ctypes.data, [], []
+        which, bases = [0] * len(flags), [0] * len(flags)
+        for program, inputs in self._inputs.items():
+            executable = program.executable
             assert executable is not None
-            graphs.append(executable)
-            tables[program] = table = _Table(program, executable, len(inputs))
+            table = _Table(program, executable, len(inputs))
+            places = [i for i, own in enumerate(self._order) if own is program]
             table.inputs[:] = inputs
-            table.outputs[:, program.keys.index(goes_on)] = addresses[own]
+            table.outputs[:, program.keys.index(goes_on)] = [first + i for i in places]
             del table.columns[goes_on]
-            bases[own] = table.rows
+            for i, row in zip(places, table.rows, strict=True):
+                which[i], bases[i] = len(graphs), row
+            graphs.append(executable)
+            tables.append(table)
             program.calls += len(inputs)
-        self._flags = flags
-        run_calls(graphs, which, bases, addresses)
-        return {program: table.columns for program, table in tables.items()}
+        run_calls(graphs, which, bases, range(first, first + len(flags)))
+        return {program: x.columns for program, x in zip(self._inputs, tables, strict=True)}
 
     @property
     def passed(self) -> int:
         """The calls that have been made and gave True."""
-        return int(self._flags.sum())
+        return np.count_nonzero(self._flags)
 
 
 class Tape:
@@ -130,7 +131,10 @@ class Tape:
 
 
 class _NativeTape(Tape):
-    """Machine code writes straight into the rows, so that a call makes no tensor."""
+    """Machine code writes straight into the rows, so that a call makes no tensor.
+
+    Where it can, it draws the noise of all its calls at the start.
+    """
 
     def __init__(
         self, program: Program, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
@@ -140,41 +144,37 @@ class _NativeTape(Tape):
         assert executable is not None
         self._executable, self._run = executable, executable.runner()
         self._table = table = _Table(program, executable, steps)
-        self._noise = [draw.blank() for draw in program.trace.draws]
-        self._draws: list[Callable[[], object]] = [
-            draw.fill.into(x) for draw, x in zip(program.trace.draws, self._noise, strict=True)
-        ]
-        table.inputs[:] = [x.data_ptr() for x in (*self._arguments, *self._noise)]
+        self._noise_at, draws = table.inputs[:, len(sources) :], program.trace.draws
+        self._draws: list[Callable[[], object]] = []  # what is left to draw at each call
+        if (noise := in_bulk(draws, steps)) is not None:
+            self._noise_at[:] = _rows_of(noise, steps)
+        else:
+            noise = [draw.blank() for draw in draws]
+            self._noise_at[:] = [x.data_ptr() for x in noise]
+            self._draws = [draw.fill.into(x) for draw, x in zip(draws, noise, strict=True)]
+        self._noise = noise
+        table.inputs[0, : len(sources)] = [x.data_ptr() for x in self._arguments]
         table.inputs[1:, : len(sources)] = table.outputs[:-1, [*map(program.keys.index, sources)]]
-        self._bases = table.rows.tolist()
+        self._rows_at = table.rows
+        program.calls += steps
 
     def step(self) -> None:
         if self.taken == self.steps:
             raise IndexError("the tape is full")
         for draw in self._draws:
             draw()
-        if error := self._run(self._bases[self.taken]):
+        if error := self._run(self._rows_at[self.taken]):
             self._executable.raise_for(error)
         self.taken += 1
-        self._program.calls += 1
 
     def finish(self) -> None:
-        left, draws = self.steps - self.taken, self._program.trace.draws
-        if not left:
-            return
-        addresses = self._table.inputs[self.taken :, len(self._arguments) :]
-        if len(draws) == 1 and draws[0].by_element:
-            view = draws[0].view
-            noise = [[torch.empty((left, *view.shape), dtype=view.dtype, device="cpu")]]
-            draws[0].fill.into(noise[0][0])()
-            addresses[:] = _rows_of(noise[0], left)
-        else:
-            noise = [[draw() for draw in draws] for _ in range(left)]
-            addresses[:] = [list(map(Tensor.data_ptr, own)) for own in noise]
-        rows = self._table.rows[self.taken :]
-        run_calls([self._executable], np.zeros(left, np.int64), rows, ALWAYS)
+        left = self.steps - self.taken
+        if left and self._draws:
+            noise = [[draw() for draw in self._program.trace.draws] for _ in range(left)]
+            self._noise_at[self.taken :] = [list(map(Tensor.data_ptr, own)) for own in noise]
+        if left:
+            run_calls([self._executable], [0] * left, self._rows_at[self.taken :], ALWAYS)
         self.taken = self.steps
-        self._program.calls += left
 
     def outputs(self) -> Columns:
         if self.taken == self.steps:

@@ -57,9 +57,7 @@ def hoist(trace: Trace, places: Sequence[tuple[int, torch.device]]) -> None:
         op = trace.ops[place]
         view = View(len(trace.sizes), 0, op.out.shape, op.out.strides, op.out.dtype)
         trace.sizes.append(view.span()[1])
-        is_dense = view.strides == View.dense(0, view.shape, view.dtype).strides
-        in_turn = fill.func in (Tensor.uniform_, Tensor.exponential_) and device.type == "cpu"
-        trace.draws.append(Draw(view, device, fill, is_dense and in_turn))
+        trace.draws.append(Draw(view, device, fill))
         if op.writes:
             trace.ops[place] = Op(aten.copy_.default, (op.out, view), {}, op.out, op.writes)
         else:
@@ -75,6 +73,32 @@ def _fill_of(op: Op) -> Fill | None:
         numbers = op.args[1:] if tensors else op.args[:-1]
         return Fill(getattr(Tensor, method), True, numbers, generator)
     return None if tensors else Fill(op.func, False, op.args, op.kwargs)
+
+
+def in_bulk(draws: Sequence[Draw], calls: int) -> list[Tensor] | None:
+    """For each draw, [calls, numbers]: from one call of torch, if that gives the numbers of many.
+
+    Uniform numbers come one by one. Normal ones do too, except in contiguous blocks of 16.
+    """
+    if not draws:
+        return []
+    (first, device, fill), sizes = draws[0], [draw.view.numel for draw in draws]
+    for view, own_device, own in draws:
+        is_dense = view.expand(view.shape) == View.dense(
+            view.buffer, view.shape, view.dtype
+        ).expand(view.shape)
+        if not is_dense or (view.dtype, own_device.type, own) != (first.dtype, "cpu", fill):
+            return None
+    singly = fill.func is Tensor.normal_ and max(sizes) < 16
+    in_blocks = fill.func is Tensor.normal_ and not any(size % 16 for size in sizes)
+    if first.dtype is not torch.float32 or not (
+        fill.func is Tensor.uniform_ or singly or in_blocks
+    ):
+        return None
+    block = torch.empty((calls, sum(sizes) + singly), dtype=first.dtype, device=device)
+    block = block[:, :-1] if singly else block
+    fill.into(block)()
+    return [block] if len(draws) == 1 else list(block.split(sizes, 1))
 
 
 def jitter(tensors: Iterable[Tensor], share: float) -> None:

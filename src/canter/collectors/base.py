@@ -75,7 +75,7 @@ class BaseCollector:
         raise NotImplementedError
 
     def _finished(self, batch: TensorDictBase) -> TensorDictBase:
-        if self.storing_device is not None:
+        if self.storing_device not in (None, batch.device):
             batch = batch.to(self.storing_device)
         if self.split_trajs:
             batch = split_trajectories(batch)

@@ -21,6 +21,7 @@ from canter.envs._acting import Acting, device_of
 from canter.envs._stream import Stream
 from canter.envs.transforms.episodes import limited
 
+_CPU = torch.device("cpu")
 _CALLS_TO_REPAY = 2000  # of a policy: capture saves about 0.15 ms in each, and takes about 0.2 s
 
 
@@ -187,7 +188,10 @@ class Collector(BaseCollector):
         if self.track_policy_version:
             added[VERSION] = torch.tensor(versions).expand(size).clone()
         data.update((path, value.to(stream.ended.device)) for path, value in added.items())
-        return stream.tensordict(data)
+        is_stored = self.storing_device == _CPU and all(
+            getattr(x, "is_cpu", 0) for x in data.values()
+        )
+        return stream.tensordict(data, _CPU if is_stored else None)  # which spares `to` a pass
 
     def _trajectories(self, ended: np.ndarray) -> np.ndarray:
         """An id for each step, [envs, time]. New ones are given out in the order of time."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._capture import Capture, Tape
-from canter._clock import counted_as
+from canter._clock import CLOCK, counted_as
 from canter._keys import Leaves, Path
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Frame, Rows, read, to_entry, write
@@ -34,8 +35,10 @@ class ArrayPath(BasePath):
         self.none_ended = bytes(sum(done.size for done in self.ends))
         self.carry: Leaves = {}  # see `carry_over`
         self.blocks = np.empty((0, frame.size), np.uint8)
+        # Memoryviews, because a copy between them takes a third of numpy's time.
+        self.block, self.record = frame.block.data, self.blocks.reshape(-1).data
         self.object_rows: list[dict[Path, np.ndarray]] = []
-        self.time = 0
+        self.time, self.taped_seconds = 0, 0.0
         self._act: Callable[[], Any]
         if capture is not None:
             self.tensors = {
@@ -78,7 +81,9 @@ class ArrayPath(BasePath):
             room = min(self.steps, max(2 * self.time, 2**26 // frame.size, 1))
             old, self.blocks = self.blocks, np.empty((room, frame.size), np.uint8)
             self.blocks[: self.time] = old
-        self.blocks[self.time] = frame.block
+            self.record = self.blocks.reshape(-1).data
+        start = self.time * frame.size
+        self.record[start : start + frame.size] = self.block
         self.time += 1
         if frame.objects:
             self.object_rows.append({path: a.copy() for path, a in frame.objects.items()})
@@ -96,14 +101,13 @@ class ArrayPath(BasePath):
             arrays[path] = np.stack([row[path] for row in self.object_rows])
         del self.rows[self.time :]  # the policy may have acted for a step that then failed
         self._leave_tape()
+        CLOCK.move(self.taped_seconds, "policy")
+        self.taped_seconds = 0.0
         from_policy = self._stacked()
         order: Any = "K" if self.lends else "C"
+        ndim = len(self.batch_size)
         out = {
-            path: to_entry(
-                np.array(
-                    np.moveaxis(array, 0, len(self.batch_size)), order=order, copy=not self.lends
-                )
-            )
+            path: to_entry(np.array(_time_last(array, ndim), order=order, copy=not self.lends))
             for path, array in arrays.items()
             if path[0] == "next" or path not in from_policy
         }
@@ -167,11 +171,16 @@ class ArrayPath(BasePath):
             if not self.memory and STEP not in kept and sorted(kept) == paths:
                 self.tape = Tape.of(program, arguments, paths, self.steps - self.time)
             if self.tape is not None:
-                self._act = counted_as("policy")(self.tape.step)
+                self._act = self._act_on_tape
         act = self._act
         if program is not None and program.watch.has_users_state:
             self._act = partial(self._act_if_untouched, act, program.watch.users_state_untouched)
         act()
+
+    def _act_on_tape(self) -> None:
+        began = perf_counter()  # `counted_as` would take as long as a small policy
+        self.tape.step()  # type: ignore[union-attr]
+        self.taped_seconds += perf_counter() - began
 
     def _act_if_untouched(self, act: Callable[[], Any], untouched: Callable[[], bool]) -> None:
         """The simulator's step may have changed Python state that the policy reads."""
@@ -197,3 +206,8 @@ class ArrayPath(BasePath):
         if len(arguments) != len(self.carry) or not self.program.takes(arguments):
             return self._act_first()
         self._keep(self.program(arguments))
+
+
+def _time_last(array: np.ndarray, ndim: int) -> np.ndarray:
+    """[time, *batch, ...] as [*batch, time, ...]."""
+    return array.swapaxes(0, ndim) if ndim < 2 else np.moveaxis(array, 0, ndim)

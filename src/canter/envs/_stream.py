@@ -99,10 +99,10 @@ class Stream:
             truncated[last] |= ~done[last]
             done[last] = True
 
-    def tensordict(self, data: Leaves) -> TensorDict:
+    def tensordict(self, data: Leaves, device: torch.device | None = None) -> TensorDict:
         acting = self.path.acting
         extra_dims = self.path.groups | (acting.groups if acting else {})
-        return with_time(build(data, self.ended.shape, extra_dims, self.env.device))
+        return with_time(build(data, self.ended.shape, extra_dims, device or self.env.device))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -156,7 +156,7 @@ class Stream:
             value = data[path]
             if not isinstance(value, Tensor) or not value.is_floating_point():
                 continue
-            if not value.sum().isfinite():
+            if not _is_finite(value):
                 # Masked logits are rightly -inf.
                 bad = value.isnan() if path in outputs else ~value.isfinite()
                 places = any_row([bad], ndim).nonzero().tolist()
@@ -181,3 +181,10 @@ class Stream:
         when = f"at step {age + 1} of its episode" if path[0] == "next" else "on reset"
         key = show(path[1:] if path[0] == "next" else path)
         return f"{env} returned {kind} in {key} {when}; run check_env_specs(env) to find the cause"
+
+
+def _is_finite(value: Tensor) -> bool:
+    """False may be a false alarm. On a small batch, torch takes four times as long as numpy."""
+    if value.is_cpu and value.dtype in (torch.float32, torch.float64) and value.numel() < 2**15:
+        return bool(np.isfinite(value.numpy(force=True)).all())
+    return bool(value.sum().isfinite())

@@ -131,6 +131,8 @@ class EGreedyModule(_Exploration):
             if mask.shape[-1] != spec.n or mask.numel() != math.prod(shape):
                 raise ValueError(f"a mask of shape {list(mask.shape)} does not fit {list(shape)}")
             random = spec._rand(lead, mask.reshape(shape))
+        elif isinstance(spec, Choice) and spec.mask is None:  # both draws are then of one kind
+            random = spec._rand(lead, torch.ones(spec.n, dtype=torch.bool, device=spec.device))
         elif self._uniform:  # the spec's own draw branches on its bounds, which cannot be captured
             random = torch.lerp(self.low, self.high, torch.rand_like(action))  # type: ignore[arg-type]
         else:

@@ -90,4 +90,6 @@ class EpisodeLog:
 
 def mean_reward(rewards: list[Tensor], size: torch.Size) -> Tensor:
     """One reward for each row: the mean over all agents."""
+    if len(rewards) == 1 and rewards[0].numel() == size.numel():
+        return rewards[0].reshape(size)
     return torch.cat([reward.reshape(*size, -1).double() for reward in rewards], -1).mean(-1)

@@ -1,5 +1,6 @@
 """What an update gives back, and the mean of that over many updates."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -45,17 +46,17 @@ class History:
                 self._values[phase, key].append(column)
                 self._rows[phase, key] += rows
 
-    def means(self) -> dict[str, Tensor]:
+    def means(self) -> dict[str, float]:
         """Of each scalar metric over the updates that gave it, weighted by their rows."""
-        means: Results = {}
+        means = {}
         for place in sorted(self._values, key=lambda place: place[0]):  # the last phase's counts
-            if (key := place[1])[0] != "batch":
-                values, rows = _joined(self._values[place]).float(), self._rows[place]
-                if min(rows) == max(rows):
-                    means[key] = values.mean(0)
-                else:
-                    means[key] = values.new_tensor(rows) @ values / sum(rows)
-        return dict(sorted(metrics_of(means).items()))
+            (kind, *names), rows = place[1], self._rows[place]
+            if kind != "batch":
+                values = _joined(self._values[place]).tolist()
+                columns = zip(*values, strict=True) if kind == PACKED else [values]
+                totals = (sum(map(operator.mul, column, rows)) for column in columns)
+                means.update(zip(names, (total / sum(rows) for total in totals), strict=True))
+        return dict(sorted(means.items()))
 
     def entries(self, updates: int) -> dict[tuple[str, ...], Tensor]:
         """What every one of the updates added to its batch, joined along the rows."""

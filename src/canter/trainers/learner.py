@@ -144,15 +144,22 @@ class Learner:
                     order = torch.randperm(rows, device="cpu").to(job.device)
                     for start in range(0, rows, size):
                         job.add(Minibatch(start, min(size, rows - start), order))
-        return unchecked(job.history.means(), torch.Size())
+        means = job.history.means()
+        values = torch.tensor([*means.values()], dtype=torch.float32, device=job.device).unbind()
+        return unchecked(dict(zip(means, values, strict=True)), torch.Size())
 
-    def _update_each(self, batch: TensorDictBase, count: int) -> dict[str, Tensor]:
-        """`update` on each of `count` equal parts of the batch in turn, and the mean metrics."""
+    def _update_each(
+        self, batch: TensorDictBase, count: int, writes_back: bool
+    ) -> dict[str, float]:
+        """`update` on each of `count` equal parts of the batch in turn, and the mean metrics.
+
+        With `writes_back`, what the loss adds to the parts is added to `batch`.
+        """
         size = len(batch) // count
         with updating(self, batch, batch.shape) as job:
             for index in range(count):
                 job.add(Minibatch(index * size, size))
-        for path, value in job.history.entries(count).items():
+        for path, value in job.history.entries(count).items() if writes_back else ():
             batch.set(path, value)
         return job.history.means()
 

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -106,13 +107,13 @@ class Executable:
         elif self.nanoseconds < 2e5:
             self.raise_for(self.runner()(bases))
         else:
-            run_calls([self], np.zeros(1, np.int64), np.array([bases]), ALWAYS)
+            run_calls([self], [0], [bases], ALWAYS)
         return outputs
 
     def runner(self) -> Callable[[int], int]:
         """From the address of some bases to the number of an error. For a wholly compiled graph."""
         (steps,), run = self.plan(1).regions, driver().run_list
-        return lambda bases: run(steps, bases)  # type: ignore[arg-type]
+        return functools.partial(run, steps)  # type: ignore[arg-type]
 
     def raise_for(self, error: int) -> None:
         if error:
@@ -215,7 +216,10 @@ class Executable:
 
 
 def run_calls(
-    graphs: Sequence[Executable], which: np.ndarray, bases: np.ndarray, goes_on: np.ndarray | int
+    graphs: Sequence[Executable],
+    which: Sequence[int],
+    bases: Sequence[int],
+    goes_on: Sequence[int] | int,
 ) -> None:
     """Calls `graphs[which[i]]` on `bases[i]`, for each i.
 
@@ -223,14 +227,19 @@ def run_calls(
     """
     script = np.empty((len(which), 3), np.int64)
     script[:, 1], script[:, 2] = bases, goes_on
-    costs = np.array([graph.nanoseconds for graph in graphs])
-    leader, each, done = graphs[costs.argmax()], float(costs[which].mean()), 0
+    costs = [graph.nanoseconds for graph in graphs]
+    leader, each, done = (
+        graphs[costs.index(max(costs))],
+        sum(costs[i] for i in which) / len(which),
+        0,
+    )
     while done < len(script):
         part = slice(done, min(done + leader.pace.calls(each), len(script)))
         wanted = leader.pace.shares(each * (part.stop - done)) and leader.best_threads() > 1
         with threads.helpers(wanted) as shared:
             count = leader.best_threads() if shared else 1
-            script[part, 0] = np.array([graph.plan(count).address for graph in graphs])[which[part]]
+            plans = [graph.plan(count).address for graph in graphs]
+            script[part, 0] = [plans[i] for i in which[part]]
             calls, error = threads.run_script(script[part], count, leader.pace, each)
         done += calls
         graphs[which[done - 1]].raise_for(error)

@@ -209,7 +209,8 @@ class OffPolicy(Agent):
         )
         rows[ACTION] = self._border.from_env(entries, batch.shape)
         reward = entries["next", *team.reward].reshape(*batch.shape, 1)
-        rows["next", "reward"] = reward.float() * self.config.reward_scale
+        scale = self.config.reward_scale
+        rows["next", "reward"] = reward.float() if scale == 1 else reward.float() * scale
         self.replay.extend(build(rows, batch.shape))
         self._border.observe(entries)
         self._pool_statistics()
@@ -228,20 +229,26 @@ class OffPolicy(Agent):
                 if self._unchecked:
                     check_phases(self.learner.loss, self.learner.phases, sample, self._algorithm)
                     self._unchecked = False
-                metrics |= self.learner._update_each(sample, count)
-                if "priority_weight" in sample and "td_error" not in sample:
-                    raise UsageError(
-                        'priorities need the loss to write "td_error" into the very batch that it '
-                        "is given, and not into a copy"
-                    )
-                self.replay.update_tensordict_priority(sample)
+                is_prioritized = isinstance(self.replay.sampler, PrioritizedSampler)
+                metrics |= self.learner._update_each(sample, count, is_prioritized)
+                if is_prioritized:
+                    self._update_priorities(sample)
         metrics |= self._explore(self.frames)
         self.collector.update_policy_weights_()
         return metrics
 
+    def _update_priorities(self, sample: TensorDictBase) -> None:
+        if "td_error" not in sample:
+            raise UsageError(
+                'priorities need the loss to write "td_error" into the very batch that it is '
+                "given, and not into a copy"
+            )
+        self.replay.update_tensordict_priority(sample)
+
     def _sample(self, minibatches: int) -> TensorDictBase:
         config, border = self.config, self._border
-        sample = self.replay.sample(minibatches * share(config.minibatch_size)).to(config.device)
+        sample = self.replay.sample(minibatches * share(config.minibatch_size))
+        sample = sample if config.device == "cpu" else sample.to(config.device)
         changed: Leaves = {}
         if border.scaled:
             entries = leaves(sample)
