@@ -1,4 +1,4 @@
-"""PPO on CartPole from canter's parts. Add --compile to capture the policy and the update."""
+"""PPO on CartPole from canter's parts."""
 
 import argparse
 
@@ -14,11 +14,9 @@ from canter.trainers import Learner, evaluate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--frames", type=int, default=100_000)
-parser.add_argument("--compile", action="store_true")
 args = parser.parse_args()
 
 torch.manual_seed(0)
-torch.set_num_threads(1)  # networks this small gain nothing from more
 
 
 def make_env():
@@ -37,14 +35,12 @@ actor = ProbabilisticActor(
 )
 critic = ValueOperator(MLP(inputs, 1, num_cells=[64, 64]))
 
-collector = Collector(
-    env, actor, frames_per_batch=1024, total_frames=args.frames, compile_policy=args.compile
-)
+collector = Collector(env, actor, frames_per_batch=1024, total_frames=args.frames)
 advantage = GAE(gamma=0.99, lmbda=0.95, value_network=critic)
 loss = ClipPPOLoss(actor, critic, entropy_coeff=0.0, normalize_advantage=True)
 optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=len(collector))
-learner = Learner(loss, optimizer, max_grad_norm=0.5, compile=args.compile)
+learner = Learner(loss, optimizer, max_grad_norm=0.5)
 
 for index, batch in enumerate(collector):
     learner.fit(advantage(batch), epochs=4, minibatch_size=256)

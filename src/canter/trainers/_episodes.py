@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from canter._keys import MASK, Leaves
 from canter.data._kernels import sum_episodes
 from canter.data._moments import RunningMoments
+from canter.envs._layout import Layout
 
 
 def running_sum(values: Tensor, ended: Tensor, carry: Tensor, gamma: float) -> Tensor:
@@ -54,6 +56,13 @@ class EpisodeLog:
         self.carry = torch.zeros(envs, 2, dtype=torch.float64)
         self.recent: deque[list[float]] = deque(maxlen=recent)
         self.count = 0
+
+    def add_batch(self, layout: Layout, entries: Leaves, size: torch.Size) -> Tensor:
+        """Returns the steps that end an episode, [envs, time]."""
+        ended = layout.finished(entries, 2, ("next",))
+        rewards = [entries["next", *path] for path in layout.rewards]
+        self.add(mean_reward(rewards, size), ended, entries.get(MASK))
+        return ended
 
     def add(
         self, reward: Tensor, ended: Tensor, real: Tensor | None

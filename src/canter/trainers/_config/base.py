@@ -190,7 +190,7 @@ class RunConfig(Group):
     """Where the networks live."""
     num_threads: Threads = "auto"
     """The most cores that the run uses. "auto" takes those that are idle, which changes no result.
-    A number is also that of torch's own threads, which is otherwise 1 except for images."""
+    A number is also that of torch's own threads, which is otherwise 1."""
     eval_every: Count = Field(0, ge=0)
     """Frames between evaluations, of which the best policy is kept. 0 turns them off."""
     checkpoint_every: Frames = "auto"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from canter import _ranks
 from canter._errors import UsageError, nearest
-from canter._keys import MASK, Leaves
+from canter._keys import Leaves
 from canter.collectors import Collector, MultiSyncCollector
 from canter.data._moments import moments_in
 from canter.envs import EnvBase
@@ -21,7 +21,7 @@ from canter.objectives import LossModule
 from canter.trainers._config import user_code
 from canter.trainers._config.base import Code, Config, Count, Group, Number
 from canter.trainers._envs.sources import allowed_cores
-from canter.trainers._episodes import EpisodeLog, mean_reward
+from canter.trainers._episodes import EpisodeLog
 from canter.trainers._loops.on_ray import collector_on_ray
 from canter.trainers._loops.recipe import Recipe
 from canter.trainers._loops.shares import SharedCollector, SharedEpisodeLog, own_seed, share
@@ -100,7 +100,7 @@ class Agent(Recipe):
     _update_seconds: ClassVar[float]  # what capture saves in one update, on a typical CPU
 
     @classmethod
-    def _decided(cls, config: Any, updates: float, eager: bool) -> Any:
+    def _decided(cls, config: Any, updates: float) -> Any:
         """`config` with `compile=auto` decided: whether capture saves more than it takes."""
         if config.compile != "auto":
             return config
@@ -108,7 +108,7 @@ class Agent(Recipe):
         calls = config.total_frames / config.num_envs
         saved = updates * cls._update_seconds * (1 + unrolled) + calls * _POLICY_SECONDS
         taken = _COMPILE_SECONDS if torch.device(config.device).type == "cpu" else _INDUCTOR_SECONDS
-        return config._updated({"compile": saved > taken * (1 + unrolled) and not eager})
+        return config._updated({"compile": saved > taken * (1 + unrolled)})
 
     def _new_loss(self, default: type[LossModule], *networks: Any, **options: Any) -> Any:
         """The recipe's loss or the user's own, from the same arguments."""
@@ -170,10 +170,7 @@ class Agent(Recipe):
 
     def _count_episodes(self, batch: TensorDictBase, entries: Leaves) -> Tensor:
         """Returns the steps that end an episode, [envs, time]."""
-        ended = self._step_layout.finished(entries, 2, ("next",))
-        rewards = [entries["next", *path] for path in self._step_layout.rewards]
-        self._episodes.add(mean_reward(rewards, batch.shape), ended, entries.get(MASK))
-        return ended
+        return self._episodes.add_batch(self._step_layout, entries, batch.shape)
 
     def _pool_statistics(self) -> None:
         """Let the transforms of the ranks' envs agree."""

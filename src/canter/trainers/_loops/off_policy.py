@@ -12,7 +12,6 @@ from torch import Tensor
 from canter import _ranks
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Leaves, as_path, build, leaves
-from canter._workers.pool import usable_cores
 from canter.data import (
     LazyMemmapStorage,
     LazyTensorStorage,
@@ -145,7 +144,6 @@ class OffPolicy(Agent):
         found: dict[str, Any] = {}
         if team.sees_images:
             found = {"hidden": (), "lr": 2.5e-4, "minibatch_size": 64}
-            found |= {"num_threads": usable_cores()}
             if hasattr(config, "replay"):
                 found["replay"] = {"capacity": 100_000, "compact": True}
         for kind, own in cls._defaults.items():
@@ -158,7 +156,7 @@ class OffPolicy(Agent):
         check_minibatch(config.minibatch_size, unit)
         if hasattr(config, "replay"):
             config = _with_room(config, chosen)
-        return cls._decided(config, _due(config, config.total_frames), team.sees_images)
+        return cls._decided(config, _due(config, config.total_frames))
 
     @classmethod
     def _make_policy(cls, config: Any, env: EnvBase) -> Policy:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from canter import _ranks
 from canter._errors import UsageError
 from canter._keys import MASK, Leaves, align, leaves
-from canter._workers.pool import usable_cores
 from canter.envs import EnvBase
 from canter.modules import set_recurrent_mode
 from canter.objectives import LossModule, PPOLoss
@@ -73,7 +72,7 @@ class OnPolicy(Agent):
             k: v for kind, own in cls._defaults.items() if kinds[kind] for k, v in own.items()
         }
         if kinds["images"]:
-            defaults |= {"hidden": (), "num_threads": usable_cores()}
+            defaults |= {"hidden": ()}
         chosen, unit = config.model_fields_set, sequence_steps(config) or 1
         if "minibatch_size" in chosen and "frames_per_batch" not in chosen:
             usual = config._with_defaults(defaults).frames_per_batch
@@ -88,7 +87,7 @@ class OnPolicy(Agent):
         if minibatch > frames:
             raise UsageError(f"minibatch_size={minibatch} cannot exceed frames_per_batch={frames}")
         check_minibatch(minibatch, unit)
-        return cls._decided(config, config.total_frames * epochs / minibatch, kinds["images"])
+        return cls._decided(config, config.total_frames * epochs / minibatch)
 
     @classmethod
     def _make_policy(cls, config: Any, env: EnvBase) -> nn.Module:

@@ -121,7 +121,7 @@ class AlphaZeroTrainer(Agent):
                 )
             config = config._updated({"replay": {"capacity": frames}})
         calls = config.updates_per_frame + config.simulations / config.num_envs
-        return cls._decided(config, calls * config.total_frames, eager=False)
+        return cls._decided(config, calls * config.total_frames)
 
     @classmethod
     def _make_policy(cls, config: Any, env: EnvBase) -> nn.Module:
