@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from canter._errors import UsageError, require
-from canter._storage.atomic import sync_folder
+from canter._storage.atomic import sync, sync_folder
 
 
 def located(name: str | os.PathLike[str]) -> str:
@@ -105,7 +105,7 @@ def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, Tensor]
         files = sorted(path for path in draft.rglob("*") if path.is_file())
         for path in files:
             with path.open("rb+") as file:
-                os.fsync(file.fileno())
+                sync(file.fileno())
         if folder.exists():
             for path in files:
                 (target := folder / path.relative_to(draft)).parent.mkdir(exist_ok=True)
