@@ -60,11 +60,11 @@ def a_recipe_learns_as_one_process_does_from_the_same_frames():
         expected = alone.train()
     shared, own = A2CTrainer("CartPole-v1", **settings), []
 
-    def swap(trainer):
-        own.append(trainer.batch)
-        trainer.batch = batches[len(own) - 1].chunk(2)[RANK]
+    def swap(batch):
+        own.append(batch)
+        return batches[len(own) - 1].chunk(2)[RANK]
 
-    shared.add_hook("batch", swap)
+    shared.collector.own.postproc = swap
     metrics = shared.train()
     assert [batch.shape for batch in own] == [(2, 16)] * 4
     assert not torch.equal(*_ranks.of_each(own[0]["observation"][:, 0]))

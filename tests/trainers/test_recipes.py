@@ -17,7 +17,7 @@ from canter.data import write_minari
 from canter.envs import GymWrapper
 from canter.modules import set_recurrent_mode
 from canter.objectives import ClipPPOLoss, SACLoss, TD3Loss
-from canter.trainers import PPOConfig, load_policy
+from canter.trainers import load_policy
 from canter.trainers._recipes.registry import RECIPES
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -248,7 +248,7 @@ def test_updates_follow_the_frames():
     assert steps == [13, 7]
 
 
-def test_schedules_end_at_their_frames_and_outlast_an_extension():
+def test_schedules_end_at_their_frames():
     seen = []
     schedule = {"lr": "cosine", "final_lr": 0.5, "frames": 256}
     with make("dqn", total_frames=384, exploration_fraction=0.5, schedule=schedule) as trainer:
@@ -256,7 +256,6 @@ def test_schedules_end_at_their_frames_and_outlast_an_extension():
         trainer.train()
     rates = [0.01 * (0.75 + math.cos(math.pi * min(n, 4) / 4) / 4) for n in range(6)]
     assert np.allclose(seen, list(zip(rates, [0.51, *[0.02] * 5], strict=True)))
-    assert PPOConfig(total_frames=10)._extended(20)._extended(30).schedule.frames == 10
 
 
 class Gated(nn.Module):

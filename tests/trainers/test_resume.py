@@ -287,12 +287,62 @@ def test_a_checkpoint_during_the_warm_up_loads_and_a_damaged_buffer_is_noticed(t
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-def test_an_extended_run_keeps_its_schedules(tmp_path):
-    finish(new(tmp_path / "a", "dqn", total_frames=512, schedule={"lr": "linear", "frames": 384}))
-    finish(new(tmp_path / "b", "dqn", schedule={"lr": "linear"}))
+def test_an_extended_run_keeps_schedules_that_were_pinned(tmp_path):
+    finish(new(tmp_path / "a", "dqn", total_frames=512, schedule={"frames": 384}))
+    finish(new(tmp_path / "b", "dqn", schedule={"frames": 384}))
     kill(again(tmp_path / "b", total_frames=512), at=400)  # before it has a checkpoint of its own
     finish(again(tmp_path / "b"))
     assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_an_extended_run_stretches_its_schedules(tmp_path):
+    finish(new(tmp_path, "dqn", **RANKED, exploration_fraction=1, final_epsilon=0))
+    trainer, seen = again(tmp_path, total_frames=768), []
+    trainer.add_hook("batch", lambda t: seen.append(t._exploring.eps.item()) or t.stop())
+    metrics = finish(trainer).metrics
+    assert seen == [0.5]  # the first batch already explores as a long run would
+    assert metrics["lr"] == pytest.approx(1e-3 * (1 - 0.98 * 384 / 768))
+    assert metrics["epsilon"] == pytest.approx(1 - 400 / 768)
+    assert trainer.replay.sampler.beta == pytest.approx(0.4 + 0.6 * 400 / 768)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        case("ppo", "Pendulum-v1", compile=True),
+        case("ppo", "CartPole-v1", num_workers=1),
+        case("alphazero", "native/TicTacToe", simulations=2, normalize_observations=True),
+    ],
+)
+def test_an_extended_run_ends_as_a_long_one(tmp_path, algorithm, env, settings):
+    """The normaliser takes in the batch at the old end, which the final policy had left out."""
+    settings = COMMON | ON_POLICY | settings | {"schedule": {"lr": "constant"}}
+    del settings["epochs"]
+    for name, total in (("a", 192), ("b", 128)):
+        finish(RECIPES[algorithm](env, out=tmp_path / name, **settings | {"total_frames": total}))
+    finish(again(tmp_path / "b"))
+    finish(again(tmp_path / "b", total_frames=192))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_the_learning_rate_and_its_schedule_may_change(tmp_path, alone):
+    out = shutil.copytree(alone, tmp_path / "run")
+    finish(again(out, total_frames=448, lr=0.01, schedule={"lr": "constant"}))
+    edit(out, "lr: constant", "lr: linear")
+    finish(again(out, total_frames=512, schedule={"frames": 896, "final_lr": 0}))
+    assert [row["lr"] for row in rows(out)[6:]] == ["0.01", "0.005"]
+
+
+@pytest.mark.parametrize(("written", "kept"), [(20_000, None), (30_000, 30_000)])
+def test_a_schedule_that_an_extension_once_froze_stretches(tmp_path, written, kept):
+    """Version 0.1 wrote the old total into `schedule.frames`."""
+    warnings.filterwarnings("ignore", ".*perhaps not bit for bit")
+    out = shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "run")
+    edit(out, "  frames: null", f"  frames: {written}")
+    edit(out, "total_frames: 20000", "total_frames: 40000")
+    for settings, expected in (({}, written), ({"total_frames": 90_000}, kept)):
+        with again(out, **settings) as trainer:
+            assert trainer.config.schedule.frames == expected
 
 
 @pytest.mark.parametrize("lost", ["checkpoints", "*384"])
@@ -314,7 +364,6 @@ def edit(out, old, text):
         ("env_kwargs: {}", "env_kwargs: {max_episode_steps: 40}", "max_episode_steps=unset"),
         ("\nepochs: 1\n", "\n", "epochs=1"),
         ("recurrent: null", "recurrent: gru", "recurrent=None"),
-        ("  frames: null", "  frames: 10", "schedule.frames=384"),
         ("loss: null", "loss: canter.objectives:ClipPPOLoss", "loss=None"),
         ("CartPole-v1", "native/CartPole-v1", "env=CartPole-v1"),
     ],
@@ -328,7 +377,7 @@ def test_an_edit_of_the_config_is_refused(tmp_path, alone, old, text, message):
 def test_a_total_that_is_raised_in_the_config_extends_the_run(tmp_path, alone):
     edited, extended = (shutil.copytree(alone, tmp_path / name) for name in "ab")
     edit(edited, "total_frames: 384", "total_frames: 512")
-    assert finish(again(edited)).config.schedule.frames == 384
+    assert finish(again(edited)).metrics["lr"] == pytest.approx(1e-3 * (1 - 0.98 * 448 / 512))
     finish(again(extended, total_frames=512))
     assert_same_run(edited, extended)
 
@@ -412,8 +461,8 @@ def test_a_finished_run_stays_as_it_is_or_is_extended(tmp_path, alone):
     assert rows(out)[:6] == rows(alone)
     with pytest.raises(UsageError, match="the run has done 448"):
         again(out, total_frames=100)
-    with pytest.raises(UsageError, match='cannot change "lr"'):
-        again(out, lr=0.1)
+    with pytest.raises(UsageError, match='cannot change "gamma"'):
+        again(out, gamma=0.1)
     config = out / "config.yaml"
     config.write_text(config.read_text().replace("epochs: 1", "epochs: 2"))
     with pytest.raises(UsageError, match=r"trained with epochs=1, but its config\.yaml has 2"):

@@ -91,12 +91,14 @@ class Trainer:
         with self._own_random_state():
             self._clock = CLOCK.read()
             self._fire("start", self.frames)
+            self._before_loop()
             began = time.perf_counter() - self.seconds
             update = counted_as("update")(self._update)
             for self.batch in self.collector:  # noqa: B020
                 if self._hooks["batch"]:
                     self.metrics = self.metrics  # or they would be read with the new frames
                 before, self.frames = self.frames, self.collector.frames
+                self._on_batch()
                 self._fire("batch", before)
                 self._found, self._metrics = update(self.batch), None
                 self.seconds = time.perf_counter() - began
@@ -108,6 +110,12 @@ class Trainer:
             self._count_time()
             self._fire("end", self.frames)
         return self.metrics
+
+    def _before_loop(self) -> None:
+        """For a subclass: the hooks for the start have run."""
+
+    def _on_batch(self) -> None:
+        """For a subclass: `batch` is as it was collected, and no hook has seen it."""
 
     def _after_batch(self, before: int) -> None:
         """For a subclass: every hook has seen the batch, which began at `before` frames."""

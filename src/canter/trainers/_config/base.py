@@ -208,10 +208,6 @@ class RunConfig(Group):
         """Unlike the cores of a compiled graph, their number can change a result's rounding."""
         return 1 if self.num_threads == "auto" else self.num_threads
 
-    def _extended(self, total_frames: int) -> Self:
-        """A copy for a longer run, which keeps the schedules of this one."""
-        return self._updated({"total_frames": total_frames})
-
 
 class Config(RunConfig):
     """The settings of every recipe that acts in an env."""

@@ -1,19 +1,19 @@
 """What the on-policy and the off-policy loop share: settings, schedules, collector and loss."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from pydantic import Field
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter import _ranks
 from canter._errors import UsageError, nearest
-from canter._keys import Leaves
+from canter._keys import leaves
 from canter.collectors import Collector, MultiSyncCollector
 from canter.data._moments import moments_in
 from canter.envs import EnvBase
@@ -55,7 +55,8 @@ class Schedule(Group):
     final_lr: Number = Field(0.02, ge=0, le=1)
     """The share of the learning rate that is left at the end."""
     frames: Count | None = Field(None, ge=1)
-    """The frames after which schedules stay at their final values. By default, total_frames."""
+    """The frames after which schedules stay at their final values. By default they end with the
+    run, also with one that is extended."""
 
 
 class AgentConfig(Config):
@@ -78,10 +79,6 @@ class AgentConfig(Config):
     normalize_observations: bool = True
     """Standardise numeric observations inside the policy, by running statistics."""
 
-    def _extended(self, total_frames: int) -> Self:
-        frames = self.schedule.frames or self.total_frames
-        return self._updated({"total_frames": total_frames, "schedule": {"frames": frames}})
-
 
 class Memory(Group):
     """The settings of the recipes whose policy can be recurrent."""
@@ -97,6 +94,7 @@ class Memory(Group):
 class Agent(Recipe):
     learner: Learner
     _takes_ranks = True
+    _postponed: Mapping[str, Tensor] = {}  # see `_observing`
     _update_seconds: ClassVar[float]  # what capture saves in one update, on a typical CPU
 
     @classmethod
@@ -132,7 +130,11 @@ class Agent(Recipe):
 
     def _adam(self, parameters: Iterable[Tensor], eps: float = 1e-8) -> torch.optim.Adam:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        return torch.optim.Adam(trained, self.config.lr, eps=eps, fused=True)
+        return torch.optim.Adam(self._scheduled(trained), self.config.lr, eps=eps, fused=True)
+
+    def _scheduled(self, parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
+        """An optimiser's one group, which `_set_lr` sets until somebody else does."""
+        return [{"params": list(parameters), "scheduled_lr": self.config.lr}]
 
     def _new_collector(self, env: EnvBase, policy: nn.Module, **options: Any) -> Any:
         config, envs, ranks = self.config, share(self.config.num_envs), _ranks.count()
@@ -168,9 +170,38 @@ class Agent(Recipe):
             moments.pooled = True
         return SharedCollector(collector)
 
-    def _count_episodes(self, batch: TensorDictBase, entries: Leaves) -> Tensor:
-        """Returns the steps that end an episode, [envs, time]."""
-        return self._episodes.add_batch(self._step_layout, entries, batch.shape)
+    def _on_batch(self) -> None:
+        """Count the episodes, before a hook or a subclass can change their rewards."""
+        self._episodes.add_batch(self._step_layout, leaves(self.batch), self.batch.shape)
+
+    @contextlib.contextmanager
+    def _observing(self) -> Iterator[None]:
+        """A block that moves the normalisers. The final policy keeps the scale that it learned on,
+        so after the last batch their new values are put aside, in case the run is extended."""
+        if self.frames < self.config.total_frames:
+            yield
+            return
+        before = {name: x.clone() for name, x in self.policy.named_buffers()}
+        yield
+        now = dict(self.policy.named_buffers())
+        self._postponed = {k: x.clone() for k, x in now.items() if not x.equal(before[k])}
+        for name in self._postponed:
+            now[name].copy_(before[name])
+
+    def _before_loop(self) -> None:
+        super()._before_loop()
+        if self._postponed and self.frames < self.config.total_frames:
+            for name, value in self._postponed.items():
+                self.policy.get_buffer(name).copy_(value)
+            self._postponed = {}
+            self.collector.update_policy_weights_()
+
+    def _state(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._state(parts) | {"postponed": self._postponed}
+
+    def _load(self, state: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
+        super()._load(state, parts)
+        self._postponed = dict(state.get("postponed", {}))
 
     def _pool_statistics(self) -> None:
         """Let the transforms of the ranks' envs agree."""
@@ -189,8 +220,14 @@ class Agent(Recipe):
         lr = config.lr * (1 - (1 - config.schedule.final_lr) * fallen[config.schedule.lr])
         for phase in self.learner.phases:
             for group in phase.optimizer.param_groups:
-                group["lr"] = lr
-        return lr
+                if group.get("scheduled_lr", group["lr"]) == group["lr"]:
+                    group["lr"] = group["scheduled_lr"] = lr
+                else:  # the user has taken it over, from a hook or with a scheduler of torch's
+                    group["scheduled_lr"] = None
+        return float(self.learner.phases[0].optimizer.param_groups[0]["lr"])
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [phase.optimizer for phase in self.learner.phases]
 
 
 def with_sizes(config: Any, usual: dict[str, Any], env: EnvBase, steps: int, unit: int) -> Any:

@@ -193,9 +193,15 @@ class OffPolicy(Agent):
         parts = {"episodes": self._episodes, "replay": self.replay}
         return collector, parts | ({} if explorer is None else {"explorer": explorer})
 
+    def _before_loop(self) -> None:
+        super()._before_loop()
+        # A checkpoint has the exploration of the schedule under which it was saved.
+        if self._rescheduled and self._explore(self.frames):
+            self.collector.update_policy_weights_()
+        self._rescheduled = False
+
     def _store(self, batch: TensorDictBase) -> dict[str, float]:
         entries, team = leaves(batch), self._border.team
-        self._count_episodes(batch, entries)
         for path, shape in self._states.items():  # a first step has none yet
             if path not in entries:
                 entries[path] = entries["next", *path].new_zeros(*batch.shape, *shape)

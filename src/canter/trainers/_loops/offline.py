@@ -64,6 +64,9 @@ class Offline(OffPolicy):
         self.replay.extend(build(rows, (size,)))
         return _Clock(config, _checksum(rows)), {}
 
+    def _on_batch(self) -> None:
+        """There are no episodes to count."""
+
     def _store(self, batch: TensorDictBase) -> dict[str, float]:
         return {}
 

@@ -125,7 +125,7 @@ class OnPolicy(Agent):
 
     def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
         config, entries = self.config, leaves(batch)
-        ended, real = self._count_episodes(batch, entries), entries.get(MASK)
+        ended, real = self._step_layout.finished(entries, 2, ("next",)), entries.get(MASK)
         lr, prepared, steps = self._set_lr(), batch.copy(), sequence_steps(config)
         for team, values in zip(self._teams, self._values, strict=True):
             team.prepare(values, prepared, entries, ended, real)
@@ -136,7 +136,7 @@ class OnPolicy(Agent):
         else:
             prepared = prepared.filter_non_tensor_data()
         metrics = self._fit(prepared)
-        if self.frames < config.total_frames:  # the final policy keeps the scale that it learned on
+        with self._observing():
             for team in self._teams:
                 team.observe(entries, real)
         self._pool_statistics()

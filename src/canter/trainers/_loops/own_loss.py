@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from canter._errors import UsageError
+from canter._storage.generators import forked
 from canter.trainers._phase import Phase
 
 _OURS = ("canter", "torch", "builtins")
@@ -18,7 +19,7 @@ def check_phases(loss: Any, phases: Sequence[Phase], batch: TensorDictBase, algo
     named = [term for phase in phases for term in phase.terms or ()]
     how = f"it calls only the methods {', '.join(named)}"
     twin, names = copy.deepcopy(loss), [name for name, _ in loss.named_parameters()]
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with forked(), torch.enable_grad():
         found = twin(batch.copy()).keys()
         terms = {term: getattr(twin, term)(batch.copy()) for term in named}
     if extra := [name for name in found if name.startswith("loss") and name not in named]:

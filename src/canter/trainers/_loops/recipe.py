@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,12 +21,12 @@ from canter._storage.generators import forked, seed_all
 from canter._storage.tree import UnsavableError
 from canter.envs import EnvBase
 from canter.envs.base import derive_seed
-from canter.trainers._config.base import Config, RunConfig, merged, plain
+from canter.trainers._config.base import RunConfig, plain
 from canter.trainers._envs.sources import EnvSource, allowed_cores, checked_device
 from canter.trainers._episodes import EpisodeLog, ReturnScaler
 from canter.trainers._loops.shares import own_seed
 from canter.trainers._runs import progress, run_folder, signals
-from canter.trainers._runs.checkpoints import machine, warn_if_moved
+from canter.trainers._runs.checkpoints import machine
 from canter.trainers._runs.metrics import MetricsFile, open_logger
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
 from canter.trainers.trainer import Trainer
@@ -89,6 +89,7 @@ class Recipe(Trainer):
         self._checkpoints: list[int] = []  # those in the folder when this trainer last held it
         self._eval_env: EnvBase | None = None
         self._best = _Best()
+        self._rescheduled = False  # whether it was resumed with other schedules
         self._unlogged: dict[str, Any] = {}  # the newest value of each metric since the last row
         with forked(config.seed), self._source.sample() as sample:
             self.config: Any = self._settle(config, sample)
@@ -296,42 +297,8 @@ class Recipe(Trainer):
         self._source.follow(self.collector)
         return self.policy.state_dict() | self._source.statistics
 
-    def _reopen(
-        self, folder: run_folder.RunFolder, env: str | None, given: Collection[str]
-    ) -> None:
-        """Become the run in `folder`, whose config.yaml names `env`. Nothing is written.
-
-        `given` has the keys whose values came from the caller.
-        """
-
-        def check(state: Mapping[str, Any]) -> None:
-            # A key that is newer than the checkpoint must have its default.
-            before = _fixed(merged(plain(self._config_class()), state["settings"]))
-            after = _fixed(self._settings())
-            if before["env"] is None or not isinstance(self.config, Config):
-                after["env"] = before["env"]  # it had no name, or is data that checks itself
-            for key, was, now in run_folder.differences(before, after):
-                told = "was given" if key.partition(".")[0] in given else "its config.yaml has"
-                raise UsageError(f"{folder.name} was trained with {key}={was}, but {told} {now}")
-            if _is_on_ray(state["settings"]) != _is_on_ray(self._settings()):
-                raise UsageError(
-                    "a run can move to another Ray cluster, but not onto Ray or off it"
-                )
-
-        self.out, self._folder = folder.name, folder
-        self._env_name = self._env_name or env
-        self._checkpoints = folder.checkpoints.frames()
-        if (state := folder.checkpoints.load(self._buffers, check)) is None:
-            return
-        warn_if_moved(state["machine"], machine(self.config))
-        try:
-            self._load(state, self._others)
-        except (KeyError, RuntimeError) as error:
-            detail = " ".join(str(error).split())
-            raise UsageError(
-                f"the checkpoint of {folder.name} does not fit this env and config: {detail:.300}"
-            ) from error
-        self._unlogged = state["unlogged"]
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [part for part in self._parts.values() if isinstance(part, torch.optim.Optimizer)]
 
     def _forget_episodes(self) -> None:
         for part in self._parts.values():
@@ -367,19 +334,6 @@ class _Best:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.latest, self.score, self.weights = state["latest"], state["score"], state["weights"]
-
-
-def _fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What a resumed run may not change, of which the length of its schedules is a part."""
-    fixed = {key: value for key, value in settings.items() if key not in run_folder.CHANGEABLE}
-    if "schedule" in fixed:
-        frames = fixed["schedule"]["frames"] or settings["total_frames"]
-        fixed["schedule"] = fixed["schedule"] | {"frames": frames}
-    return fixed
-
-
-def _is_on_ray(settings: Mapping[str, Any]) -> bool:
-    return settings.get("ray", {}).get("address") is not None
 
 
 def evaluation_seed(config: RunConfig) -> int:

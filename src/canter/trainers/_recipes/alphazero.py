@@ -135,8 +135,9 @@ class AlphaZeroTrainer(Agent):
         game = self._source.one()
         game.set_seed(config.seed)
         player = _search(config, game, search.network, config.compile)
+        groups = self._scheduled(self._network.parameters())
         optimizer = torch.optim.AdamW(
-            self._network.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
+            groups, config.lr, weight_decay=config.weight_decay, fused=True
         )
         loss = self._new_loss(SelfPlayLoss, self._network, critic_coeff=config.critic_coeff)
         self.learner = Learner(
@@ -163,11 +164,15 @@ class AlphaZeroTrainer(Agent):
         parts = {"learner": self.learner, "replay": self.replay, "episodes": self._episodes}
         return collector, self._learn, parts
 
-    def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
-        config, network = self.config, self._network
+    def _on_batch(self) -> None:
+        batch = self.batch
         reward = batch.get(("next", self._reward)).reshape(batch.shape)
         ended = batch.get(("next", "done")).reshape(batch.shape)
         self._episodes.add(reward * side_of(batch)[..., 0], ended, None)
+
+    def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
+        config, network = self.config, self._network
+        reward = batch.get(("next", self._reward)).reshape(batch.shape)
         targets = value_targets(batch, reward, network, config.gamma, config.lmbda)
         positions = batch.select(*network.in_keys, "search_probs").set("value_target", targets)
         self.replay.extend(positions.reshape(-1))
@@ -177,7 +182,7 @@ class AlphaZeroTrainer(Agent):
         seen = [
             self.learner.update(self.replay.sample(config.minibatch_size)) for _ in range(updates)
         ]
-        if self.frames < config.total_frames:  # the final policy keeps the scale that it learned on
+        with self._observing():
             network.features.observe(leaves(batch), None)
         self.collector.update_policy_weights_()
         metrics = {name: sum(out[name] for out in seen) / updates for name in seen[0].keys()}  # noqa: SIM118

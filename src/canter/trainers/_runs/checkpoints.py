@@ -10,7 +10,7 @@ import os
 import platform
 import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,12 +84,11 @@ class Checkpoints:
         draft = self._path(frames).rename(self.folder / f".{frames}.tmp")
         shutil.rmtree(draft, ignore_errors=True)
 
-    def total_frames(self) -> int | None:
-        """What the run was meant to reach, at the newest one that can be read."""
+    def states(self) -> Iterator[Any]:
+        """Those that can be read, newest first, without their buffers."""
         for frames in filter(None, reversed(self.frames())):
             with contextlib.suppress(DamagedArchiveError, FileNotFoundError, NotADirectoryError):
-                return load_tree(self._path(frames) / _STATE, _KIND)["settings"]["total_frames"]
-        return None
+                yield load_tree(self._path(frames) / _STATE, _KIND)
 
     def load(self, buffers: Mapping[str, Any], check: Callable[[Any], None]) -> Any:
         """The state in the newest one that is whole, with its buffers loaded. None at the start."""

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from canter._errors import UsageError
-from canter._storage.atomic import atomic_write
+from canter._storage.atomic import atomic_write, sync
 from canter.record import TensorboardLogger, WandbLogger
 from canter.record.loggers import Logger
 
@@ -51,7 +50,7 @@ class MetricsFile:
 
     def sync(self) -> None:
         with self.file.open("ab") as file:
-            os.fsync(file.fileno())
+            sync(file.fileno())
 
 
 def _label(name: str) -> str:

@@ -1,16 +1,18 @@
 """Going on with a run from its folder."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from canter import _ranks
 from canter._errors import UsageError
-from canter.trainers._config.base import Config
+from canter.trainers._config.base import Config, merged, plain
 from canter.trainers._config.user_code import reference_of
 from canter.trainers._loops.recipe import Recipe
 from canter.trainers._runs import run_folder
+from canter.trainers._runs.checkpoints import machine, warn_if_moved
 
 
 def resume(
@@ -23,8 +25,9 @@ def resume(
 ) -> Recipe:
     """The trainer of a run, as it was at its newest whole checkpoint. Call `train` to go on.
 
-    A larger `total_frames` extends the run. If the run names the user's own code, pass the objects
-    again under their keys, or allow their import with `trust_code`. Hooks must be added again.
+    A larger `total_frames` extends the run, and stretches its schedules. If the run names the
+    user's own code, pass the objects again under their keys, or allow their import with
+    `trust_code`. Hooks must be added again.
 
     >>> import tempfile
     >>> from canter.trainers import PPOTrainer, resume
@@ -53,22 +56,88 @@ def resume(
         is_simulator = isinstance(config, Config) and named and not run_folder.may_name_code(named)
         if is_simulator and reference_of(env) != named:
             raise _unchangeable("env", saved)
-        total, wanted = config.total_frames, config._updated(changes).total_frames
-        if hasattr(config, "schedule"):  # a total that was raised in config.yaml extends it too
-            total = run.checkpoints.total_frames() or total
-        if wanted != total:
-            config = config._updated({"total_frames": total})._extended(wanted)
-        trainer = recipe(env, config._updated(changes), progress=progress)
+        total, config = config.total_frames, config._updated(changes)
+        if config.total_frames > total and "schedule" not in changes and _was_frozen(run, config):
+            config = config._updated({"schedule": {"frames": None}})
+        trainer = recipe(env, config, progress=progress)
         try:
-            trainer._reopen(run, named, settings)
-            if wanted != total and wanted < trainer.frames:
-                raise UsageError(
-                    f"total_frames cannot be {wanted}: the run has done {trainer.frames:,}"
-                )
+            _reopen(trainer, run, named, settings)
         except BaseException:
             trainer.close()
             raise
     return trainer
+
+
+def _was_frozen(run: run_folder.RunFolder, config: Any) -> bool:
+    """Whether `schedule.frames` is not the user's choice, but a total that the run once had.
+
+    Version 0.1, whose checkpoints have no "postponed", wrote it there when it extended a run.
+    """
+    if not hasattr(config, "schedule") or (frames := config.schedule.frames) is None:
+        return False
+    for state in run.checkpoints.states():
+        if "postponed" in state:
+            return False
+        if state["settings"]["schedule"]["frames"] is None:
+            return state["settings"]["total_frames"] == frames
+    return False
+
+
+def _reopen(
+    trainer: Recipe, folder: run_folder.RunFolder, env: str | None, given: Collection[str]
+) -> None:
+    """Make `trainer` the run in `folder`, whose config.yaml names `env`. Nothing is written.
+
+    `given` has the keys whose values came from the caller.
+    """
+    trainer.out, trainer._folder = folder.name, folder
+    trainer._env_name = trainer._env_name or env
+    trainer._checkpoints = folder.checkpoints.frames()
+    check = partial(_check_settings, trainer, folder.name, given)
+    if (state := folder.checkpoints.load(trainer._buffers, check)) is None:
+        return
+    config, before, now = trainer.config, state["settings"], trainer._settings()
+    if before["total_frames"] != config.total_frames < state["frames"]:
+        raise UsageError(
+            f"total_frames cannot be {config.total_frames}: the run has done {state['frames']:,}"
+        )
+    warn_if_moved(state["machine"], machine(config))
+    try:
+        trainer._load(state, trainer._others)
+    except (KeyError, RuntimeError) as error:
+        detail = " ".join(str(error).split())
+        raise UsageError(
+            f"the checkpoint of {folder.name} does not fit this env and config: {detail:.300}"
+        ) from error
+    trainer._unlogged = state["unlogged"]
+    trainer._rescheduled = any(before.get(k) != now.get(k) for k in ("total_frames", "schedule"))
+    for optimizer in trainer._optimizers() if before["lr"] != config.lr else ():
+        for group in optimizer.param_groups:
+            group["lr"] = group["scheduled_lr"] = config.lr
+
+
+def _check_settings(
+    trainer: Recipe, folder: Path, given: Collection[str], state: Mapping[str, Any]
+) -> None:
+    # A key that is newer than the checkpoint must have its default.
+    before = _fixed(merged(plain(trainer._config_class()), state["settings"]))
+    after = _fixed(trainer._settings())
+    if before["env"] is None or not isinstance(trainer.config, Config):
+        after["env"] = before["env"]  # it had no name, or is data that checks itself
+    for key, was, now in run_folder.differences(before, after):
+        told = "was given" if key.partition(".")[0] in given else "its config.yaml has"
+        raise UsageError(f"{folder} was trained with {key}={was}, but {told} {now}")
+    if _is_on_ray(state["settings"]) != _is_on_ray(trainer._settings()):
+        raise UsageError("a run can move to another Ray cluster, but not onto Ray or off it")
+
+
+def _fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a resumed run may not change."""
+    return {key: value for key, value in settings.items() if key not in run_folder.CHANGEABLE}
+
+
+def _is_on_ray(settings: Mapping[str, Any]) -> bool:
+    return settings.get("ray", {}).get("address") is not None
 
 
 def _unchangeable(key: str, saved: Mapping[str, Any]) -> UsageError:

@@ -33,7 +33,7 @@ CONFIG_VERSION = 1
 CHANGEABLE = (
     *("micro_batch_size", "gradient_checkpointing"),  # GRPO's, for a run that ran out of memory
     *("total_frames", "eval_every", "checkpoint_every", "keep_checkpoints", "log_every"),
-    *("loggers", "device", "num_threads", "ray"),
+    *("loggers", "device", "num_threads", "ray", "lr", "schedule"),
 )
 _POLICY = "canter.policy"
 # What is written into, where the other files are replaced by a rename, which follows no link.
