@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 from canter._capture.cpu import threads
 from canter.trainers import PPOTrainer, SACTrainer, TD3Trainer
@@ -16,12 +17,20 @@ pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 OFF_POLICY = {"total_frames": 320, "warmup_frames": 256, "hidden": (96, 96)}
 
 
+def with_regions(inputs, outputs):
+    """Convolutions, which are compiled, and a pooling between them, which torch runs."""
+    layers = [nn.Linear(inputs, 128), nn.Unflatten(-1, (8, 16)), nn.Conv1d(8, 32, 3), nn.ReLU()]
+    layers += [nn.MaxPool1d(2), nn.Conv1d(32, 32, 3), nn.Flatten(), nn.Linear(160, outputs)]
+    return nn.Sequential(*layers)
+
+
 @pytest.mark.parametrize(
     ("kind", "env", "settings"),
     [
         (PPOTrainer, "native/CartPole-v1", {"total_frames": 4096}),
         (SACTrainer, "Pendulum-v1", OFF_POLICY | {"replay": {"prioritized": True}}),
         (TD3Trainer, "Pendulum-v1", OFF_POLICY),
+        (PPOTrainer, "CartPole-v1", {"total_frames": 2048, "network": with_regions}),
     ],
 )
 def test_the_weights_do_not_depend_on_the_cores(monkeypatch, kind, env, settings):

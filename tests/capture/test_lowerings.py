@@ -1,6 +1,7 @@
 """Every lowering beside torch, on odd shapes, strides, types and values."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from canter._capture.cpu import lowering, pointwise
 from canter._capture.trace import trace
+from canter.modules import ConvNet
 
 FLOATS = [torch.float32, torch.float32, torch.float64]
 WHOLE = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -103,7 +105,8 @@ CASES = {
                 for f in ("softmax", "log_softmax")
             ),
             *(
-                f"gradient(lambda x: F.{name}(x, b.nan_to_num(0, 0, 0), reduction={how!r}), c.nan_to_num(0, 0, 0))"
+                f"gradient(lambda x: F.{name}(x, b.nan_to_num(0, 0, 0), reduction={how!r}), "
+                "c.nan_to_num(0, 0, 0))"
                 for name in LOSSES.split()
                 for how in ("none", "mean", "sum")
             ),
@@ -130,7 +133,8 @@ CASES = {
             "gradient(lambda x: x.movedim(d, 0)[-9::2], a)",
             "gradient(lambda x: x.select(d, -1), a)",
             "gradient(lambda x: x.movedim(d, 0)[i.flatten()[:5]], a)",
-            "gradient(lambda x: F.embedding(i[..., :3], x, 0), a.movedim(d, 0).reshape(a.shape[d], -1))",
+            "gradient(lambda x: F.embedding(i[..., :3], x, 0), "
+            "a.movedim(d, 0).reshape(a.shape[d], -1))",
         ],
     ),
 }
@@ -175,13 +179,49 @@ def layers():
     return function
 
 
+def convolutions(rng, count):
+    def some(low, high):
+        return [rng.randint(low, high) for _ in range(dims)]
+
+    cases = []
+    for _ in range(count):
+        dims, dtype = rng.choice([1, 2, 2, 2, 3]), rng.choice(FLOATS)
+        batch, before, after = (rng.choice([1, 2, 5, 19, 70][: 6 - dims]) for _ in range(3))
+        kernel, options = some(1, 5), {"stride": some(1, 4), "padding": some(0, rng.choice([0, 3]))}
+        x = awkward(rng, [batch, before, *(k + rng.randint(0, 12 // dims) for k in kernel)], dtype)
+        weight = awkward(rng, [after, before, *kernel], dtype) / 9
+        bias = [torch.randn(after, dtype=dtype)] * rng.randint(0, 1)
+        cases.append((partial(getattr(F, f"conv{dims}d"), **options), x / 9, weight, *bias))
+    return lambda: {(i, k): x for i, own in enumerate(cases) for k, x in enumerate(gradient(*own))}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_convolutions_give_what_torch_gives(seed):
+    rng = random.Random(f"{seed} {torch.initial_seed()}")
+    assert_same(convolutions(rng, 6), list(WIDTHS)[seed % 3], tolerance=2e-4)
+
+
+def test_a_stack_of_convolutions_gives_what_torch_gives_in_any_layout_of_its_own():
+    net = ConvNet(4, None, [32, 64, 64], [8, 4, 3], [4, 2, 1], [0, 0, 1], torch.nn.Tanh)
+    net.insert(2, torch.nn.GroupNorm(4, 32))
+    x = torch.rand(5, 4, 84, 84)
+
+    def function():
+        y = net(x)
+        return dict(enumerate([y, *torch.autograd.grad(y.square().mean(), [*net.parameters()])]))
+
+    left = [f"aten.native_group_norm{end}.default" for end in ("", "_backward")]
+    assert_same(function, in_torch=left)
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 def test_layers_give_what_torch_gives(width):
     assert_same(layers(), width)
 
 
 def test_the_cases_above_reach_every_lowering():
-    functions = [evaluated(random.Random(0), *case) for case in CASES.values()] + [layers()]
+    functions = [evaluated(random.Random(0), *case) for case in CASES.values()]
+    functions += [layers(), convolutions(random.Random(0), 1)]
     called = {lowering.name_of(op) for f in functions for op in trace(f, [])[0].ops}
     tables = [lowering.LOWERINGS, *(x for name, x in vars(pointwise).items() if name.isupper())]
     assert {name for table in tables for name in table} - called == set()
@@ -228,7 +268,7 @@ def test_long_sums_and_constant_spreads_keep_their_precision():
 
 
 def test_what_has_no_lowering_runs_in_torch_between_compiled_regions():
-    convolution, x = torch.nn.Conv1d(2, 3, 3), torch.randn(4, 2, 8)
+    convolution, x = torch.nn.Conv1d(2, 3, 2, dilation=2), torch.randn(4, 2, 8)
     total, whole = torch.zeros(4, 3, 6), torch.arange(1, 5)
 
     def function():

@@ -94,5 +94,5 @@ class TracedAdam:
 
 
 def _flushed(moment: Tensor) -> Tensor:
-    """Where gradients stay 0, moments decay into subnormal numbers, which processors are slow on."""
+    """Where gradients stay 0, moments decay into subnormal numbers, which are slow."""
     return moment.masked_fill(moment.abs() < 1e-35, 0)

@@ -51,7 +51,7 @@ class Queue:
         self.nbytes = 0  # of their noise and their outputs
 
     def add(self, program: Program, addresses: Sequence[int]) -> None:
-        """Its noise is drawn now. The caller keeps the contiguous arguments at `addresses` alive."""
+        """Its noise is drawn now. The caller keeps the dense arguments at `addresses` alive."""
         self._noise += (noise := [draw() for draw in program.trace.draws])
         self._inputs.setdefault(program, []).append([*addresses, *map(Tensor.data_ptr, noise)])
         self._order.append(program)
@@ -60,7 +60,8 @@ class Queue:
     def run(self, goes_on: Hashable) -> dict[Program, Columns]:
         """It stops after a call whose output `goes_on` is False."""
         self._flags = flags = np.zeros(len(self._order), bool)
-        first, graphs, tables = flags.ctypes.data, [], []
+        graphs: list[Executable] = []
+        first, tables = flags.ctypes.data, []
         which, bases = [0] * len(flags), [0] * len(flags)
         for program, inputs in self._inputs.items():
             executable = program.executable
@@ -81,7 +82,7 @@ class Queue:
     @property
     def passed(self) -> int:
         """The calls that have been made and gave True."""
-        return np.count_nonzero(self._flags)
+        return int(np.count_nonzero(self._flags))
 
 
 class Tape:

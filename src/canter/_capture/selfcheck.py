@@ -31,7 +31,7 @@ def disagreement(
     """What the program gets wrong, if anything.
 
     A step may magnify rounding, as Adam does where a gradient is about 0, or as a tie does. So a
-    difference counts only if the eager step does not move as far when its own rounding is made worse.
+    difference counts only if the eager step moves less when its own rounding is made worse.
     """
     found = _rehearsed(program, arguments)
     gaps = {key: _gap(found[key], x) for key, x in eager.items()}

@@ -51,7 +51,8 @@ def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def results_of(trace: Trace, arguments: Sequence[Tensor], outputs: Mapping[Any, Tensor]) -> Results:
     given = (*zip(trace.arguments, arguments, strict=True), *trace.held)
-    return {view: x.detach().clone() for view, x in given if view.buffer in trace.written} | outputs
+    written = {view: x.detach().clone() for view, x in given if view.buffer in trace.written}
+    return {**written, **outputs}
 
 
 @contextmanager
@@ -180,8 +181,8 @@ class _Recorder(TorchDispatchMode):
     def _record(self, func: OpOverload, kind: _Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         given = mapped(args, Tensor, self._view)
         named = mapped(kwargs, Tensor, self._view) if kwargs else kwargs
-        changed = [args[i] if i < len(args) else kwargs.get(name) for i, name in kind.writes]
-        changed = [] if torch.Tag.inplace_view in func.tags else list(found_in(changed, Tensor))
+        written = [args[i] if i < len(args) else kwargs.get(name) for i, name in kind.writes]
+        changed = [] if torch.Tag.inplace_view in func.tags else list(found_in(written, Tensor))
         for tensor in changed:
             self.trace.written.add(buffer := self._view(tensor).buffer)
             if buffer in self.outer:

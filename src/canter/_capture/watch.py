@@ -146,7 +146,7 @@ class Watch:
         if isinstance(thing, dict):
             saved = dict(thing)
             self._views.append(_Values(thing))
-            self._undo.append(lambda: (thing.clear(), thing.update(saved)))  # type: ignore[func-returns-value]
+            self._undo.append(lambda: (thing.clear(), thing.update(saved)))
             return saved.values()
         if isinstance(thing, list | set | deque):
             items = list(thing)
@@ -160,7 +160,9 @@ class Watch:
         if isinstance(thing, SynchronizedBase):  # a multiprocessing.Value or Array
             return (thing.get_obj(),)
         if isinstance(thing, ctypes._SimpleCData | ctypes.Array | ctypes.Structure):
-            thing = np.frombuffer(thing, np.uint8)
+            thing = np.ctypeslib.as_array(
+                (ctypes.c_uint8 * ctypes.sizeof(thing)).from_buffer(thing)
+            )
         if isinstance(thing, np.ndarray):
             if thing.nbytes + sum(array.nbytes for array, _ in self._arrays) > _MAX_ARRAY_BYTES:
                 raise CannotCapture("it refers to over 1 MiB of numpy arrays, too much to watch")
@@ -252,8 +254,8 @@ class Watch:
 
 
 def environment() -> dict[Any, Any]:
-    """The environment variables as they are stored: decoding them takes longer than a small step."""
-    return os.environ._data  # type: ignore[attr-defined,no-any-return]
+    """The environment variables as stored: decoding them takes longer than a small step."""
+    return os.environ._data  # type: ignore[attr-defined]
 
 
 def comparable(state: Any) -> Any:

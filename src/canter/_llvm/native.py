@@ -1,4 +1,4 @@
-"""Calling a hand-written function from Python. It compiles in milliseconds, where numba takes seconds."""
+"""Calls a hand-written function. It compiles in milliseconds, where numba takes seconds."""
 
 import ctypes
 import functools

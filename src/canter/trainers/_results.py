@@ -14,7 +14,7 @@ PACKED = "metrics"  # (PACKED, *names) is a vector of scalar metrics: one output
 
 
 def metrics_of(results: Results) -> dict[str, Tensor]:
-    out = {}
+    out: dict[str, Tensor] = {}
     for (kind, *names), value in results.items():
         if kind == PACKED:
             out.update(zip(names, value.unbind(), strict=True))
@@ -48,7 +48,7 @@ class History:
 
     def means(self) -> dict[str, float]:
         """Of each scalar metric over the updates that gave it, weighted by their rows."""
-        means = {}
+        means: dict[str, float] = {}
         for place in sorted(self._values, key=lambda place: place[0]):  # the last phase's counts
             (kind, *names), rows = place[1], self._rows[place]
             if kind != "batch":

@@ -5,9 +5,9 @@ All its tables are arrays of int64.
 | Table | Holds |
 |---|---|
 | A list | Its count of steps, and then four numbers for each |
-| A step | A kernel, its operands, start and stop. Or, to wait: 0, a thread, a count of steps, 0 |
+| A step | A kernel, its operands, start and stop. A wait is 0, a thread, its steps, 0 |
 | A plan | One list for each thread |
-| A script | For each call: a plan, the bases of its buffers, and a byte that is 0 if it is the last |
+| A script | For each call: a plan, the bases of its buffers, and a byte that is 0 after the last |
 | A job | What the threads of one script share, at the places below |
 """
 

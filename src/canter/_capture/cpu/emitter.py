@@ -132,8 +132,8 @@ class Emitter:
             Statement(mode, out.expand(out.shape), inputs, compute, lookups, error).simplified()
         )
 
-    def product(self, out: View, a: View, b: View) -> None:
-        self.add(Product(out, self._source(a), self._source(b)))
+    def product(self, out: View, a: View, b: View, row_dims: int = 1) -> None:
+        self.add(Product(out, self._source(a), self._source(b), row_dims))
 
     def require(self, formula: Formula, x: View, error: Exception) -> None:
         """Stop the graph with `error`, unless `formula` is true of every element."""

@@ -3,6 +3,8 @@
 import copy
 import ctypes
 import functools
+import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _DisableAutocast
 
 from canter._capture.cpu import schedule, threads
 from canter._capture.cpu.driver import driver
@@ -58,8 +61,7 @@ def _outer_buffers(trace: Trace) -> list[int]:
 class _Plan(NamedTuple):
     """A schedule in the driver's form."""
 
-    address: int
-    regions: list[int | Op]  # on one thread: lists, and between them the operations of torch
+    regions: list[int]  # the driver's plan for the kernels before each of torch's tasks, and after
     scratch: Tensor
     offsets: dict[int, int]  # of the inner buffers in `scratch`
     tables: list[np.ndarray]
@@ -72,9 +74,11 @@ class Executable:
         self._trace, target = trace, target or host()
         self._tasks, sizes, self._errors = compile_trace(trace, target)
         kernels = {i: x for i, x in enumerate(self._tasks) if isinstance(x, Kernel)}
+        self._kernels = kernels
         self._library = load([kernel.function for kernel in kernels.values()], target)
         self._code = dict(zip(kernels, self._library.addresses, strict=True))
-        self.in_torch = [str(x.op.func) for x in self._tasks if isinstance(x, InTorch)]
+        self._left = {i: x.op for i, x in enumerate(self._tasks) if isinstance(x, InTorch)}
+        self.in_torch = [str(op.func) for op in self._left.values()]
         self.nanoseconds = 1 + sum(kernel.nanoseconds for kernel in kernels.values())
         self._slots = {buffer: slot for slot, buffer in enumerate(_outer_buffers(trace))}
         self._sizes = {buffer: n for buffer, n in enumerate(sizes) if buffer not in self._slots}
@@ -83,7 +87,7 @@ class Executable:
         ]
         self.changing = len(trace.arguments) + len(trace.draws) + len(trace.outputs)
         self._bases = (ctypes.c_int64 * (len(self._slots) + 1))()
-        self.bases = np.frombuffer(self._bases, np.int64)
+        self.bases = np.ctypeslib.as_array(self._bases)
         self._schedules = {1: schedule.in_turn(self._tasks)}
         self._plans: dict[int, _Plan] = {}
         self._best: dict[int, int] = {}
@@ -112,41 +116,42 @@ class Executable:
 
     def runner(self) -> Callable[[int], int]:
         """From the address of some bases to the number of an error. For a wholly compiled graph."""
-        (steps,), run = self.plan(1).regions, driver().run_list
-        return functools.partial(run, steps)  # type: ignore[arg-type]
+        return functools.partial(driver().run_list, _first_list(self.plan(1).regions[0]))
 
     def raise_for(self, error: int) -> None:
         if error:
             raise copy.copy(self._errors[error - 1])
 
     def _run_regions(self, given: Sequence[Tensor], bases: int) -> None:
-        plan = self.plan(1)
+        wanted = self.pace.shares(self.nanoseconds / (1 + len(self._left)))
+        # The trace has its casts already.
+        with threads.helpers(wanted and self.best_threads() > 1) as shared, _DisableAutocast():
+            count = self.best_threads() if shared else 1
+            plan, seconds = self.plan(count), 0.0
+            for region, op in zip(plan.regions, [*self._left.values(), None], strict=True):
+                began = time.monotonic()
+                if count == 1:
+                    self.raise_for(driver().run_list(_first_list(region), bases))
+                else:
+                    script = np.array([[region, bases, ALWAYS]], np.int64)
+                    self.raise_for(threads.run_script(script, count, self.pace, 0)[1])
+                seconds += time.monotonic() - began
+                if op is not None:
+                    _run_in_torch(op, functools.partial(self._tensor, plan, given))
+        self.pace.record(count, seconds, self.nanoseconds)
 
-        def tensor(view: View) -> Tensor:
-            slot, size = self._slots.get(view.buffer), view.dtype.itemsize
-            if slot is None:
-                storage, skip = (
-                    plan.scratch.untyped_storage(),
-                    plan.offsets.get(view.buffer, 0) // size,
-                )
-            elif slot < self.changing:
-                storage, skip = given[slot].untyped_storage(), given[slot].storage_offset()
-                skip = skip * given[slot].element_size() // size
-            else:
-                storage, skip = self.storages[view.buffer], 0
-            blank = torch.empty(0, dtype=view.dtype, device="cpu")
-            return blank.set_(storage, skip + view.offset, view.shape, view.strides)
-
-        with torch._C._DisableAutocast():  # the trace has its casts already
-            for region in plan.regions:
-                if isinstance(region, int):
-                    self.raise_for(driver().run_list(region, bases))
-                    continue
-                args, kwargs = mapped((region.args, region.kwargs), View, tensor)
-                found = found_in(region.func(*args, **kwargs), Tensor)
-                for view, result in zip(found_in(region.out, View), found, strict=True):
-                    if view not in region.writes:
-                        tensor(view).copy_(result)
+    def _tensor(self, plan: _Plan, given: Sequence[Tensor], view: View) -> Tensor:
+        slot, skip = self._slots.get(view.buffer), 0
+        if slot is None:
+            storage, skip = plan.scratch.untyped_storage(), plan.offsets.get(view.buffer, 0)
+        elif slot < self.changing:
+            storage = given[slot].untyped_storage()
+            skip = given[slot].data_ptr() - storage.data_ptr() if given[slot].numel() else 0
+        else:
+            storage = self.storages[view.buffer]
+        blank = torch.empty(0, dtype=view.dtype, device="cpu")
+        first = skip // view.dtype.itemsize + view.offset
+        return blank.set_(storage, first, view.shape, view.strides)
 
     def best_threads(self) -> int:
         """How many of the allowed cores are worth using."""
@@ -163,7 +168,7 @@ class Executable:
 
     def _schedule(self, count: int) -> schedule.Schedule:
         if count not in self._schedules:
-            needs = schedule.dependencies(self._tasks)
+            needs = schedule.dependencies(self._tasks, self._left)
             self._schedules[count] = schedule.shared(self._tasks, needs, count)
         return self._schedules[count]
 
@@ -187,32 +192,30 @@ class Executable:
                 return self._slots[buffer], byte
             return len(self._slots), scratch.data_ptr() + offsets[buffer] + byte
 
-        # Waits are steps too, so a thread's n-th kernel comes at a later place in its list.
-        places: list[list[int]] = []
-        waits: list[list[list[tuple[int, int]]]] = []
-        for me, steps in enumerate(chosen.threads):
-            places.append([0])
-            waits.append([])
-            known = (0,) * len(chosen.threads)
-            for step in steps:
-                new = [(t, n) for t, n in enumerate(step.after) if t != me and n > known[t]]
-                waits[me].append(new)
-                places[me].append(places[me][-1] + len(new) + 1)
-                known = step.after
-        regions: list[int | Op] = []
-        for steps, own in zip(chosen.threads, waits, strict=True):
-            numbers: list[int] = []
-            for step, needed in zip(steps, own, strict=True):
-                numbers += [x for thread, n in needed for x in (0, thread, places[thread][n], 0)]
-                if isinstance(task := self._tasks[step.task], InTorch):
-                    regions += [table([len(numbers) // 4, *numbers]), task.op]
-                    numbers = []
-                else:
-                    operands = table([x for pair in task.operands for x in operand(*pair)])
-                    numbers += [self._code[step.task], operands, step.start, step.stop]
-            regions.append(table([len(numbers) // 4, *numbers]))
-        lists = [x for x in regions if isinstance(x, int)]
-        return _Plan(table(lists), regions, scratch, offsets, tables)
+        def numbers(step: schedule.Step | schedule.Wait) -> tuple[int, int, int, int]:
+            if isinstance(step, schedule.Wait):
+                return 0, step.thread, step.steps, 0
+            operands = [x for pair in self._kernels[step.task].operands for x in operand(*pair)]
+            return self._code[step.task], table(operands), step.start, step.stop
+
+        regions = []
+        for before, after in itertools.pairwise([-1, *self._left, len(self._tasks)]):
+            lists = schedule.with_waits(chosen, range(before + 1, after))
+            lists_at = [table([len(own), *itertools.chain(*map(numbers, own))]) for own in lists]
+            regions.append(table(lists_at))
+        return _Plan(regions, scratch, offsets, tables)
+
+
+def _first_list(region: int) -> int:
+    return ctypes.c_int64.from_address(region).value
+
+
+def _run_in_torch(op: Op, tensor: Callable[[View], Tensor]) -> None:
+    args, kwargs = mapped((op.args, op.kwargs), View, tensor)
+    found = found_in(op.func(*args, **kwargs), Tensor)
+    for view, result in zip(found_in(op.out, View), found, strict=True):
+        if view not in op.writes:
+            tensor(view).copy_(result)
 
 
 def run_calls(
@@ -238,9 +241,11 @@ def run_calls(
         wanted = leader.pace.shares(each * (part.stop - done)) and leader.best_threads() > 1
         with threads.helpers(wanted) as shared:
             count = leader.best_threads() if shared else 1
-            plans = [graph.plan(count).address for graph in graphs]
+            plans = [graph.plan(count).regions[0] for graph in graphs]
             script[part, 0] = [plans[i] for i in which[part]]
+            began = time.monotonic()
             calls, error = threads.run_script(script[part], count, leader.pace, each)
+            leader.pace.record(count, time.monotonic() - began, calls * each)
         done += calls
         graphs[which[done - 1]].raise_for(error)
         if not ctypes.c_uint8.from_address(int(script[done - 1, 2])).value:

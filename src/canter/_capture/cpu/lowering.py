@@ -2,36 +2,35 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from canter._capture.cpu import indexing, layers, pointwise, reductions
+from canter._capture.cpu import convolutions, indexing, layers, pointwise, reductions
 from canter._capture.cpu.emitter import Emitter, Formula, Input, NoLowering, same
 from canter._capture.cpu.statements import IOTA, InTorch, Work
 from canter._capture.graph import Op, Trace, View, found_in
 from canter._llvm import Value, where
 from canter._llvm.builder import TYPES
 
-_LARGE_PRODUCT = 2**22  # multiplications
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _BLANKS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # with no mark in the schema
 
 
 def lower(trace: Trace, kept: set[int]) -> Emitter:
     """The work that leads to the buffers `kept`."""
-    emitter = _lowered(trace, kept, False)
-    # Such a graph's regions run on one thread, so torch's threads take its large products.
-    if torch.get_num_threads() > 1 and any(isinstance(x, InTorch) for x in emitter.work):
-        return _lowered(trace, kept, True)
-    return emitter
+    emitter = _lowered(trace, trace.ops, kept)
+    if not any(op.func._opname == "convolution" for op in trace.ops):
+        return emitter
+    # Some of torch's kernels count on the layout that they were traced with.
+    theirs = {a.buffer for x in emitter.work if isinstance(x, InTorch) for a in x.accesses}
+    return _lowered(trace, convolutions.with_channels_last(trace.ops, kept | theirs), kept)
 
 
-def _lowered(trace: Trace, kept: set[int], spares_products: bool) -> Emitter:
+def _lowered(trace: Trace, ops: Sequence[Op], kept: set[int]) -> Emitter:
     emitter = Emitter(trace)
-    for op in trace.ops:
+    for op in ops:
         name = op.func._opname
         if op.func.is_view or torch.Tag.inplace_view in op.func.tags or name in _BLANKS + _VIEWS:
             continue
@@ -40,9 +39,6 @@ def _lowered(trace: Trace, kept: set[int], spares_products: bool) -> Emitter:
             continue
         before = len(emitter.work)
         try:
-            spared = spares_products and name in _PRODUCTS
-            if spared and op.out.numel * op.args[-1].shape[-2] >= _LARGE_PRODUCT:
-                raise NoLowering
             _lower(emitter, op)
         except NoLowering:
             del emitter.work[before:]
@@ -148,6 +144,7 @@ def _formula(name: str, dtype: torch.dtype, last: object) -> Formula:
 
 def _promoted(operands: Sequence[Input]) -> torch.dtype:
     """torch's rule: tensors with dimensions count most, then those without, then numbers."""
+    kinds: tuple[Hashable, ...]
     kinds = tuple((x.dtype, bool(x.shape)) if isinstance(x, View) else type(x) for x in operands)
     return _result_type(kinds, torch.get_default_dtype())
 
@@ -214,4 +211,5 @@ LOWERINGS: dict[str, Callable[..., object]] = {
     **indexing.LOWERINGS,
     **reductions.LOWERINGS,
     **layers.LOWERINGS,
+    **convolutions.LOWERINGS,
 }

@@ -4,8 +4,12 @@ A panel of b's columns is packed so that it stays in the first cache. Tiles of t
 summed in registers: each step multiplies one row of the panel by one number from each row of a.
 """
 
+import math
+from contextlib import ExitStack
+from typing import NamedTuple
+
 from canter._capture.cpu.kernel import Kernel, lanes_of
-from canter._capture.cpu.statements import Product
+from canter._capture.cpu.statements import Product, coalesced, reshaped
 from canter._capture.graph import View
 from canter._llvm import Pointer, Target, Value, Variable
 from canter._llvm.builder import Index
@@ -18,24 +22,55 @@ _UNPACKED_BYTES = 2**14  # a b that spans no more than this fits the first cache
 def product_kernel(product: Product, target: Target) -> Kernel:
     """Vectors run along the rows of the result or along its columns, whichever is quicker."""
     out, a, b = product.out, product.a, product.b
-    turned = [x.permute([0, 2, 1]) for x in (out, b, a)]
-    tiling = min(_Tiling(out, a, b, target), _Tiling(*turned, target), key=_Tiling.cycles)
+    tiling = _Tiling(out, a, b, product.row_dims, target)
+    if len(a.shape) == 3:
+        out, a, b = (x.permute([0, 2, 1]) for x in (out, b, a))
+        tiling = min(tiling, _Tiling(out, a, b, 1, target), key=_Tiling.cycles)
     kernel = Kernel(accesses=product.accesses, nanoseconds=50 + tiling.cycles() / 2.8)
     tiling.write(kernel)
     return kernel
 
 
+class _Dim(NamedTuple):
+    size: int
+    stride: int
+
+
+def _dims(view: View, start: int, stop: int) -> list[_Dim]:
+    """Those dimensions, joined where they can be walked as one."""
+    part = view.strided(view.shape[start:stop], view.strides[start:stop])
+    part = reshaped(part, coalesced(part.shape, [part]) or (1,))
+    return list(map(_Dim, part.shape, part.strides))
+
+
+def _size(dims: list[_Dim]) -> int:
+    return math.prod(dim.size for dim in dims)
+
+
+def _offset(dims: list[_Dim], index: Index) -> Index:
+    """Of the element that has this index when `dims` are flattened."""
+    offset: Index = 0
+    for size, stride in dims[:0:-1]:
+        offset, index = offset + index % size * stride, index // size
+    return offset + index * dims[0].stride if dims else 0
+
+
 class _Tiling:
-    def __init__(self, out: View, a: View, b: View, target: Target) -> None:
+    def __init__(self, out: View, a: View, b: View, row_dims: int, target: Target) -> None:
         self.out, self.a, self.b = out, a, b
-        (self.batch, self.rows, self.inner), self.columns = a.shape, b.shape[2]
+        (self.batch, self.rows, self.columns), self.inner = out.shape, b.shape[1]
+        self.down, across = _dims(a, 1, 1 + row_dims), _dims(a, 1 + row_dims, len(a.shape))
+        # A panel holds all of the last dimensions of k, and a run of the one before.
+        cut = next(i for i in range(len(across)) if _size(across[i + 1 :]) <= _DEPTH)
+        self.outside, self.along, self.inside = across[:cut], across[cut], across[cut + 1 :]
+        self.run = -(-self.along.size // -(-self.along.size // (_DEPTH // _size(self.inside))))
         self.lanes = lanes = lanes_of(out.dtype, target.vector_bytes)
         most = target.registers // 8 * (2 if self.rows <= 2 else 1)
         self.vectors = vectors = min(most, -(-self.columns // lanes))
         self.width = vectors * lanes
         self.height = min((target.registers - 1 - vectors) // vectors, 6 if vectors > 2 else 8)
         self.height = min(self.height, self.rows)
-        self.depth = -(-self.inner // -(-self.inner // _DEPTH))
+        self.depth = self.run * _size(self.inside)
         spans = self.depth * abs(b.strides[1]) * out.dtype.itemsize
         self.packs = b.strides[2] != 1 or (spans > _UNPACKED_BYTES and self.rows > 2 * self.height)
 
@@ -55,16 +90,19 @@ class _Tiling:
         kernel.parts = -(-self.rows // self.height)
         start, stop = f.arguments[2:]
         block = max(_BLOCK_BYTES // (self.depth * self.out.dtype.itemsize * self.height), 1) + 1
-        whole, rest = divmod(self.inner, self.depth)
+        whole, rest = divmod(self.along.size, self.run)
         with f.range(0, self.batch) as i, f.range(start, stop, block) as first:
             tiles = first, (f.as_value(first, start.dtype) + block).at_most(stop)
             out, a, b = (
                 p + i * x.strides[0] for p, x in zip((out, a, b), self._views, strict=True)
             )
-            with f.range(0, whole * self.depth, self.depth) as k:
-                self._panels(out, a, b, tiles, k, self.depth)
-            if rest:
-                self._panels(out, a, b, tiles, whole * self.depth, rest)
+            with f.range(0, _size(self.outside)) as j:
+                a, before = a + _offset(self.outside, j), j * self.along.size
+                with f.range(0, whole * self.run, self.run) as k:
+                    self._panels(out, a + k * self.along.stride, b, tiles, before + k, self.run)
+                if rest:
+                    k = whole * self.run
+                    self._panels(out, a + k * self.along.stride, b, tiles, before + k, rest)
         f.give()
 
     @property
@@ -72,10 +110,11 @@ class _Tiling:
         return self.out, self.a, self.b
 
     def _panels(
-        self, out: Pointer, a: Pointer, b: Pointer, tiles: tuple[Index, Value], k: Index, depth: int
+        self, out: Pointer, a: Pointer, b: Pointer, tiles: tuple[Index, Value], k: Index, run: int
     ) -> None:
-        """Adds the terms from `k` on, in the rows of `tiles`."""
-        a, b = a + k * self.a.strides[2], b + k * self.b.strides[1]
+        """Adds the terms of the run that begins at `k`, in the rows of `tiles`."""
+        dims = [self.along._replace(size=run), *self.inside]
+        depth, b = _size(dims), b + k * (_size(self.inside) * self.b.strides[1])
         whole, rest = divmod(self.columns, self.width)
 
         def panel(column: Index, width: int) -> None:
@@ -85,7 +124,12 @@ class _Tiling:
                 source, step = self.panel, self.width
 
             def tile(row: Index, height: int) -> None:
-                totals = self._tile(a + row * self.a.strides[1], source, step, depth, height, width)
+                if len(self.down) == 1:  # then one register addresses all the rows
+                    first = a + row * self.down[0].stride
+                    rows = [first + i * self.down[0].stride for i in range(height)]
+                else:
+                    rows = [a + _offset(self.down, row + i) for i in range(height)]
+                totals = self._tile(rows, dims, source, step, width)
                 corner = out + (row * self.out.strides[1] + column * self.out.strides[2])
                 self._store(corner, totals, width, k > 0)
 
@@ -150,16 +194,19 @@ class _Tiling:
         return [mixed(*pair, x) for pair in halves for x in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
     def _tile(
-        self, a: Pointer, b: Pointer, step: int, depth: int, height: int, width: int
+        self, rows: list[Pointer], dims: list[_Dim], b: Pointer, step: int, width: int
     ) -> list[list[Value]]:
-        f, lanes, (_, down, across) = self.f, self.lanes, self.a.strides
-        zeros, vectors = f.constant(0, a.dtype, lanes), range(-(-width // lanes))
-        totals = [[Variable(zeros) for _ in vectors] for _ in range(height)]
-        with f.range(0, depth) as k:
-            row, column = b + k * step, a + k * across
-            loaded = [(row + j * lanes).load(lanes) for j in vectors]
-            for i, own in enumerate(totals):
-                factor = column[i * down].broadcast(lanes)
+        f, lanes = self.f, self.lanes
+        zeros, vectors = f.constant(0, b.dtype, lanes), range(-(-width // lanes))
+        totals = [[Variable(zeros) for _ in vectors] for _ in rows]
+        with ExitStack() as loops:
+            column: Index = 0
+            for i, (size, stride) in enumerate(dims):
+                k = loops.enter_context(f.range(0, size))
+                b, column = b + k * (_size(dims[i + 1 :]) * step), column + k * stride
+            loaded = [(b + j * lanes).load(lanes) for j in vectors]
+            for row, own in zip(rows, totals, strict=True):
+                factor = row[column].broadcast(lanes)
                 for total, x in zip(own, loaded, strict=True):
                     total.set(factor.fma(x, total.get()))
         return [[total.get() for total in own] for own in totals]

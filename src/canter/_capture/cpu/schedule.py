@@ -5,7 +5,7 @@ order, and a kernel is split only among elements that do not depend on each othe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -36,6 +36,13 @@ class Step(NamedTuple):
     after: tuple[int, ...]  # for each thread, how many of its steps must be done by then
 
 
+class Wait(NamedTuple):
+    """Until another thread has come so far in its list."""
+
+    thread: int
+    steps: int
+
+
 @dataclass
 class Schedule:
     threads: list[list[Step]]
@@ -43,11 +50,14 @@ class Schedule:
     places: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # task: thread, step
 
 
-def dependencies(tasks: Sequence[Costed]) -> list[set[int]]:
-    order, out = Order(), []
+def dependencies(tasks: Sequence[Costed], barriers: Collection[int]) -> list[set[int]]:
+    """A barrier comes after all the tasks before it, and before all the others."""
+    order, out, last = Order(), [], -1
     for index, task in enumerate(tasks):
-        out.append(order.before(task.accesses))
+        needs = set(range(last, index)) if index in barriers else order.before(task.accesses)
+        out.append((needs | {last}) - {-1})
         order.add(task.accesses, index)
+        last = index if index in barriers else last
     return out
 
 
@@ -125,6 +135,26 @@ def _listed(
                 homes.setdefault(x.buffer, set()).update(chosen)
     out.nanoseconds = max(own[-1] for own in ends)
     return out
+
+
+def with_waits(schedule: Schedule, tasks: range) -> list[list[Step | Wait]]:
+    """Each thread's steps for `tasks`, which lie between two barriers."""
+    firsts = tuple(sum(step.task < tasks.start for step in own) for own in schedule.threads)
+    lists: list[list[Step | Wait]] = []
+    for me, steps in enumerate(schedule.threads):
+        lists.append(own := [])
+        known = firsts
+        for step in (step for step in steps if step.task in tasks):
+            own += [Wait(t, n) for t, n in enumerate(step.after) if t != me and n > known[t]]
+            own.append(step)
+            known = tuple(map(max, known, step.after))
+    # Waits count too, so a thread's n-th step comes at a later place in its list.
+    ends = [[i + 1 for i, x in enumerate(own) if isinstance(x, Step)] for own in lists]
+
+    def placed(wait: Wait) -> Wait:
+        return wait._replace(steps=ends[wait.thread][wait.steps - firsts[wait.thread] - 1])
+
+    return [[placed(x) if isinstance(x, Wait) else x for x in own] for own in lists]
 
 
 def lay_out(

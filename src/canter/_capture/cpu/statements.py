@@ -95,11 +95,15 @@ class Statement:
 
 @dataclass
 class Product:
-    """[batch, m, k] x [batch, k, n] -> [batch, m, n], in floats."""
+    """[batch, m, k] x [batch, k, n] -> [batch, m, n], in floats.
+
+    In `a`, m may be `row_dims` dimensions, and k all the rest: the windows of an image, say.
+    """
 
     out: View
     a: View
     b: View
+    row_dims: int = 1
 
     @property
     def accesses(self) -> list[Access]:

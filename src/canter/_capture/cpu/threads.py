@@ -69,7 +69,7 @@ class _Helpers:
             inbox.put(job)
 
     def _keep_off_this_core(self) -> None:
-        """In a virtual machine, Linux tends to wake a thread on the core of the one that woke it."""
+        """In a virtual machine, Linux tends to wake a thread on its waker's core."""
         cores = os.sched_getaffinity(0)
         cores = cores - {_libc().sched_getcpu()} or cores
         if cores != self._cores:
@@ -97,9 +97,9 @@ def _libc() -> ctypes.CDLL:
 
 
 @functools.cache
-def _system_calls() -> list[int | None]:
+def _system_calls() -> list[int]:
     calls = _libc().sched_yield, _libc().clock_gettime
-    return [ctypes.cast(call, ctypes.c_void_p).value for call in calls]
+    return [ctypes.cast(call, ctypes.c_void_p).value or 0 for call in calls]
 
 
 @dataclass
@@ -140,23 +140,19 @@ def run_script(script: np.ndarray, threads: int, pace: Pace, nanoseconds: float)
     """
     job = np.zeros(driver.PROGRESS + driver.APART * threads, np.int64)
     job[: driver.THREADS + 1] = script.ctypes.data, len(script), threads
-    began, work, address = time.monotonic(), driver.driver().work, job.ctypes.data
+    work, address = driver.driver().work, job.ctypes.data
     if threads == 1:
         calls = work(address, 0)
     else:
         assert pace.alone is not None
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + int(_GRACE * 1e9)
-        job[driver.YIELD : driver.PACE + 1] = (
-            *_system_calls(),
-            deadline,
-            pace.alone * nanoseconds * 1e9,
-        )
+        each = int(pace.alone * nanoseconds * 1e9)
+        job[driver.YIELD : driver.PACE + 1] = *_system_calls(), deadline, each
         try:
             _HELPERS.start(job, threads - 1)
             calls = work(address, 0)
         finally:
             job[driver.BEGUN] = driver.OVER  # or after Ctrl-C the helpers would wait for ever
-    pace.record(threads, time.monotonic() - began, calls * nanoseconds)
     return calls, int(job[driver.ERROR])
 
 
