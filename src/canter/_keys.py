@@ -13,6 +13,7 @@ Leaves: TypeAlias = dict[Path, Any]
 
 MASK: Path = ("collector", "mask")  # False on padding
 TRAJ_IDS: Path = ("collector", "traj_ids")
+SLICE_END: Path = ("collector", "slice_end")  # True on the last row of a sampled slice
 
 
 def as_path(key: Key) -> Path:
@@ -79,6 +80,7 @@ def build(
     batch_size: Sequence[int],
     extra_dims: Mapping[Path, tuple[int, ...]] | None = None,
     device: torch.device | None = None,
+    names: list[str | None] | None = None,
 ) -> TensorDict:
     """The inverse of `leaves` and `groups`. It checks nothing: shapes must already be right."""
     size = torch.Size(batch_size)
@@ -95,15 +97,18 @@ def build(
         if extra_dims:
             own = extra_dims.get((name,), ())
             below = {p[1:]: d[len(own) :] for p, d in extra_dims.items() if p[0] == name and p[1:]}
-        root[name] = build(inner, (*size, *own), below, device)
-    return unchecked(root, size, device)
+        root[name] = build(inner, (*size, *own), below, device, names and names + [None] * len(own))
+    return unchecked(root, size, device, names)
 
 
 def unchecked(
-    entries: dict[str, Any], batch_size: torch.Size, device: torch.device | None = None
+    entries: dict[str, Any],
+    batch_size: torch.Size,
+    device: torch.device | None = None,
+    names: list[str | None] | None = None,
 ) -> TensorDict:
     """A TensorDict without the constructor's checks, which cost more than a simulator's step."""
-    return TensorDict._new_unsafe(entries, batch_size, device, nested=False)
+    return TensorDict._new_unsafe(entries, batch_size, device, names, nested=False)
 
 
 def with_time(batch: TensorDictBase) -> TensorDictBase:

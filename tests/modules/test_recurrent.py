@@ -142,8 +142,7 @@ def test_a_step_that_is_marked_as_first_forgets():
         batch_size=[2],
     )
     fresh = module(TensorDict(observation=x, batch_size=[2]))["memory"]
-    with pytest.warns(UserWarning, match="look like sampled slices"):
-        out = module(batch)
+    out = module(batch)
     assert (out["memory"] == fresh).all(-1).tolist() == [True, False]
 
 

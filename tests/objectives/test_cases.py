@@ -1,7 +1,6 @@
 """Known answers, options and mistakes of single losses."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -263,8 +262,11 @@ def test_recurrent_networks_refuse_rows_whose_order_is_unknown():
         with pytest.raises(UsageError, match="are not consecutive"):
             user(shuffled.copy())
         user(batch.copy())
-        with set_recurrent_mode(False):
+    with set_recurrent_mode(False):
+        for user in (loss, loss.loss_entropy, Own(gru)):
             user(shuffled.copy())
+        with pytest.raises(UsageError, match="before shuffling"):  # no mode makes these a sum
+            gae(shuffled.copy())
     with pytest.raises(UsageError, match="a sequence_length"):
         Learner(loss, [Phase(torch.optim.Adam(loss.parameters()))]).fit(
             batch, epochs=1, minibatch_size=4
@@ -276,14 +278,6 @@ def test_a_recurrent_estimator_compiles_as_one_graph():
     gae = GAE(gamma=0.9, lmbda=0.9, value_network=loss.critic_network)
     compiled = torch.compile(gae, fullgraph=True, backend="eager")
     assert_close(compiled(batch[:2].copy())["advantage"], gae(batch[:2].copy())["advantage"])
-
-
-def test_a_discount_other_than_that_of_multi_step_is_reported():
-    loss, batch = make("DQN"), MultiStep(0.9, 3)(batch_for("DQN"))
-    with pytest.warns(UserWarning, match=r"gamma is 0\.99 here, but MultiStep"):
-        loss(batch)
-    with warnings.catch_warnings(action="error"):
-        loss.make_value_estimator(gamma=0.9)(batch)
 
 
 @pytest.mark.parametrize("kind", [SACLoss, CQLLoss])

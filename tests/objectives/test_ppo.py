@@ -5,7 +5,6 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from toys import continuous_actor, critic, discrete_actor
 
-from canter.envs import GymEnv
 from canter.modules import ActorValueOperator, ProbabilisticActor, TanhNormal, ValueOperator
 from canter.objectives import ClipPPOLoss, LossModule, ValueEstimators
 from canter.objectives.ppo import clipped_surrogate
@@ -224,8 +223,6 @@ def test_settings_parameters_and_mistakes():
     assert held.item() == 0.0625
     with pytest.raises(ValueError, match="clip_epsilon must be from 0"):
         loss.clip_epsilon = -1
-    with pytest.warns(UserWarning, match="before shuffling"):
-        loss(GymEnv("Pendulum-v1").rollout(4, actor)[torch.randperm(4)].rename(None))
     assert {id(p) for p in loss.actor_network_params.values(True, True)} == set(
         map(id, actor.parameters())
     )

@@ -1,6 +1,5 @@
 """Recurrent layers, whose state travels in the data."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
 from typing import Any, ClassVar
@@ -11,22 +10,25 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from canter._capture import diagnostic, in_graph, require
+from canter._capture import in_graph, require
 from canter._capture.tracing import MODES
 from canter._errors import UsageError
-from canter._keys import MASK, TRAJ_IDS, Key, align, as_key, as_keys, show
+from canter._keys import MASK, SLICE_END, TRAJ_IDS, Key, align, as_key, as_keys, show
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
+from canter.modules._sequences import is_slices, row_flags, sequence_order, sequence_starts
 
 State = tuple[Tensor, ...]  # its first tensor is the layer's output
 Cell = Callable[[Tensor, State], State]
+_SHUFFLED = 'the rows along "time" are not consecutive steps'
 
 
 class set_recurrent_mode(ContextDecorator):
     """While it is on, recurrent modules take the last batch dimension for time.
 
     Off, they take each row as one step, as they must while collecting. Where it is not set, it is
-    on for a batch whose last dimension is named "time", as that of a rollout or a collector is.
+    on for a batch whose last dimension is named "time", as that of a rollout or a collector is,
+    and for sampled slices.
 
     >>> import torch
     >>> from tensordict import TensorDict
@@ -149,8 +151,15 @@ class _Recurrent(TensorDictModuleBase):
         return self._default_mode if MODES.recurrent is None else MODES.recurrent
 
     def _takes_sequences(self, batch: TensorDictBase) -> bool:
-        unset = MODES.recurrent is None
-        return self.recurrent_mode or (unset and batch.ndim > 0 and batch.names[-1] == "time")
+        if self.recurrent_mode or MODES.recurrent is not None or not batch.ndim:
+            return self.recurrent_mode
+        return batch.names[-1] == "time" or is_slices(batch)
+
+    def _starts(self, batch: TensorDictBase, device: torch.device) -> Tensor:
+        order = sequence_order(batch, self.in_keys, self.recurrent_mode)
+        if order is not None and batch.get(self.in_keys[1], None) is None:
+            require(~order.shuffled, _refusal(self, f"{_SHUFFLED}, and have no stored state"))
+        return sequence_starts(batch, self.in_keys, order, device)
 
     def make_tensordict_primer(self) -> Any:
         """A transform that does nothing: collectors and rollouts carry the state without one."""
@@ -172,9 +181,8 @@ class _Recurrent(TensorDictModuleBase):
         if self._takes_sequences(tensordict):
             out = self._sequences(x, stored, tensordict)
         else:
-            if (fresh := _flag(tensordict, init_key)) is not None:
-                if MODES.recurrent is None:
-                    _warn_of_slices(fresh, stored[0])
+            # A slice's first step is marked too, but goes on from its state.
+            if (fresh := row_flags(tensordict, init_key)) is not None and not is_slices(tensordict):
                 stored = [state.masked_fill(align(fresh, state), 0) for state in stored]
             out = self._layers(x, stored, lambda cell, given, state: cell(given, state))
         for name, value in zip(self.out_keys, out, strict=True):
@@ -188,8 +196,8 @@ class _Recurrent(TensorDictModuleBase):
         def rows(value: Tensor) -> Tensor:
             return value.reshape(-1, *value.shape[batch.ndim - 1 :])
 
-        starts = rows(_starts(batch, self.in_keys[-2], x.device))
-        if (real := _flag(batch, MASK)) is not None:  # NaN in padding would reach the gradients
+        starts = rows(self._starts(batch, x.device))
+        if (real := row_flags(batch, MASK)) is not None:  # NaN in padding would reach gradients
             x, *stored = (value.where(align(real, value), 0) for value in (x, *stored))
             real = rows(real)
             starts = starts & real
@@ -217,77 +225,36 @@ class _Recurrent(TensorDictModuleBase):
         return [x, *(torch.stack(column, -2) for column in zip(*layers, strict=True))]
 
 
-@diagnostic
-def _warn_of_slices(fresh: Tensor, state: Tensor) -> None:
-    """A collector's first steps have no state yet, but a sampled slice's do."""
-    if torch.is_grad_enabled() and fresh.ndim and state[fresh].any():
-        warnings.warn(
-            "these look like sampled slices, but each row is taken as a single step, and a slice's "
-            "first one forgets its state: call the loss under set_recurrent_mode(True)",
-            stacklevel=2,
-        )
+def _refusal(module: _Recurrent, fault: str) -> UsageError:
+    return UsageError(
+        f"a network has a {type(module).__name__}, but {fault}: use set_recurrent_mode(True) "
+        "for slices of consecutive steps, a sequence_length in Learner.fit, or "
+        "set_recurrent_mode(False) to take each row as one step from its stored state"
+    )
 
 
 def check_order(module: _Recurrent, batch: TensorDictBase) -> None:
     """Where no mode is set, refuse a batch to learn from that does not show how its rows relate."""
     if MODES.recurrent is not None or module._default_mode or not batch.ndim:
         return
-
-    def refusal(fault: str) -> UsageError:
-        return UsageError(
-            f"a network has a {type(module).__name__}, but {fault}: use set_recurrent_mode(True) "
-            "for slices of consecutive steps, a sequence_length in Learner.fit, or "
-            "set_recurrent_mode(False) to take each row as one step from its stored state"
-        )
-
     if not module._takes_sequences(batch):
-        raise refusal('the last dimension of the batch is not named "time"')
-    if (shuffled := _is_shuffled(module, batch)) is not None:
-        require(~shuffled, refusal('the rows along "time" are not consecutive steps'))
+        raise _refusal(module, 'the last dimension of the batch is not named "time"')
+    if (order := sequence_order(batch, module.in_keys, told=False)) is not None:
+        require(~order.shuffled, _refusal(module, _SHUFFLED))  # indexing keeps the name "time"
 
 
-def _is_shuffled(module: _Recurrent, batch: TensorDictBase) -> Tensor | None:
-    """Whether most rows do not go on from the row before. Indexing keeps the name "time"."""
-    state, after = batch.get(module.in_keys[1], None), batch.get("next", None)
-    if state is None or after is None or batch.get("steps_to_next_obs", None) is not None:
-        return None
-
-    def differs(a: Tensor, b: Tensor | int) -> Tensor:
-        return (a != b).reshape(*batch.shape, -1).any(-1)[..., 1:]
-
-    inner = differs(state, 0)  # an episode's first step has no state
-    if (real := _flag(batch, MASK)) is not None:
-        inner &= real[..., 1:]
-    if (first := _flag(batch, module.in_keys[-2])) is not None:
-        inner &= ~first[..., 1:]
-    # One entry that carries over is enough: a transform or an earlier pass may change the others.
-    pairs = [(batch.get(k, None), after.get(k, None)) for k in (*module.in_keys[:2], "observation")]
-    breaks = [
-        (differs(own, left.roll(1, batch.ndim - 1)) & inner).sum()
-        for own, left in pairs
-        if isinstance(own, Tensor) and isinstance(left, Tensor) and own.shape == left.shape
-    ]
-    return (2 * torch.stack(breaks) > inner.sum()).all() if breaks else None
-
-
-def _flag(batch: TensorDictBase, key: Key) -> Tensor | None:
-    flag = batch.get(key, None)
-    return None if flag is None else flag.bool().reshape(batch.shape)
-
-
-def _starts(batch: TensorDictBase, init_key: Key, device: torch.device) -> Tensor:
-    """The steps that do not follow from the one before them."""
-    marked, done, ended = (_flag(batch, key) for key in (init_key, "done", ("next", "done")))
-    if marked is None and ended is None and done is not None:
-        raise KeyError(f"episode starts need {show(init_key)}: add an InitTracker to the env")
-    starts = torch.zeros(batch.shape, dtype=torch.bool, device=device) if marked is None else marked
-    # Within "next", an episode's end shows as "done". Marks go before the flags under "next",
-    # which n-step returns move to earlier rows.
-    for last in (done, ended if marked is None else None):
-        starts = starts if last is None else starts | last.roll(1, -1)
-    if (ids := batch.get(TRAJ_IDS, None)) is not None:
-        starts = starts | (ids != ids.roll(1, -1))
-    return starts
+def following(modules: Sequence[_Recurrent], batch: TensorDictBase) -> TensorDictBase:
+    """What a network reads at the following step. Sequences start where the batch's do, too."""
+    after = required(batch, "next")
+    modules = [module for module in modules if module._takes_sequences(batch)]
+    if not modules:
+        return after
+    after = after.copy().update(batch.select(MASK, TRAJ_IDS, SLICE_END, strict=False))
+    device = next(x.device for x in after.values(True, True) if isinstance(x, Tensor))
+    for module in modules:
+        starts, own = module._starts(batch, device), row_flags(after, module.in_keys[-2])
+        after.set(module.in_keys[-2], (starts if own is None else starts | own).unsqueeze(-1))
+    return after
 
 
 class LSTMModule(_Recurrent):

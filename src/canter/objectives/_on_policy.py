@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -86,13 +85,8 @@ class OnPolicyLoss(LossModule):
                 "the batch has no advantage, and the critic is only a head on the actor's network: "
                 "first run GAE with the whole value operator"
             )
-        in_order = "time" in batch.names or isinstance(self.value_estimator, TD0Estimator)
-        if not in_order and not torch.compiler.is_compiling():
-            warnings.warn(
-                'the batch has no advantage and no dimension named "time", so its rows are taken '
-                "for consecutive steps; estimate advantages before shuffling",
-                stacklevel=4,
-            )
+        if "time" not in batch.names and not isinstance(self.value_estimator, TD0Estimator):
+            self.value_estimator._require_order(batch)
         return self._estimated(batch.copy())
 
     def _estimated(self, batch: TensorDictBase) -> TensorDictBase:

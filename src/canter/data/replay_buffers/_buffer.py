@@ -245,7 +245,7 @@ class ReplayBuffer:
         extras = table.to_device(extras)
         marks = table.sampler._mark(draw, entries, table.device)
         entries.update(marks)
-        batch = self._finish(entries, extras, draw.slots.shape, draw.slots.ndim == 2)
+        batch = self._finish(entries, extras, draw.slots.shape, draw.steps is not None)
         return (pinned(batch) if self._pin else batch), extras | marks, draw.ends_epoch
 
     def _finish(self, entries: Leaves, extras: Leaves, shape: tuple[int, ...], timed: bool) -> Any:
@@ -258,9 +258,7 @@ class ReplayBuffer:
                     value = value.reshape(shape + (1,) * len(layout.row_shape))
                     value = value.expand(shape + layout.row_shape).contiguous()
                 entries[path] = value
-        batch = layout.build(entries, shape, self._table.device)
-        if timed and layout.is_tensordict:
-            batch.names = [None] * (len(shape) - 1) + ["time", *batch.names[len(shape) :]]
+        batch = layout.build(entries, shape, self._table.device, timed)
         if shape and self._collate_fn:
             if layout.is_object:
                 batch = snapshot(batch)

@@ -166,15 +166,28 @@ class Layout:
                 rows[path] = unwrap(value)
         return rows
 
-    def build(self, entries: Leaves, batch: tuple[int, ...], device: torch.device | None) -> Any:
-        """The inverse of `flatten`, for entries [*batch, ...] that were read from a storage."""
+    def build(
+        self,
+        entries: Leaves,
+        batch: tuple[int, ...],
+        device: torch.device | None,
+        timed: bool = False,
+    ) -> Any:
+        """The inverse of `flatten`, for entries [*batch, ...] that were read from a storage.
+
+        `timed` says that the last dimension of `batch` is time.
+        """
+        names = [*[None] * (len(batch) - 1), "time"] if timed else None
         if self._is_plain:
-            return build(entries, batch, None, device)
+            return build(entries, batch, None, device, names)
         if self.is_object:
             return entries[()].tolist()
         for path in self._objects:
             entries[path] = wrap(entries[path], device)
-        return assemble(self.form, entries, batch, device)
+        rows = assemble(self.form, entries, batch, device)
+        if names and self.is_tensordict:
+            rows.names = names + rows.names[len(batch) :]
+        return rows
 
     def to_json(self) -> dict[str, Any]:
         fields = [

@@ -1,26 +1,35 @@
 """Return estimators as modules: they run a critic on a batch, and write advantages into it."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._capture import diagnostic, require
+from canter._capture import require
+from canter._errors import UsageError
 from canter._keys import TRAJ_IDS, Key, align, as_path
+from canter.data._order import order_of
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.objectives._base import Keyed, fill_padding, real_rows, standardize
 from canter.objectives.value._scan import Factor, checked, scan
 from canter.objectives.value.functional import td0_return_estimate
 
+_SHUFFLED = (
+    "most rows are not the step after the row before, so rewards cannot be summed along them: "
+    "estimate advantages before shuffling, storing or adding noise to observations, keep each "
+    'env\'s steps along the dimension named "time", or sample with a SliceSampler'
+)
+_TWO_DISCOUNTS = (
+    "MultiStep summed these rewards with another gamma than the one that this loss or estimator "
+    "was given: give both the same one, or give a loss none, and it takes the data's"
+)
+
 
 def cuts(batch: TensorDictBase, done: Tensor, time: int) -> Tensor:
-    """Where a trace ends: with its episode, and wherever the following row is not the following
-    step, because it belongs to another trajectory or is padding.
-    """
+    """Where a trace ends in a collector's own batch: with its trajectory, and before padding."""
     if (ids := batch.get(TRAJ_IDS, None)) is not None:
         ids = ids.reshape(batch.batch_size)
         done = done | align(ids != ids.roll(-1, time), done)
@@ -32,26 +41,6 @@ def cuts(batch: TensorDictBase, done: Tensor, time: int) -> Tensor:
 def _flag(flag: Tensor, reward: Tensor) -> Tensor:
     flag = flag if flag.dtype is torch.bool else flag.bool()
     return flag if flag.ndim == reward.ndim else align(flag, reward)
-
-
-@diagnostic
-def _check_discount(gamma: Tensor, steps: Tensor, batch: TensorDictBase) -> None:
-    """`MultiStep` writes the discount that goes with its sum of rewards."""
-    theirs = batch.get("gamma", None)
-    if theirs is None or gamma.ndim:
-        return
-    if theirs.shape != steps.shape or not theirs.is_floating_point():
-        return
-    rounding = max(1e-6, torch.finfo(theirs.dtype).eps, torch.finfo(gamma.dtype).eps)
-    differs = (gamma**steps - theirs).abs() > rounding * steps
-    if (real := real_rows(batch)) is not None:
-        differs &= align(real, differs)
-    if differs.any():
-        warnings.warn(
-            f"gamma is {float(gamma):.6g} here, but MultiStep summed these rewards with another: "
-            "give it the same one as make_value_estimator or the estimator",
-            stacklevel=2,
-        )
 
 
 class ValueEstimator(Keyed):
@@ -73,6 +62,8 @@ class ValueEstimator(Keyed):
 
     gamma: Tensor
     lmbda: Tensor | None
+    _default_gamma: float | None = None  # set while `gamma` is only a loss's default
+    _trusts_order = False  # set by a recipe, whose batches come straight from its collector
 
     def __init__(
         self,
@@ -89,6 +80,11 @@ class ValueEstimator(Keyed):
         self._setting("gamma", gamma, 0, 1)
         self.register_buffer("lmbda", None)
         self.to(device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "gamma":
+            self._default_gamma = None
 
     def forward(self, tensordict: TensorDictBase, *, time_dim: int | None = None) -> TensorDictBase:
         keys = self.tensor_keys
@@ -146,11 +142,51 @@ class ValueEstimator(Keyed):
         terminated = done
         if keys.terminated != "terminated" or batch.get(("next", "terminated"), None) is not None:
             terminated = required(batch, ("next", *as_path(keys.terminated)))
+        return self._discount(batch, reward), reward, _flag(done, reward), _flag(terminated, reward)
+
+    def _discount(self, batch: TensorDictBase, reward: Tensor) -> Tensor:
+        """That of the next value. `MultiStep` writes the one that goes with its sum of rewards."""
         gamma = self.gamma.to(reward.device)
-        if (steps := batch.get(keys.steps_to_next_obs, None)) is not None:
-            _check_discount(gamma, steps, batch)
-            gamma = gamma ** align(steps, reward)
-        return gamma, reward, _flag(done, reward), _flag(terminated, reward)
+        if (steps := batch.get(self.tensor_keys.steps_to_next_obs, None)) is None:
+            return gamma
+        ours, theirs = gamma ** align(steps, reward), batch.get("gamma", None)
+        if theirs is None or theirs.shape != steps.shape or not theirs.is_floating_point():
+            return ours
+        rounding = max(1e-6, torch.finfo(theirs.dtype).eps, torch.finfo(gamma.dtype).eps)
+        theirs = align(theirs, reward)
+        differs = (ours - theirs).abs() > rounding * align(steps, reward)
+        if (real := real_rows(batch)) is not None:
+            differs = differs & align(real, differs)
+        if self._default_gamma is None:
+            require(~differs, UsageError(_TWO_DISCOUNTS))
+            return ours
+        untouched = gamma == self._default_gamma  # it may have been changed in place
+        require(untouched | ~differs, UsageError(_TWO_DISCOUNTS))
+        return theirs.to(ours.dtype).where(differs, ours)
+
+    def _cuts(
+        self, batch: TensorDictBase, done: Tensor, time: int, needs_proof: bool = False
+    ) -> Tensor:
+        """Where a trace ends: with its episode, or because the next row is not the next step."""
+        if self._trusts_order:
+            return cuts(batch, done, time)
+        states = [key for module in self._recurrent for key in module.in_keys[1:]]
+        order = order_of(
+            batch,
+            time,
+            reads=[as_path(key) for key in getattr(self.value_network, "in_keys", ())],
+            ignored=[as_path(key) for key in (self.tensor_keys.value, *states)],
+            settled=done.flatten(batch.ndim).all(-1) if done.ndim > batch.ndim else done,
+            needs_proof=needs_proof,
+        )
+        if order is None:
+            return done
+        require(~order.shuffled, UsageError(_SHUFFLED))
+        return done | align(order.breaks, done)
+
+    def _require_order(self, batch: TensorDictBase) -> None:
+        """Refuse rows whose observations do not show them to be consecutive steps."""
+        self._cuts(batch, self._outcome(batch)[2], self._time(batch, None), needs_proof=True)
 
     def _time(self, batch: TensorDictBase, time_dim: int | None) -> int:
         """The dimension to sum along."""
@@ -171,9 +207,8 @@ class ValueEstimator(Keyed):
         time = self._time(batch, time_dim)
         gamma, reward, done, terminated = self._outcome(batch)
         lmbda = self.lmbda.to(reward.device) if self.lmbda is not None else 1.0
-        return scan(
-            gamma, lmbda, value, next_value, reward, cuts(batch, done, time), terminated, time
-        )
+        done = self._cuts(batch, done, time)
+        return scan(gamma, lmbda, value, next_value, reward, done, terminated, time)
 
 
 class TD0Estimator(ValueEstimator):

@@ -12,7 +12,7 @@ from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.objectives._base import real_rows, shaped, standardize, stochastic
 from canter.objectives.value._scan import Factor
-from canter.objectives.value.estimators import ValueEstimator, cuts
+from canter.objectives.value.estimators import ValueEstimator
 from canter.objectives.value.functional import vtrace_advantage_estimate
 
 
@@ -89,7 +89,7 @@ class VTrace(ValueEstimator):
             value,
             next_value,
             reward,
-            cuts(batch, done, time),
+            self._cuts(batch, done, time),
             terminated,
             self.rho_thresh.to(reward),
             self.c_thresh.to(reward),

@@ -6,15 +6,13 @@ import numpy as np
 import torch
 
 from canter._errors import UsageError
-from canter._keys import MASK, Key, Leaves, Path, align, as_path
+from canter._keys import MASK, SLICE_END, Key, Leaves, Path, align, as_path
 from canter._storage.memory import Block
 from canter.data.replay_buffers._ring import Ring
 from canter.data.replay_buffers._runs import Runs, kernels, terminated
 from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
 from canter.data.replay_buffers.storages import positive
-
-_SLICE_END: Path = ("collector", "slice_end")
 
 
 class _Slicer(Sampler):
@@ -51,7 +49,7 @@ class _Slicer(Sampler):
         self._flags: tuple[Path, ...] = ()  # truncated, done, terminated
         if truncated and self._flat:
             self._flags = truncated, (*truncated[:-1], "done"), (*truncated[:-1], "terminated")
-        self._marks = tuple(path for path in (*self._flags, self._init, _SLICE_END) if path)
+        self._marks = tuple(path for path in (*self._flags, self._init, SLICE_END) if path)
 
     def _lay_out(self, ring: Ring, runs: Runs | None, advice: str) -> None:
         super()._lay_out(ring, runs, advice)
@@ -110,6 +108,7 @@ class _Slicer(Sampler):
         last = draw.steps + 1 == draw.lengths
         if self._init:
             marks[self._init] = _flag(draw.steps == 0, entries.get(self._init), device)
+        marks[SLICE_END] = _flag(last.copy(), entries.get(SLICE_END), device)
         if self._flags:
             truncated, done, ended = self._flags
             if truncated not in entries and done in entries:  # so that the flags have one shape
@@ -121,8 +120,6 @@ class _Slicer(Sampler):
                 marks[ended] = entries[ended]
             else:
                 marks[ended] = terminated(entries, last.shape, device)
-        if not self._flat:
-            marks[_SLICE_END] = _flag(last, entries.get(_SLICE_END), device)
         if self._pad:
             real = torch.from_numpy(draw.steps < draw.lengths).to(device)
             if (stored := entries.get(MASK)) is not None:
@@ -146,9 +143,9 @@ class SliceSampler(_Slicer):
 
     Give `num_slices` or `slice_len`; the batch size counts steps. Episodes that are too short are
     skipped, or with `strict_length=False` come whole, padded and masked if `pad_output` is set.
-    A slice's first row has `init_key` set, and its last `truncated_key` and the "done" beside it.
-    With `output_layout="batch_time"` the batch is [slices, time], and ("collector", "slice_end")
-    marks the last rows instead.
+    A slice's first row has `init_key` set, and its last ("collector", "slice_end"), `truncated_key`
+    and the "done" beside it. With `output_layout="batch_time"` the batch is [slices, time], and
+    those two flags stay as stored.
 
     >>> import torch
     >>> from tensordict import TensorDict
