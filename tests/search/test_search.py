@@ -195,7 +195,7 @@ def test_a_captured_model_gives_the_same_search(compiled, learned, recwarn):
         network.layer.weight.data.mul_(-2)
     captured(roots[:3])
     assert len(compiled) == 1
-    assert not recwarn
+    assert [str(x.message) for x in recwarn] == []
     network(roots["observation"])[1].sum().backward()
 
 

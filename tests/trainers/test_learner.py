@@ -387,11 +387,13 @@ def test_ctrl_c_is_seen_between_slices_of_a_fit_and_the_count_stays_true(monkeyp
         return made
 
     monkeypatch.setattr(threads, "run_script", interrupted)
+    assert threads.Pace(alone=2e-9).calls(1e6) == 25  # of 2 ms each, in a slice of 50 ms
+    monkeypatch.setattr(threads.Pace, "calls", lambda self, nanoseconds: 7)
     loss = Fit(nn.Linear(8, 256), nn.Linear(256, 256), nn.Linear(256, 8))
     learner = Learner(loss, adam := torch.optim.Adam(loss.parameters()))
     with pytest.raises(KeyboardInterrupt):
         learner.fit(data(64), epochs=1000, minibatch_size=64)
-    assert 0 < learner.updates == adam.state[loss.net[0].bias]["step"] < 100
+    assert learner.updates == adam.state[loss.net[0].bias]["step"] == 7
 
 
 @BOTH

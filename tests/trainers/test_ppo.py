@@ -35,7 +35,7 @@ def test_cartpole_is_solved_with_the_default_settings():
     with PPOTrainer("CartPole-v1", progress=False) as trainer:
         assert trainer.train()["frames"] <= 150_000
         assert trainer.evaluate().mean_return >= 475
-        assert trainer.config.compile is False
+        assert trainer.learner.captured
 
 
 def test_a_users_env_with_a_dict_and_a_mask_learns():

@@ -41,6 +41,8 @@ Choice = tuple[np.ndarray, np.ndarray, np.ndarray]  # actions, their distributio
 class Search(TensorDictModuleBase):
     """A policy that searches. A subclass gives its rule, and what it does at the roots."""
 
+    _traceable = False  # it selects nodes outside torch, and captures only its model
+
     def __init__(
         self,
         model: EnvBase | LearnedModel,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter._capture import Capture, Program
+from canter._capture import Capture, Program, is_tracing
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter._keys import Leaves, build
 from canter.search._models import DONE, TERMINATED, TRUNCATED, EnvModel, Model, Outcome
@@ -87,7 +87,9 @@ class Simulation:
 
     def _report(self, step: Outcome, logits: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """All that the kernels need, as one tensor, because each costs a conversion."""
-        zeros, flat = self._zeros, self._flat
+        zeros, ones, flat = self._zeros, self._ones, self._flat
+        if is_tracing():  # the graph outlives this search
+            zeros, ones = (torch.full(x.shape, n).to(x) for x, n in ((zeros, 0.0), (ones, 1.0)))
         return torch.cat(
             [
                 flat(value, "values"),
@@ -96,7 +98,7 @@ class Simulation:
                 zeros if step.done is None else flat(step.done, "done flags"),
                 zeros if step.terminated is None else flat(step.terminated, "done flags"),
                 flat(logits, "logits", self.actions),
-                self._ones if mask is None else flat(mask, "action mask", self.actions),
+                ones if mask is None else flat(mask, "action mask", self.actions),
             ]
         )
 
