@@ -10,14 +10,14 @@ from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, ReplayBuffer
 from canter.trainers import PPOTrainer, Trainer, resume
-from canter.trainers._loops import recipe
+from canter.trainers._runs import saved
 from canter.trainers._runs.progress import breakdown
 
 TINY = {"num_envs": 1, "frames_per_batch": 8, "hidden": 4, "epochs": 1, "progress": False}
 
 
 def test_rows_go_by_frames_and_include_evaluations_and_the_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "_ROWS", 4)
+    monkeypatch.setattr(saved, "_ROWS", 4)
     seen = []
     with PPOTrainer(Counting, out=tmp_path, total_frames=130, eval_every=48, **TINY) as trainer:
         trainer.add_hook("batch", lambda t: seen.append((t.frames, t.metrics.get("frames"))))

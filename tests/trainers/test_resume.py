@@ -19,9 +19,9 @@ from canter._storage.tree import load_tree, save_tree
 from canter.data.datasets import write_minari
 from canter.envs import GymEnv
 from canter.trainers import resume
-from canter.trainers._loops import recipe
 from canter.trainers._recipes.registry import RECIPES
 from canter.trainers._runs import checkpoints, signals
+from canter.trainers._runs import saved as saving
 
 # An inexact resume warns, so no test may pass over one.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -518,8 +518,8 @@ def test_a_state_that_needs_pickle_does_not_stop_the_run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("wait", "expected"), [(0, [256, 320, 384]), (1e9, [0, 384])])
 def test_automatic_checkpoints_go_by_the_clock(tmp_path, monkeypatch, alone, wait, expected):
-    monkeypatch.setattr(recipe, "_LEAST_WAIT", wait)
-    monkeypatch.setattr(recipe, "_WAIT_PER_COST", 0)
+    monkeypatch.setattr(saving, "_LEAST_WAIT", wait)
+    monkeypatch.setattr(saving, "_WAIT_PER_COST", 0)
     finish(new(tmp_path, checkpoint_every="auto", keep_checkpoints=3))
     assert saved(tmp_path) == expected
     assert_same_run(alone, tmp_path)

@@ -63,6 +63,7 @@ def train(
     if file is None:
         chosen = recipe._config_class(**settings)
     else:
+        run_folder.refuse_to_repeat(file)
         recipe, source, chosen, listed = run_folder.open_file(
             file, recipe, env, settings, trust_code
         )

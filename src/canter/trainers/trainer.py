@@ -140,7 +140,10 @@ class Trainer:
     def _fire(self, event: str, before: int) -> None:
         for hook, every in self._hooks[event]:
             if not every or self.frames // every > before // every:
-                hook(self)
+                self._call(event, hook, every)
+
+    def _call(self, event: str, hook: Hook, every: int) -> None:
+        hook(self)
 
     @contextlib.contextmanager
     def _own_random_state(self) -> Iterator[None]:

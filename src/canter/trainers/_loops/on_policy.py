@@ -171,6 +171,7 @@ class _TeamLoss(nn.Module):
         self.gae = GAE(gamma=config.gamma, lmbda=lmbda, value_network=None)
         if config.ray.max_lag:
             self.gae = LaggedGAE(config.gamma, lmbda, isinstance(loss, PPOLoss))
+        self.gae._trusts_order = True
         self.gae.set_keys(reward=team.key("_reward"), **keys, **flags)
         self.shape = (share(config.num_envs), *([team.agents] if team.agents else []), 1)
         self.scaler = ReturnScaler(self.shape, config.gamma) if config.normalize_rewards else None

@@ -11,7 +11,7 @@ from canter._errors import UsageError
 from canter.trainers._config.base import Config, merged, plain
 from canter.trainers._config.user_code import reference_of
 from canter.trainers._loops.recipe import Recipe
-from canter.trainers._runs import run_folder
+from canter.trainers._runs import hooks, run_folder, subclasses, trust
 from canter.trainers._runs.checkpoints import machine, warn_if_moved
 
 
@@ -19,6 +19,7 @@ def resume(
     folder: str | os.PathLike[str],
     *,
     env: str | Callable[..., Any] | None = None,
+    trainer: str | type[Recipe] | None = None,
     trust_code: bool = False,
     progress: bool = True,
     **settings: Any,
@@ -27,7 +28,8 @@ def resume(
 
     A larger `total_frames` extends the run, and stretches its schedules. If the run names the
     user's own code, pass the objects again under their keys, or allow their import with
-    `trust_code`. Hooks must be added again.
+    `trust_code`. That holds for a subclass too, as `trainer`. Add hooks again: `train` refuses to
+    go on without one that changed what was learned, unless you give `hooks=[]`.
 
     >>> import tempfile
     >>> from canter.trainers import PPOTrainer, resume
@@ -40,7 +42,9 @@ def resume(
     path = Path(folder).expanduser()
     changes = {key: settings.pop(key) for key in run_folder.CHANGEABLE if key in settings}
     saved = run_folder.read_config(path).values
-    if fixed := [key for key in settings if not run_folder.may_name_code(saved.get(key))]:
+    needed = hooks.changers_in(settings.pop("hooks", saved.get("hooks", [])))
+    arguments = saved.get("trainer_kwargs", {}), settings.pop("trainer_kwargs", {})
+    if fixed := [key for key in settings if not trust.may_name_code(saved.get(key))]:
         raise _unchangeable(fixed[0], saved)
     if "ray" in changes and "ray" in saved:  # an address that the caller gives needs no trust
         settings["ray"] = changes["ray"]
@@ -50,22 +54,26 @@ def resume(
     _ranks.join()
     with run.locked():
         recipe, env, config = run_folder.open_config(
-            path, trust_code=trust_code, env=env, **settings
+            path, trust_code=trust_code, env=env, to_train=True, trainer=trainer, **settings
         )
         named = saved["env"]
-        is_simulator = isinstance(config, Config) and named and not run_folder.may_name_code(named)
+        is_simulator = isinstance(config, Config) and named and not trust.may_name_code(named)
         if is_simulator and reference_of(env) != named:
             raise _unchangeable("env", saved)
         total, config = config.total_frames, config._updated(changes)
         if config.total_frames > total and "schedule" not in changes and _was_frozen(run, config):
             config = config._updated({"schedule": {"frames": None}})
-        trainer = recipe(env, config, progress=progress)
+        resumed: Recipe = subclasses.made_again(recipe, env, config, *arguments, progress)
+        resumed._changers = needed
         try:
-            _reopen(trainer, run, named, settings)
+            held = [x for x in changes if getattr(resumed.config, x) != getattr(config, x)]
+            if held and subclasses.is_subclass(recipe):
+                raise UsageError(f"{recipe.__name__} sets {held[0]} itself, so change it there")
+            _reopen(resumed, run, named, settings)
         except BaseException:
-            trainer.close()
+            resumed.close()
             raise
-    return trainer
+    return resumed
 
 
 def _was_frozen(run: run_folder.RunFolder, config: Any) -> bool:
@@ -103,7 +111,8 @@ def _reopen(
         )
     warn_if_moved(state["machine"], machine(config))
     try:
-        trainer._load(state, trainer._others)
+        with trainer._checkpointing():
+            trainer.load_state_dict(state)
     except (KeyError, RuntimeError) as error:
         detail = " ".join(str(error).split())
         raise UsageError(
@@ -124,7 +133,7 @@ def _check_settings(
     after = _fixed(trainer._settings())
     if before["env"] is None or not isinstance(trainer.config, Config):
         after["env"] = before["env"]  # it had no name, or is data that checks itself
-    for key, was, now in run_folder.differences(before, after):
+    for key, was, now in trust.differences(before, after):
         told = "was given" if key.partition(".")[0] in given else "its config.yaml has"
         raise UsageError(f"{folder} was trained with {key}={was}, but {told} {now}")
     if _is_on_ray(state["settings"]) != _is_on_ray(trainer._settings()):

@@ -18,10 +18,11 @@ from canter import _ranks
 from canter._errors import UsageError, nearest
 from canter._storage.atomic import atomic_write
 from canter._storage.tree import load_tree, save_tree
-from canter.trainers._config.base import Group, RunConfig, Seeds, merged
+from canter.trainers._config.base import RunConfig, Seeds, merged
 from canter.trainers._config.text import Settings, as_yaml, read_settings, settings_in
-from canter.trainers._config.user_code import UNNAMED, Reference
+from canter.trainers._config.user_code import UNNAMED, load
 from canter.trainers._runs.checkpoints import Checkpoints
+from canter.trainers._runs.trust import TRUST, printable, refuse_code, single_values
 
 if TYPE_CHECKING:
     from canter.trainers._loops.recipe import Recipe
@@ -35,10 +36,10 @@ CHANGEABLE = (
     *("total_frames", "eval_every", "checkpoint_every", "keep_checkpoints", "log_every"),
     *("loggers", "device", "num_threads", "ray", "lr", "schedule"),
 )
+CUSTOM = ("trainer", "trainer_kwargs", "hooks")  # how Python changed the algorithm, if it did
 _POLICY = "canter.policy"
 # What is written into, where the other files are replaced by a rename, which follows no link.
 _ENTERED = (".lock", "metrics.csv", "checkpoints", "tensorboard", "wandb", "policy", "best")
-_TRUST = "pass --trust-code (in Python, trust_code=True)"
 
 
 def refuse_if_taken(folder: Path) -> None:
@@ -92,8 +93,8 @@ def remove_if_empty(folder: Path) -> None:
 
 def refuse_links(paths: Iterable[Path]) -> None:
     for path in filter(Path.is_symlink, paths):
-        what = _printable(f"{path} is a link, so the run would write to {os.readlink(path)}")
-        raise UsageError(f"{what}; if you trust it, {_TRUST}")
+        what = printable(f"{path} is a link, so the run would write to {os.readlink(path)}")
+        raise UsageError(f"{what}; if you trust it, {TRUST}")
 
 
 def resume_command(folder: Path) -> str:
@@ -102,7 +103,7 @@ def resume_command(folder: Path) -> str:
     try:
         for run in runs_in(folder):
             refuse_links(RunFolder(run).entered())
-            open_config(run, trust_code=False)
+            open_config(run, trust_code=False, to_train=True)
     except UsageError:
         return f"{command} --trust-code"
     return command
@@ -228,17 +229,20 @@ def open_config(
     trust_code: bool,
     env: Env | None = None,
     unused: Collection[str] = (),
+    to_train: bool = False,
     **objects: Any,
 ) -> tuple[type["Recipe"], Env, Any]:
     """A run's recipe, env and config. Nothing is imported, and untrusted code is refused.
 
     `env` and `objects` replace the code that the run names. The keys in `unused`, which the
-    caller will not follow, get their defaults.
+    caller will not follow, get their defaults. A subclass of the recipe is needed only `to_train`,
+    or if it has settings of its own.
     """
     folder = folder.expanduser()
     saved = read_config(folder)
-    recipe = _recipe(saved.values.pop("algorithm"))
     objects = {key: value for key, value in objects.items() if value is not None}
+    recipe = _class_of(folder, saved.values, objects.pop("trainer", None), to_train, trust_code)
+    unused = {*unused, "algorithm", *CUSTOM}
     if unknown := objects.keys() - (keys := recipe._config_class.model_fields):
         raise TypeError(f'unknown keyword "{min(unknown)}"{nearest(min(unknown), keys)}')
     saved.values = {key: value for key, value in saved.values.items() if key not in unused}
@@ -259,6 +263,8 @@ def open_file(
     saved = read_settings(file := file.expanduser())
     is_saved = "version" in saved.values or file.with_name("metrics.csv").exists()
     _check_version(saved)
+    if is_saved:
+        saved.values = {key: value for key, value in saved.values.items() if key not in CUSTOM}
     named = saved.values.pop("algorithm", None)
     if recipe is None and named is None:
         raise UsageError(f"{file} names no algorithm, so give one, as in `canter train ppo`")
@@ -274,6 +280,44 @@ def open_file(
         seeds = saved.only("seeds").config(Seeds, {}).seeds
         del saved.values["seeds"]
     return recipe, *_applied(file, saved, recipe, env, settings, trust_code or not is_saved), seeds
+
+
+def refuse_to_repeat(file: Path) -> None:
+    """The command line cannot repeat a run whose algorithm Python had changed."""
+    saved = read_settings(file := file.expanduser()).values
+    if "version" in saved and (keys := [key for key in ("trainer", "hooks") if saved.get(key)]):
+        raise UsageError(
+            f"{file} names the {keys[0]} that its run had, which only Python can give: pass the "
+            f'file to a trainer there, or delete "{keys[0]}" from a copy to train without'
+        )
+
+
+def _class_of(
+    folder: Path, saved: Mapping[str, Any], given: Any, to_train: bool, trusted: bool
+) -> type["Recipe"]:
+    """The recipe that a run names, or the user's subclass of it."""
+    named, algorithm = saved.get("trainer"), saved["algorithm"]
+    if given is None and named is None:
+        return _recipe(algorithm)
+    if given is None and not to_train:
+        with contextlib.suppress(UsageError):
+            keys = {"algorithm", "env", *CUSTOM, *_recipe(algorithm)._config_class.model_fields}
+            if saved.keys() <= keys:
+                return _recipe(algorithm)
+    if given is None:
+        name = printable(str(named).rpartition(":")[2])
+        again = f"in Python, pass that class again, as trainer={name}"
+        if ":" not in str(named):
+            raise UsageError(f"{folder} was trained by the subclass {name}: {again}")
+        if not trusted:
+            raise UsageError(
+                f"{folder} was trained by the subclass {printable(named)}: {again}; or if you "
+                f"trust that code, {TRUST}"
+            )
+    kind: Any = load(given or str(named))
+    if not isinstance(kind, type) or getattr(kind, "_algorithm", None) != algorithm:
+        raise UsageError(f"trainer must be the class of a {algorithm} trainer, not {kind!r:.60}")
+    return kind
 
 
 def _recipe(name: Any) -> type["Recipe"]:
@@ -294,7 +338,7 @@ def _applied(
     lost = ["env"] if env is None and not isinstance(named, str) else []
     lost += [
         path[0]
-        for path, x in _values(merged(saved.values, given))
+        for path, x in single_values(merged(saved.values, given))
         if isinstance(x, str) and x == UNNAMED
     ]
     if lost:
@@ -303,73 +347,11 @@ def _applied(
         )
     config = saved.config(recipe._config_class, given)
     if not trusted:
-        own = {path for path, _ in _values(given)}
-        theirs = [(path, x) for path, x in _values(config) if not _within(path, own)]
-        _refuse_code(source, named if env is None else "", theirs)
+        own = {path for path, _ in single_values(given)}
+        theirs = [(path, x) for path, x in single_values(config) if not _within(path, own)]
+        refuse_code(source, named if env is None else "", theirs)
     return named if env is None else env, config
 
 
 def _within(path: tuple[str, ...], paths: Collection[tuple[str, ...]]) -> bool:
     return any(path[:length] in paths for length in range(1, len(path) + 1))
-
-
-def may_name_code(saved: Any) -> bool:
-    """Whether a saved setting holds a reference, or stands for an object from Python."""
-    return any(isinstance(x, str) and (":" in x or x == UNNAMED) for _, x in _values(saved))
-
-
-def differences(was: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
-    """Each key whose value has changed. Code may move, and an object may be passed again."""
-    if isinstance(was, Mapping) and isinstance(now, Mapping):
-        for key in {**was, **now}:
-            if key in was and key in now:
-                yield from differences(was[key], now[key], (*path, str(key)))
-            else:
-                yield ".".join((*path, str(key))), was.get(key, "unset"), now.get(key, "none")
-    elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
-        for index, (old, new) in enumerate(zip(was, now, strict=True)):
-            yield from differences(old, new, (*path, str(index)))
-    elif was != now and repr(was) != repr(now):  # NaN is unlike itself
-        is_reference = isinstance(was, str) and ":" in was and not path[0].endswith("kwargs")
-        if now is None or not (is_reference or was == UNNAMED):
-            yield ".".join(path), was, now
-
-
-def _refuse_code(folder: Path, env: str, values: list[tuple[tuple[str, ...], Any]]) -> None:
-    references = [env, *(value for _, value in values if isinstance(value, Reference))]
-    places = [name.rpartition(":")[0] for name in references if ":" in name]
-    steps = [f"import {place}" for place in dict.fromkeys(places)]
-    # A simulator may import a module, or run a program, that one of its arguments names.
-    steps += [
-        f"pass {'.'.join(path)}={value} to the env, which may import or run it"
-        for path, value in values
-        if path[0] == "env_kwargs"
-        and isinstance(value, str)
-        and (re.search(r":\D|[/\\]", value) or path[-1].endswith(("path", "file", "dir", "args")))
-    ]
-    if any(path == ("trust_remote_code",) and value for path, value in values):
-        steps.append("run the code that comes with its model")
-    steps += [
-        f"join the Ray cluster at {value}, which can run code on this machine"
-        for path, value in values
-        if path == ("ray", "address") and value not in (None, "auto")
-    ]
-    if steps:
-        what = _printable(", and ".join(steps))
-        raise UsageError(f"opening {folder} would {what}; if you trust that code, {_TRUST}")
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text)
-
-
-def _values(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each single value of some settings, with the keys above it."""
-    if isinstance(node, Group | Mapping):
-        for key, value in dict(node).items():
-            yield from _values(value, (*path, str(key)))
-    elif isinstance(node, list | tuple):
-        for value in node:
-            yield from _values(value, path)
-    else:
-        yield path, node
