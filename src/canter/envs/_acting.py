@@ -23,11 +23,12 @@ def draw_actions(env: "EnvBase", shape: torch.Size, root: Leaves) -> Leaves:
     """Random actions with `shape` in front. `root` holds the masks, if there are any."""
     actions: Leaves = {}
     for path, spec in env._step_layout.actions.items():
-        if (mask := root.get(env._action_masks.get(path, ()))) is None:
+        mask = env._action_masks.get(path)
+        if mask is None or mask.paths[0] not in root:
             actions[path] = spec.rand(shape)
         else:
             like = spec.expand(shape + spec.shape) if shape else spec
-            actions[path] = like._rand(torch.Size(), like._fit(mask))
+            actions[path] = like._rand(torch.Size(), like._fit(mask(root)))
     return actions
 
 

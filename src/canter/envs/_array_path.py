@@ -16,6 +16,7 @@ from canter._keys import Leaves, Path
 from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
 from canter.envs._frame import Frame, Rows, read, to_entry, write
 from canter.envs._layout import any_row
+from canter.envs._masks import mask_paths
 from canter.envs._path import STEP, BasePath, copies
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class ArrayPath(BasePath):
                 yield
 
     def _act_legally(self) -> None:
-        masks = {path: to_entry(self.seen[path]) for path in self.env._action_masks.values()}
+        masks = {path: to_entry(self.seen[path]) for path in mask_paths(self.env._action_masks)}
         drawn = draw_actions(self.env, torch.Size(), masks)
         for path, array in self.actions:
             write(array, drawn[path], path)

@@ -17,6 +17,7 @@ from canter.data.specs.base import Device, Shape
 from canter.envs._acting import draw_actions
 from canter.envs._frame import Arrays, Stepper
 from canter.envs._layout import any_row, chosen, select
+from canter.envs._masks import Mask
 from canter.envs._mdp import step_mdp
 from canter.envs._rollout import rollout
 from canter.envs._specs import HasSpecs
@@ -337,7 +338,7 @@ class EnvBase(HasSpecs):
             self._latest_entries.update(entries)
             self._innermost.__dict__["_times_used"] += 1
             for action, mask in self._action_masks.items():
-                self._step_layout.actions[action].update_mask(entries[mask])
+                self._step_layout.actions[action].update_mask(mask(entries))
 
     @property
     def _innermost(self) -> "EnvBase":
@@ -352,8 +353,8 @@ class EnvBase(HasSpecs):
         raise NotImplementedError
 
     @cached_property
-    def _action_masks(self) -> dict[Path, Path]:
-        """For each masked action, the observation that marks its legal values."""
+    def _action_masks(self) -> dict[Path, Mask]:
+        """For each masked action, what reads its legal values from the observations."""
         return {}
 
     @property

@@ -60,7 +60,8 @@ class EnvModel:
         if [spec.shape.numel() for spec in rewards.values()] != [1] or layout.ends != [DONE]:
             raise UsageError(f'a search needs one reward and one "done" at the root of {name}')
         self.env, self.actions, (self.reward,) = env, self.spec.n, rewards
-        self.legal = env._action_masks.get(self.action, LEGAL)
+        mask = env._action_masks.get(self.action)
+        self.legal = LEGAL if mask is None else mask.paths[0]
         specs = layout.observations | layout.states
         self.shapes = {path: spec.shape[len(env.batch_size) :] for path, spec in specs.items()}
         self.paths = list(specs)

@@ -1,6 +1,6 @@
 """Specs for choices among a few options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -33,6 +33,10 @@ class Choice(TensorSpec):
     @property
     def _choices_shape(self) -> torch.Size:
         return self.shape[: self.ndim - self._event_dims]
+
+    def _counts(self, lead: int) -> list[int]:
+        """The number of options of each choice that lies behind `lead` dimensions."""
+        return [self.n] * self._choices_shape[lead:].numel()
 
     def update_mask(self, mask: Tensor | None) -> None:
         """Allow only the options where `mask`, with `n` as its last size, is true."""
@@ -124,7 +128,71 @@ class OneHot(Choice):
         return val.float().argmax(-1)
 
 
-class Binary(TensorSpec):
+class Choices(TensorSpec):
+    """Several choices at once, each with its own options, of which `mask` may rule some out."""
+
+    mask: Tensor | None = None  # [*choices, most options]
+
+    def _counts(self, lead: int) -> list[int]:
+        """The number of options of each choice that lies behind `lead` dimensions."""
+        raise NotImplementedError
+
+    def update_mask(self, mask: Tensor | None) -> None:
+        """Allow only the options where `mask` is true. It lists those of each choice in turn."""
+        self.mask = None if mask is None else self._fit(mask)
+
+    def _fit(self, mask: Tensor) -> Tensor:
+        lead = mask.ndim - 1
+        counts = self._counts(lead)
+        if mask.shape != (*self.shape[:lead], sum(counts)):
+            raise ValueError(f"a mask of shape {list(mask.shape)} does not fit {self}")
+        exists, place = (x.to(mask.device) for x in option_table(counts))
+        table = legal_options(mask.bool(), exists, place)
+        return table if self._event_dims else table.reshape(*self.shape, -1)
+
+    def rand(self, shape: Shape = ()) -> Tensor:
+        return self._rand(as_size(shape), self.mask)
+
+    def _rand(self, shape: torch.Size, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return self._rand_unmasked(shape)
+        scores = torch.rand(shape + mask.shape, device=self.device).where(mask, -1)
+        return self._from_index(scores.argmax(-1))
+
+    def _rand_unmasked(self, shape: torch.Size) -> Tensor:
+        raise NotImplementedError
+
+    def project(self, val: Tensor) -> Tensor:
+        index = self._to_index(val)
+        if self.mask is not None:
+            most = self.mask.shape[-1]
+            distance = (torch.arange(most, device=val.device) - index.unsqueeze(-1)).abs()
+            index = distance.where(self.mask, most).argmin(-1)
+        return self._from_index(index)
+
+    def _holds(self, val: Tensor) -> Tensor:
+        return self.project(val) == val
+
+    def _from_index(self, index: Tensor) -> Tensor:
+        return index.to(self.dtype)
+
+    def _to_index(self, val: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def option_table(counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Which cells of [choices, most options] are options, and each cell's place in a flat mask."""
+    exists = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    return exists, exists.flatten().cumsum(0) - 1
+
+
+def legal_options(mask: Tensor, exists: Tensor, place: Tensor) -> Tensor:
+    """A flat mask as a table. A choice with no legal option, as at the end of a game, has all."""
+    legal = mask.index_select(-1, place).unflatten(-1, exists.shape) & exists
+    return legal | (exists & ~legal.any(-1, keepdim=True))
+
+
+class Binary(Choices):
     """`n` independent switches, each 0 or 1.
 
     >>> import torch
@@ -132,6 +200,8 @@ class Binary(TensorSpec):
     >>> Binary(3).is_in(torch.tensor([1, 0, 1], dtype=torch.int8))
     True
     """
+
+    _per_element = ("mask",)
 
     def __init__(
         self,
@@ -148,17 +218,17 @@ class Binary(TensorSpec):
     def n(self) -> int:
         return self.shape[-1] if self.shape else 1
 
-    def rand(self, shape: Shape = ()) -> Tensor:
-        return torch.randint(2, as_size(shape) + self.shape, device=self.device).to(self.dtype)
+    def _counts(self, lead: int) -> list[int]:
+        return [2] * self.shape[lead:].numel()
 
-    def project(self, val: Tensor) -> Tensor:
-        return (val > 0.5).to(self.dtype)
+    def _rand_unmasked(self, shape: torch.Size) -> Tensor:
+        return torch.randint(2, shape + self.shape, device=self.device).to(self.dtype)
 
-    def _holds(self, val: Tensor) -> Tensor:
-        return (val == 0) | (val == 1)
+    def _to_index(self, val: Tensor) -> Tensor:
+        return (val > 0.5).long()
 
 
-class MultiCategorical(TensorSpec):
+class MultiCategorical(Choices):
     """Several choices at once: entry `i` is a whole number from 0 to `nvec[i] - 1`.
 
     >>> import torch
@@ -167,7 +237,8 @@ class MultiCategorical(TensorSpec):
     tensor([1, 4])
     """
 
-    _per_element = _fields = ("nvec",)
+    _per_element = ("nvec", "mask")
+    _fields = ("nvec",)
 
     def __init__(
         self,
@@ -183,18 +254,18 @@ class MultiCategorical(TensorSpec):
         super().__init__(size, device, dtype)
         self.nvec = counts.expand(self.shape).clone().to(self.device)
 
-    def rand(self, shape: Shape = ()) -> Tensor:
-        unit = torch.rand(as_size(shape) + self.shape, dtype=torch.float64, device=self.device)
+    def _counts(self, lead: int) -> list[int]:
+        return self.nvec[(0,) * lead].flatten().tolist()
+
+    def _rand_unmasked(self, shape: torch.Size) -> Tensor:
+        unit = torch.rand(shape + self.shape, dtype=torch.float64, device=self.device)
         return (unit * self.nvec).to(torch.int64).to(self.dtype)
 
-    def project(self, val: Tensor) -> Tensor:
-        return val.long().clamp(min=0).minimum(self.nvec - 1).to(self.dtype)
-
-    def _holds(self, val: Tensor) -> Tensor:
-        return self.project(val) == val
+    def _to_index(self, val: Tensor) -> Tensor:
+        return val.long().clamp(min=0).minimum(self.nvec - 1)
 
 
-class MultiOneHot(TensorSpec):
+class MultiOneHot(Choices):
     """Several choices at once, as one-hot vectors joined end to end."""
 
     _event_dims = 1
@@ -206,15 +277,27 @@ class MultiOneHot(TensorSpec):
         self.nvec = [int(n) for n in nvec]
         super().__init__(sum(self.nvec), device, dtype)
 
-    def rand(self, shape: Shape = ()) -> Tensor:
-        return self.project(torch.rand(as_size(shape) + self.shape, device=self.device))
+    def _map(self, reshape: Callable[[Tensor], Tensor]) -> Self:
+        out = super()._map(reshape)
+        if self.mask is not None:  # its last two dimensions stand for the spec's last
+            rows = torch.arange(self.shape[:-1].numel()).reshape(*self.shape[:-1], 1)
+            out.mask = self.mask.reshape(-1, *self.mask.shape[-2:])[
+                reshape(rows.expand(self.shape))[..., 0]
+            ]
+        return out
 
-    def project(self, val: Tensor) -> Tensor:
-        parts = val.float().split(self.nvec, -1)
-        return torch.cat([one_hot(p.argmax(-1), p.shape[-1]) for p in parts], -1).to(self.dtype)
+    def _counts(self, lead: int) -> list[int]:
+        return self.nvec
 
-    def _holds(self, val: Tensor) -> Tensor:
-        return self.project(val) == val
+    def _rand_unmasked(self, shape: torch.Size) -> Tensor:
+        return self._from_index(self._to_index(torch.rand(shape + self.shape, device=self.device)))
+
+    def _from_index(self, index: Tensor) -> Tensor:
+        parts = zip(index.unbind(-1), self.nvec, strict=True)
+        return torch.cat([one_hot(part, n) for part, n in parts], -1).to(self.dtype)
+
+    def _to_index(self, val: Tensor) -> Tensor:
+        return torch.stack([part.argmax(-1) for part in val.float().split(self.nvec, -1)], -1)
 
 
 def _ending_in(n: int, shape: Shape | None) -> torch.Size:

@@ -78,6 +78,9 @@ class Bounded(TensorSpec):
         if not self.dtype.is_floating_point:
             # 2**63 - 1 has no float64, and rounding it up would overflow.
             whole = (low + unit * (high - low + 1)).floor().clamp(max=2.0**63 - 1024)
+            # Far from zero, float64 would skip values, so a narrow range is counted from `low`.
+            steps = (unit * (self.high.long() - self.low.long() + 1)).long()
+            whole = torch.where(high - low < 2.0**52, self.low + steps, whole.long())
             return self.project(whole.to(self.dtype))
         value = low * (1 - unit) + high * unit
         below, above = low.isfinite(), high.isfinite()

@@ -58,8 +58,12 @@ def _leaf_spec(space: Space, path: Path, categorical: bool) -> TensorSpec:
         if space.dtype == np.bool_:
             return Binary(shape=shape, dtype=torch.bool)
         # Torch has almost no operations for the wider unsigned types.
-        wide = space.dtype in (np.uint16, np.uint32, np.uint64)
-        low, high = (x.astype(np.int64 if wide else x.dtype) for x in (space.low, space.high))
+        low, high = space.low.copy(), space.high.copy()
+        if space.dtype in (np.uint16, np.uint32, np.uint64):
+            most = np.uint64(np.iinfo(np.int64).max)  # a value above it is refused when it comes
+            if (low > most).any():
+                raise UsageError(f"{show(path)} has values that int64 cannot hold: shift its Box")
+            low, high = low.astype(np.int64), np.minimum(high, most).astype(np.int64)
         dtype = torch.from_numpy(low).dtype
         if np.isinf(low).all() and np.isinf(high).all():
             return Unbounded(shape, dtype=dtype)

@@ -11,10 +11,13 @@ from gymnasium import spaces
 from canter._errors import SpecError, UsageError, require
 from canter._keys import Path
 from canter.data import Binary, Composite, Unbounded
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.envs._frame import Arrays, writer
 from canter.envs._layout import FLAGS
+from canter.envs._masks import match_masks
 from canter.envs.libs._adapter import RESERVED, Adapter
+from canter.envs.libs._gym_info import Info, Specs, info_writer, mask_specs
 from canter.envs.libs._gym_spaces import action_reader, observation_writer, to_specs
 from canter.envs.libs._replay import ReplayDriver, Reset, Step
 
@@ -65,6 +68,11 @@ class PettingZooWrapper(Adapter):
                 f"PettingZooWrapper takes a parallel env, not a {type(env).__name__}: "
                 "make it with parallel_env(), and not env()"
             )
+        if not getattr(env, "possible_agents", None):
+            raise UsageError(
+                f"{type(env).__name__} has no possible_agents, and canter keeps a row for each "
+                "agent: in its __init__, list every agent that may ever appear"
+            )
         self.group_map = _groups(env) if group_map is None else _checked_groups(env, group_map)
         if taken := self.group_map.keys() & _TAKEN:
             raise UsageError(f'a group cannot be named "{min(taken)}": pass another group_map')
@@ -77,16 +85,13 @@ class PettingZooWrapper(Adapter):
         for group, agents in self.group_map.items():
             space, action = env.observation_space(agents[0]), env.action_space(agents[0])
             own = to_specs(_without_mask(space), _OBSERVATION, categorical_actions)
-            if _has_mask(space) or any("action_mask" in infos.get(a, ()) for a in agents):
-                if not isinstance(action, spaces.Discrete):
-                    raise UsageError(f'"{group}" has an action mask, which needs a Discrete space')
-                own[_LEGAL] = Binary(int(action.n), dtype=torch.bool)
-                self._action_masks[group, *_ACTION] = (group, *_LEGAL)
+            acts = to_specs(action, _ACTION, categorical_actions)
+            own |= _mask_specs(space, acts, [infos.get(agent, {}) for agent in agents])
             if use_mask:
                 own[_MASK] = Binary(shape=(), dtype=torch.bool)
             count = len(agents)
             observed[group] = Composite(own).expand(count)
-            actions[group] = Composite(to_specs(action, _ACTION, categorical_actions)).expand(count)
+            actions[group] = Composite(acts).expand(count)
             rewards[group] = Composite(reward=Unbounded((1,))).expand(count)
             flags[group] = Composite(done=flag).expand(count)
         if return_state:
@@ -94,6 +99,10 @@ class PettingZooWrapper(Adapter):
             observed["state"] = Unbounded(state.shape, dtype=state.dtype)
         self.observation_spec, self.action_spec = Composite(observed), actions
         self.reward_spec, self.done_spec = rewards, flags
+        for group in self.group_map:
+            if (group, *_LEGAL) in self.observation_spec:
+                found = match_masks(self._step_layout, (group, *_ACTION), (group, *_LEGAL))
+                self._action_masks.update(found)
         if seed is not None:
             self.set_seed(seed)
 
@@ -117,12 +126,16 @@ class _ZooDriver(ReplayDriver):
         }
 
     def observer(self, arrays: Arrays) -> Callable[[Any], None]:
-        env = self.env
+        env, possible = self.env, set(self.env.possible_agents)
         writers = [self._agent_observer(agent, own) for agent, own in self._rows(arrays).items()]
         write_state = writer(arrays["state",], ("state",)) if ("state",) in arrays else None
 
         def write(seen: tuple[Any, Any]) -> None:
             acting = set(env.agents)
+            if not acting <= possible:
+                raise SpecError(
+                    f"the agent {(acting - possible).pop()!r} is not in possible_agents"
+                )
             for write_agent in writers:
                 write_agent(*seen, acting)
             if write_state is not None:
@@ -134,8 +147,9 @@ class _ZooDriver(ReplayDriver):
         space = self.env.observation_space(agent)
         write = observation_writer(_without_mask(space), own, _OBSERVATION, self.categorical)
         blanks = [array for path, array in own.items() if path[:1] == _OBSERVATION]
-        mask, legal, in_observation = own.get(_MASK), own.get(_LEGAL), _has_mask(space)
-        write_legal = None if legal is None else writer(legal, _LEGAL)
+        mask, in_observation = own.get(_MASK), _has_mask(space)
+        legal = {path: array for path, array in own.items() if path[:1] == _LEGAL}
+        write_legal = info_writer(list(legal), legal)
 
         def write_agent(observations: Any, infos: Any, acting: set[Any]) -> None:
             acts = agent in acting
@@ -150,12 +164,15 @@ class _ZooDriver(ReplayDriver):
                 mask[()] = acts
             elif self.running and not acts:
                 raise UsageError(f"{agent!r} is absent from a running episode: pass use_mask=True")
-            if write_legal is not None:
+            if legal:
                 given = (observations if in_observation else infos).get(agent, {})
-                if acts and "action_mask" not in given:
+                if given.get("action_mask") is not None:
+                    write_legal(given, not acts)
+                elif acts:
                     raise SpecError(f'the env returned no "action_mask" for {agent!r}')
-                # Padding allows every action, so that a policy has something to draw there.
-                write_legal(given["action_mask"] if "action_mask" in given else np.ones_like(legal))
+                else:  # padding gives a policy something to draw
+                    for array in legal.values():
+                        array.fill(1)
 
         return write_agent
 
@@ -228,6 +245,17 @@ def _flag_writer(arrays: Mapping[Path, np.ndarray]) -> Callable[[bool, bool], No
 
 def _has_mask(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict) and "action_mask" in space.spaces
+
+
+def _mask_specs(space: Any, actions: Specs, infos: Sequence[Info]) -> dict[Path, TensorSpec]:
+    """The specs of a group's action masks, from its observation space or its first `infos`."""
+    if not _has_mask(space):
+        return mask_specs(infos, actions)
+    switches = [spec.shape for spec in actions.values() if isinstance(spec, Binary)]
+    return {
+        path: spec if spec.shape in switches else Binary(shape=spec.shape, dtype=torch.bool)
+        for path, spec in to_specs(space["action_mask"], _LEGAL, True).items()
+    }
 
 
 def _without_mask(space: Any) -> spaces.Space:

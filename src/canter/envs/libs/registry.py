@@ -10,7 +10,6 @@ import gymnasium
 import torch
 
 from canter._errors import MissingExtraError, UsageError, nearest, require
-from canter.data import Categorical
 from canter.data.specs.base import Device
 from canter.envs._frame import Arrays, Stepper
 from canter.envs._in_place import InPlaceEnv
@@ -75,7 +74,7 @@ def _gym(name: str, kwargs: dict[str, Any]) -> EnvBase:
         _refuse_misspelt_family(name)
     kwargs = {"categorical_action_encoding": True, "atari_preprocessing": atari} | kwargs
     env = GymEnv(name, **kwargs)
-    if isinstance(env.action_spec, Categorical) and not atari:
+    if not atari:
         env._observe_action_mask()
     return env
 

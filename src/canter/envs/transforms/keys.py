@@ -8,9 +8,11 @@ from torch import Tensor
 from canter._errors import UsageError
 from canter._keys import Key, Path, as_key, as_path, show
 from canter.data.specs import TensorSpec
-from canter.data.specs.discrete import Choice
+from canter.envs._masks import Mask, mask_paths, match_masks, named_masks
+from canter.envs.base import EnvBase
 from canter.envs.transforms._rewrite import Rewrite
 from canter.envs.transforms.base import Keys
+from canter.envs.transforms.env import TransformedEnv
 
 
 class RenameTransform(Rewrite):
@@ -50,9 +52,9 @@ class RenameTransform(Rewrite):
     def _spec_of(self, spec: Any) -> TensorSpec:
         return spec.clone()
 
-    def _masks(self, masks: dict[Path, Path]) -> dict[Path, Path]:
+    def _masks(self, masks: dict[Path, Mask]) -> dict[Path, Mask]:
         actions, observations = dict(self._pairs_inv), dict(self._pairs)
-        return {actions.get(a, a): observations.get(mask, mask) for a, mask in masks.items()}
+        return {actions.get(a, a): mask.renamed(observations) for a, mask in masks.items()}
 
 
 class ExcludeTransform(Rewrite):
@@ -83,6 +85,7 @@ class ExcludeTransform(Rewrite):
 class ActionMask(Rewrite):
     """Makes random actions, and `action_spec.rand()`, obey the observation `mask_key`.
 
+    Either key may be that of a group. With no action called "action", the mask is for all actions.
     A learned policy obeys it through `MaskedCategorical`.
 
     >>> from canter.envs import ActionMask, GymEnv
@@ -97,20 +100,40 @@ class ActionMask(Rewrite):
 
     def _attach(self) -> None:
         layout = self.parent._step_layout
-        self._require([self.action_key], layout.actions, "an action")
-        self._require([self.mask_key], layout.observations, "an observation")
-        spec = layout.actions[as_path(self.action_key)]
-        if not isinstance(spec, Choice):
-            raise UsageError(
-                f"{show(self.action_key)} must be Categorical or OneHot to be masked, not {spec}"
-            )
-        spec._fit(layout.observations[as_path(self.mask_key)].zero())
+        place, key = as_path(self.action_key), as_path(self.mask_key)
+        if place[-1] == "action" and not any(p[: len(place)] == place for p in layout.actions):
+            place = place[:-1]
+        for path, known, what in (
+            (place, layout.actions, "an action"),
+            (key, layout.observations, "an observation"),
+        ):
+            if not any(own[: len(path)] == path for own in known):
+                self._require([path or self.action_key], known, what)
+        self._found = match_masks(layout, place, key)
 
-    def _masks(self, masks: dict[Path, Path]) -> dict[Path, Path]:
-        return masks | {as_path(self.action_key): as_path(self.mask_key)}
+    def _masks(self, masks: dict[Path, Mask]) -> dict[Path, Mask]:
+        return masks | self._found
 
     def _bind(self, now: Any, next: Any) -> Any:
         return self.parent._bind(now, next)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict
+
+
+def with_masks(env: EnvBase) -> EnvBase:
+    """`env` with an `ActionMask` for each observation that is a mask by its name."""
+    layout = env._step_layout
+    used = mask_paths(env._action_masks)
+    unused = [path for path in layout.observations if path not in used]
+    for key, place in named_masks(unused, layout.actions).items():
+        found = match_masks(layout, place, key)
+        if twice := found.keys() & env._action_masks.keys():
+            other = env._action_masks[min(twice)].paths[0]
+            if other in used:  # the env's own choice stands
+                continue
+            raise UsageError(
+                f"{show(min(twice))} has two masks, {show(other)} and {show(key)}: rename one"
+            )
+        env = TransformedEnv(env, ActionMask(place or "action", key))
+    return env

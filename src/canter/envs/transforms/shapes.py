@@ -12,6 +12,7 @@ from canter._keys import Key, Leaves, align, as_keys, as_path, show
 from canter.data import Bounded, Composite, Unbounded
 from canter.data.specs import TensorSpec
 from canter.envs._layout import LOST
+from canter.envs._masks import mask_paths
 from canter.envs.transforms._rewrite import Rewrite, bounds, mapped_spec
 from canter.envs.transforms.base import Keys
 
@@ -120,7 +121,7 @@ class CatTensors(Rewrite):
     def _attach(self) -> None:
         layout = self.parent._step_layout
         if self._automatic:
-            kept = {LOST, *layout.states, *self.parent._action_masks.values()}
+            kept = {LOST, *layout.states, *mask_paths(self.parent._action_masks)}
             self._choose(as_keys([path for path in layout.observations if path not in kept]))
         self._require(self.in_keys, layout.observations, "an observation")
         super()._attach()

@@ -39,14 +39,13 @@ class ActorCritic:
                 return new_network(config, size, outputs, gain)
             return _OneEach(new_network(config, size, outputs, gain) for _ in range(team.agents))
 
-        heads, output = Heads(team.actions, team.lead), team.key("_output")
+        heads, output = Heads(team.actions, team.lead, team.action_masks), team.key("_output")
         self.scratch = [*reads, output]
         policy = Joined(network(sum(heads.sizes), 0.01))
         policy.heads = heads  # so that their parameters are the policy's
-        masks = {f"mask_{i}": team.masks[p] for i, p in enumerate(team.actions) if p in team.masks}
         self.actor = ProbabilisticActor(
             TensorDictSequential(trunk, TensorDictModule(policy, reads, [output])),
-            {"output": output, **masks},
+            {"output": output, **heads.mask_keys},
             heads.keys,
             distribution_class=heads.forward,
             return_log_prob=True,

@@ -13,6 +13,7 @@ from canter.data import Bounded, Categorical, OneHot
 from canter.envs import EnvBase
 from canter.trainers._networks.features import Normalized, is_number
 from canter.trainers._networks.heads import Heads
+from canter.trainers._networks.images import ImageLayout
 from canter.trainers._networks.teams import Team, teams_of
 
 ACTION = ("action",)
@@ -39,14 +40,14 @@ def kind_of(team: Team) -> str | None:
     return None
 
 
-def lone_team(env: EnvBase, algorithm: str) -> Team:
+def lone_team(env: EnvBase, algorithm: str, image_layout: ImageLayout = "auto") -> Team:
     """The env's one agent, if `algorithm` can choose its actions."""
-    teams = teams_of(env)
+    teams = teams_of(env, image_layout)
     kind = kind_of(teams[0]) if len(teams) == 1 else None
     if kind and algorithm in ABLE[kind]:
         return teams[0]
     for team in teams:
-        Heads(team.actions, team.lead)  # raises if no recipe can
+        Heads(team.actions, team.lead, {})  # raises if no recipe can
     needs = {"discrete": "one Discrete action", "continuous": "Box actions with finite bounds"}
     has = "several agents" if len(teams) > 1 or teams[0].agents else None
     has = has or " and ".join(
@@ -70,10 +71,12 @@ class Border(nn.Module):
         super().__init__()
         self.team, self.discrete = team, kind_of(team) == "discrete"
         self.scaled = [
-            p for p, s in team.observations.items() if normalize and is_number(s, s.shape)
+            p
+            for p, s in team.observations.items()
+            if normalize and is_number(s) and p not in team.images
         ]
         self.scalers: Any = nn.ModuleList(
-            Normalized(team.observations[p].shape) for p in self.scaled
+            Normalized(team.observations[p].shape, team.observations[p].dtype) for p in self.scaled
         )
         self.mask = next(map(as_key, team.masks.values()), None)
         self.reads = [*team.observations, *team.masks.values()]
@@ -84,6 +87,7 @@ class Border(nn.Module):
         if not self.discrete:
             for name in ("low", "high"):
                 bounds = torch.cat([getattr(spec, name).flatten() for spec in specs])
+                bounds = bounds.to(torch.promote_types(bounds.dtype, torch.float32))
                 self.register_buffer(name, bounds, persistent=False)
 
     @property

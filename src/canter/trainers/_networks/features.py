@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d
 
+from canter import _ranks
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key
 from canter.data import Bounded, Categorical, MultiCategorical, Unbounded
 from canter.data._moments import RunningMoments
-from canter.modules import ConvNet
 from canter.modules._modes import in_eval_mode
+from canter.trainers._networks.images import Image, ambiguous
 
 _LIMIT = 10.0  # standard deviations
-_MAX_SIDE = 96  # larger images are shrunk to 84 by 84
 
 
 class Features(nn.Module):
@@ -25,12 +24,21 @@ class Features(nn.Module):
     `specs` have no batch dimensions, and their first `lead` dimensions are those of agents.
     """
 
-    def __init__(self, specs: Mapping[Path, Any], lead: int, normalize: bool) -> None:
+    def __init__(
+        self,
+        specs: Mapping[Path, Any],
+        lead: int,
+        normalize: bool,
+        images: Mapping[Path, str | None],
+    ) -> None:
         super().__init__()
         self.paths = list(specs)
         self.parts: Any
         self.parts = nn.ModuleList(
-            _part(spec, spec.shape[lead:], normalize) for spec in specs.values()
+            _image(path, spec, spec.shape[lead:], images[path])
+            if path in images
+            else _part(spec, spec.shape[lead:], normalize)
+            for path, spec in specs.items()
         )
         self.size: int = sum(int(part.size) for part in self.parts)
 
@@ -45,18 +53,8 @@ class Features(nn.Module):
                 part.observe(entries[path], rows)
 
 
-def is_image(spec: Any, shape: torch.Size) -> bool:
-    """Bytes in two or three dimensions, or floats from 0 to 1 in three."""
-    if not isinstance(spec, Bounded | Unbounded):
-        return False
-    if spec.dtype != torch.uint8:
-        unit = isinstance(spec, Bounded) and bool((spec.low == 0).all() and (spec.high == 1).all())
-        return unit and len(shape) == 3 and sorted(shape)[-2] >= 8
-    return len(shape) in (2, 3) and sorted(shape)[-2] >= 8
-
-
-def is_number(spec: Any, shape: torch.Size) -> bool:
-    return isinstance(spec, Bounded | Unbounded) and not is_image(spec, shape)
+def is_number(spec: object) -> bool:
+    return isinstance(spec, Bounded | Unbounded)
 
 
 class OwnFeatures(nn.Module):
@@ -101,14 +99,21 @@ def output_size(key: str, module: nn.Module, probe: list[Tensor]) -> int:
     return out.shape[1]
 
 
+def _image(path: Path, spec: Any, shape: torch.Size, layout: str | None) -> nn.Module:
+    if layout is None:
+        raise ambiguous(path, shape)
+    brightest = 255.0 if spec.dtype == torch.uint8 else 1.0
+    if isinstance(spec, Bounded) and spec.high.isfinite().all():
+        brightest = float(spec.high.max())
+    return Image(shape, layout, brightest)
+
+
 def _part(spec: Any, shape: torch.Size, normalize: bool) -> nn.Module:
-    if is_image(spec, shape):
-        return _Image(shape, float(spec.high.max()) if isinstance(spec, Bounded) else 255)
     if isinstance(spec, MultiCategorical):
         return _OneHots(shape, spec.nvec.reshape(-1, shape.numel())[0])
     if isinstance(spec, Categorical) and spec.dtype != torch.bool:
         return _OneHots(shape, torch.full((shape.numel(),), spec.n))
-    return Normalized(shape) if normalize and is_number(spec, shape) else _Flat(shape)
+    return Normalized(shape, spec.dtype) if normalize and is_number(spec) else _Flat(shape)
 
 
 class _Flat(nn.Module):
@@ -128,22 +133,46 @@ class _Flat(nn.Module):
 
 
 class Normalized(_Flat):
+    """Standardises by running statistics, and only then rounds to float32."""
+
     loc: Tensor
     scale: Tensor
+    origin: Tensor | None  # what wide integers are counted from, since no float holds them all
 
-    def __init__(self, shape: torch.Size) -> None:
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
         super().__init__(shape)
         self.moments = RunningMoments(self.size)
-        self.register_buffer("loc", torch.zeros(self.size))
-        self.register_buffer("scale", torch.ones(self.size))
+        own = torch.float64 if dtype == torch.float64 else torch.float32
+        self.register_buffer("loc", torch.zeros(self.size, dtype=own))
+        self.register_buffer("scale", torch.ones(self.size, dtype=own))
+        wide = dtype in (torch.int32, torch.int64)
+        self.register_buffer("origin", torch.zeros(self.size, dtype=torch.int64) if wide else None)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.origin is not None:  # statistics that were saved without one are from 0
+            state.setdefault(f"{prefix}origin", torch.zeros_like(self.origin))
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _from_origin(self, x: Tensor) -> Tensor:
+        x, origin = self._flat(x), self.origin
+        if origin is None:
+            return x
+        # A difference across zero could overflow, and loses nothing as floats.
+        return torch.where(
+            (x < 0) == (origin < 0), (x - origin).float(), x.float() - origin.float()
+        )
 
     def observe(self, x: Tensor, rows: Tensor | None) -> None:
-        self.moments.update(self._flat(x), rows)
+        if self.origin is not None and not self.moments.count:
+            low, high = self._flat(x).reshape(-1, self.size).long().aminmax(dim=0)
+            farthest = torch.where(low.float().abs() > high.float().abs(), low, high)
+            self.origin.copy_(_ranks.of_each(farthest)[0] if self.moments.pooled else farthest)
+        self.moments.update(self._from_origin(x), rows)
         self.loc.copy_(self.moments.mean)
         self.scale.copy_(self.moments.std(1e-8))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((self._flat(x) - self.loc) / self.scale).clamp(-_LIMIT, _LIMIT).float()
+        return ((self._from_origin(x) - self.loc) / self.scale).clamp(-_LIMIT, _LIMIT).float()
 
 
 class _OneHots(_Flat):
@@ -159,35 +188,3 @@ class _OneHots(_Flat):
 
     def forward(self, x: Tensor) -> Tensor:
         return (self._flat(x).index_select(-1, self.entry) == self.option).float()
-
-
-class _Image(nn.Module):
-    """The network of Mnih et al. (2015), or a smaller one for small images."""
-
-    def __init__(self, shape: torch.Size, brightest: float) -> None:
-        super().__init__()
-        self.grey, self.brightest = len(shape) == 2, max(brightest, 1)
-        self.channels_last = len(shape) == 3 and shape[2] < shape[0]
-        channels, *sides = self._arranged(torch.empty(shape)).shape
-        self.shrunk = [84 if side > _MAX_SIDE else side for side in sides]
-        if min(self.shrunk) >= 48:
-            self.size = 512
-            conv = ConvNet(channels, None, [32, 64, 64], [8, 4, 3], [4, 2, 1], 0, nn.ReLU)
-        else:
-            self.size = 128
-            conv = ConvNet(channels, None, [16, 32], 3, [1 + (min(sides) > 16), 2], 1, nn.ReLU)
-        with torch.no_grad():
-            flat = conv(torch.zeros(channels, *self.shrunk)).numel()
-        self.net = nn.Sequential(conv, nn.Linear(flat, self.size), nn.ReLU())
-
-    def _arranged(self, x: Tensor) -> Tensor:
-        return x.unsqueeze(-3) if self.grey else x.movedim(-1, -3) if self.channels_last else x
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self._arranged(x).float() / self.brightest
-        if list(x.shape[-2:]) != self.shrunk:
-            small = adaptive_avg_pool2d(
-                x.reshape(-1, *x.shape[-3:]), (self.shrunk[0], self.shrunk[1])
-            )
-            x = small.reshape(*x.shape[:-2], *self.shrunk)
-        return self.net(x)

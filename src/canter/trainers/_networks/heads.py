@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from canter._errors import UsageError
 from canter._keys import Path, as_key, show
 from canter.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
-from canter.data.specs.discrete import MultiOneHot
+from canter.data.specs.discrete import MultiOneHot, legal_options, option_table
+from canter.envs._masks import Mask, mask_paths
 from canter.modules import IndependentNormal, OneHotCategorical, TanhNormal, distributions
 
 
@@ -19,20 +20,22 @@ class Heads(nn.Module):
     `specs` have no batch dimensions, and their first `lead` dimensions are those of agents.
     """
 
-    def __init__(self, specs: Mapping[Path, Any], lead: int) -> None:
+    def __init__(self, specs: Mapping[Path, Any], lead: int, masks: Mapping[Path, Mask]) -> None:
         super().__init__()
         self.keys = [as_key(path) for path in specs]
+        self.masks = [masks.get(path) for path in specs]
+        self.mask_keys = {f"mask_{i}": path for i, path in enumerate(mask_paths(masks))}
         self.parts: Any = nn.ModuleList(_head(path, spec, lead) for path, spec in specs.items())
         self.sizes: list[Any] = [part.size for part in self.parts]
 
     def forward(self, output: Tensor, **masks: Tensor) -> Any:
-        """The mask of action `i` is named `mask_i`."""
+        """`masks` are the observations that `mask_keys` names."""
+        entries = {path: masks[name] for name, path in self.mask_keys.items()}
+        legal = [mask and mask(entries) for mask in self.masks]
         if len(self.keys) == 1:
-            return self.parts._modules["0"](output, masks.get("mask_0"))
-        pieces = zip(self.keys, self.parts, output.split(self.sizes, -1), strict=True)
-        return _Joint(
-            {key: part(x, masks.get(f"mask_{i}")) for i, (key, part, x) in enumerate(pieces)}
-        )
+            return self.parts._modules["0"](output, legal[0])
+        pieces = zip(self.keys, self.parts, output.split(self.sizes, -1), legal, strict=True)
+        return _Joint({key: part(x, mask) for key, part, x, mask in pieces})
 
 
 class _Joint:
@@ -77,18 +80,23 @@ class _Choices(nn.Module):
     """Several independent choices that make up one action. `shape` is None if they are one-hot."""
 
     exists: Tensor  # [choices, most options]
+    place: Tensor  # of each of those in a flat mask
 
     def __init__(self, counts: Sequence[int], shape: torch.Size | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.counts, self.shape, self.dtype = list(counts), shape, dtype
-        exists = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+        exists, place = option_table(counts)
         self.register_buffer("exists", exists, persistent=False)
+        self.register_buffer("place", place, persistent=False)
         self.size = exists.numel()
 
     def forward(self, logits: Tensor, mask: Tensor | None) -> Any:
+        legal = self.exists
+        if mask is not None:
+            flat = mask.bool().reshape(*logits.shape[:-1], sum(self.counts))
+            legal = legal_options(flat, self.exists, self.place)
         logits = logits.unflatten(-1, self.exists.shape)
-        mask = self.exists if mask is None else mask.reshape(logits.shape)
-        return _Several(distributions.MaskedCategorical(logits, mask=mask), self)
+        return _Several(distributions.MaskedCategorical(logits, mask=legal), self)
 
 
 class _Several:
@@ -133,7 +141,9 @@ class _Gaussian(nn.Module):
         self.shape, self.size = shape, shape.numel()
         self.log_scale = nn.Parameter(torch.zeros(shape))
         for name, bound in zip(("low", "high"), bounds or (None, None), strict=True):
-            self.register_buffer(name, None if bound is None else bound.float(), persistent=False)
+            if bound is not None and bound.dtype != torch.float64:
+                bound = bound.float()
+            self.register_buffer(name, bound, persistent=False)
 
     def forward(self, output: Tensor, mask: None) -> Any:
         loc, scale, dims = (
@@ -143,4 +153,24 @@ class _Gaussian(nn.Module):
         )
         if self.low is None or self.high is None:
             return IndependentNormal(loc, scale, event_dim=dims)
+        if self.low.dtype == torch.float64:
+            return _WideTanhNormal(loc, scale, self.low, self.high, dims)
         return TanhNormal(loc, scale, low=self.low, high=self.high, event_dims=dims)
+
+
+class _WideTanhNormal(TanhNormal):
+    """Its actions have the bounds' dtype, since the network's may not tell the bounds apart."""
+
+    def __init__(self, loc: Tensor, scale: Tensor, low: Tensor, high: Tensor, dims: int) -> None:
+        super().__init__(loc, scale, event_dims=dims)
+        self.bounds, self.radius = (low, high), (high - low) / 2
+
+    def squash(self, pre_tanh: Tensor) -> Tensor:
+        low, high = self.bounds
+        return (low + (pre_tanh.tanh().to(low.dtype) + 1) * self.radius).clamp(low, high)
+
+    def _unsquash(self, action: Tensor) -> Tensor:
+        return super()._unsquash(((action - self.bounds[0]) / self.radius - 1).to(self.loc.dtype))
+
+    def log_prob_pre_tanh(self, pre_tanh: Tensor) -> Tensor:
+        return super().log_prob_pre_tanh(pre_tanh) - self.radius.log().sum().to(self.loc.dtype)

@@ -20,7 +20,7 @@ _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU
 
 def new_features(config: Any, team: Team, normalize: bool) -> Features | OwnFeatures:
     if config.encoder is None:
-        return Features(team.observations, team.lead, normalize)
+        return Features(team.observations, team.lead, normalize, team.images)
     return OwnFeatures(user_code.load(config.encoder), team.observations, team.lead)
 
 
