@@ -91,3 +91,60 @@ def test_loggers_get_every_row_across_a_resume(tmp_path, monkeypatch, request):
     assert [e.value for e in events] == pytest.approx([float(row["loss_critic"]) for row in rows])
     with pytest.raises(UsageError, match="give one with out="):
         PPOTrainer("CartPole-v1", loggers="tensorboard", **TINY).train()
+
+
+def crash(trainer, at):
+    def hook(trainer):
+        if trainer.frames == at:
+            raise ZeroDivisionError
+
+    trainer.add_hook("batch", hook)
+    with trainer, pytest.raises(ZeroDivisionError):
+        trainer.train()
+
+
+def test_tensorboard_has_the_rows_of_the_file_after_any_resume(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+    from torch.utils.tensorboard import SummaryWriter
+
+    def written(tag):
+        files = sorted(out.glob("tensorboard/events*"))
+        events = (x for file in files for x in LegacyEventFileLoader(str(file)).Load())
+        return sorted(
+            (e.step, x.simple_value) for e in events for x in e.summary.value if x.tag == tag
+        )
+
+    out = tmp_path / "run"
+    crash(PPOTrainer("CartPole-v1", out=out, total_frames=64, checkpoint_every=24, **TINY), at=32)
+    crash(resume(out, loggers="tensorboard", progress=False), at=48)  # it had no logger before
+    running = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert [event.step for event in running.Scalars("lr")] == [8, 16, 24, 32, 40]
+    crash(resume(out, progress=False), at=48)
+    with SummaryWriter(str(out / "tensorboard")) as own:
+        own.add_scalar("mine", 1.0, 1000)
+    with resume(out, lr=0.5, progress=False) as trainer:
+        trainer.train()
+    rows = list(csv.DictReader((out / "metrics.csv").read_text().splitlines()))
+    expected = [(int(row["frames"]), pytest.approx(float(row["lr"]))) for row in rows]
+    assert [step for step, _ in expected] == list(range(8, 65, 8))
+    assert written("lr") == expected
+    assert [(event.step, event.value) for event in running.Reload().Scalars("lr")] == expected
+    assert written("mine") == [(1000, 1.0)]
+
+
+def test_wandb_gets_no_row_twice(tmp_path, monkeypatch, request):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    request.addfinalizer(wandb.teardown)
+    log, steps, out = wandb.Run.log, [], tmp_path / "run"
+    monkeypatch.setattr(wandb.Run, "log", lambda run, x: (steps.append(x["step"]), log(run, x)))
+    crash(PPOTrainer("CartPole-v1", out=out, total_frames=48, checkpoint_every=16, **TINY), at=24)
+    crash(resume(out, loggers="wandb", progress=False), at=32)
+    assert steps == [8, 16, 24]
+    with resume(out, progress=False) as trainer:
+        trainer.train()
+    assert steps == [8, 16, 24, 32, 40, 48]

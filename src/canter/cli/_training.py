@@ -190,6 +190,7 @@ def _train(trainer: Any, whole: Path) -> float:
     """`whole` is the run's folder, or the one that holds all its seeds."""
     from canter.trainers._runs.progress import say
     from canter.trainers._runs.run_folder import resume_command
+    from canter.trainers._runs.watchdog import watching
 
     with trainer:
         try:
@@ -202,7 +203,9 @@ def _train(trainer: Any, whole: Path) -> float:
             f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, "
             f"and saved to {trainer.out}"
         )
-        _print(summary(result := trainer.evaluate()))
+        with watching(trainer, trainer.config.timeout):
+            result = trainer.evaluate()
+        _print(summary(result))
     return result.mean_return
 
 

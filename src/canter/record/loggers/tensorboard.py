@@ -18,17 +18,23 @@ from canter.record.loggers.common import Logger, flat, number
 class TensorboardLogger(Logger):
     """Writes event files under `log_dir/exp_name`. `experiment` is torch's `SummaryWriter`.
 
+    Other keywords go to it, such as `purge_step`.
+
     >>> import tempfile
     >>> from canter.record import TensorboardLogger
     >>> with tempfile.TemporaryDirectory() as folder, TensorboardLogger("trial", folder) as logger:
     ...     logger.log_scalar("return", 21.5, step=100)
     """
 
-    def __init__(self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs") -> None:
+    def __init__(
+        self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs", **kwargs: Any
+    ) -> None:
         super().__init__(exp_name, log_dir)
         require("tensorboard", "tensorboard")
         writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
-        self.experiment = writer(str(Path(log_dir, exp_name).expanduser()), flush_secs=10)
+        self.experiment = writer(
+            str(Path(log_dir, exp_name).expanduser()), **{"flush_secs": 10} | kwargs
+        )
 
     def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
         self.experiment.add_scalar(name, number(name, value), self._step_of(name, step))

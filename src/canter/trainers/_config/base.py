@@ -11,6 +11,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from canter._errors import UsageError, nearest
+from canter._workers.pool import DEFAULT_TIMEOUT
 from canter.trainers._config.user_code import UNNAMED, Reference, reference_of
 from canter.trainers._envs.preprocessing import Transforms
 
@@ -202,6 +203,8 @@ class RunConfig(Group):
     """Frames between rows of metrics. "auto" gives about 1,000 rows at most, and 0 one a batch."""
     loggers: Loggers = ()
     """Where metrics go besides metrics.csv: tensorboard, wandb, or both."""
+    timeout: Number = Field(DEFAULT_TIMEOUT, gt=0, le=1e9)
+    """Seconds after which an env's step or reset counts as hung, and ends the run."""
 
     @property
     def _torch_threads(self) -> int:

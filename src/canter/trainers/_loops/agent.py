@@ -150,7 +150,7 @@ class Agent(Recipe):
         }
         collector: Any
         if workers := config.num_workers:
-            options |= {"num_workers": workers, "cat_results": 0}
+            options |= {"num_workers": workers, "cat_results": 0, "timeout": config.timeout}
             if config.ray.address is None:
                 make = partial(self._source.batch, envs // workers, config.device)
                 collector = MultiSyncCollector(make, policy, **options)

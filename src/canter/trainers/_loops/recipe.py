@@ -22,7 +22,7 @@ from canter.trainers._config.base import RunConfig, plain
 from canter.trainers._envs.sources import EnvSource, allowed_cores, checked_device
 from canter.trainers._episodes import EpisodeLog, ReturnScaler
 from canter.trainers._loops.shares import own_seed
-from canter.trainers._runs import progress, run_folder, signals, subclasses
+from canter.trainers._runs import progress, run_folder, signals, subclasses, watchdog
 from canter.trainers._runs.saved import SavedRun
 from canter.trainers.evaluation import Evaluation, evaluate, evaluation_env
 
@@ -83,6 +83,7 @@ class Recipe(SavedRun):
         self._source = self._open_source(env, config)
         self._env_name, self._progress = self._source.name, progress and not _ranks.rank()
         self._eval_env: EnvBase | None = None
+        self._has_hung = False
         self._rescheduled = False  # whether it was resumed with other schedules
         with forked(config.seed), self._source.sample() as sample:
             self.config = self._settle(config, sample)
@@ -144,8 +145,16 @@ class Recipe(SavedRun):
                 stack.enter_context(self._writing(self.out))
             total = len(self.collector) * self.collector.frames_per_batch
             shown = progress.progress(total, self.frames, self.seconds)
-            with shown if self._progress else contextlib.nullcontext() as self._show:
-                metrics = self._loop()
+            try:
+                with (
+                    shown if self._progress else contextlib.nullcontext() as self._show,
+                    watchdog.watching(self, self.config.timeout, sigterm=self.out is not None),
+                ):
+                    metrics = self._loop()
+            except watchdog.HangError:
+                self._has_hung = True
+                watchdog.exit_despite_threads(143 if self._stopping else 1)
+                raise
             if self._progress and self.frames > frames:
                 progress.say(progress.breakdown(self.timings))
         return metrics
@@ -174,9 +183,13 @@ class Recipe(SavedRun):
                 self._save_policy(best.weights, "best")
 
     def close(self) -> None:
-        if self._eval_env is not None:
-            self._eval_env.close()
-        super().close()
+        with contextlib.ExitStack() as stack:
+            if self._has_hung:  # then the env may not close either
+                stack.enter_context(contextlib.suppress(watchdog.HangError))
+                stack.enter_context(watchdog.watching(self, watchdog.GRACE))
+            if self._eval_env is not None:
+                self._eval_env.close()
+            super().close()
 
 
 def evaluation_seed(config: RunConfig) -> int:

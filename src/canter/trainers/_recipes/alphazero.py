@@ -156,7 +156,7 @@ class AlphaZeroTrainer(Agent):
         if workers := config.num_workers:
             make = partial(_games, self._source, config.num_envs // workers)
             collector = MultiSyncCollector(
-                make, player, num_workers=workers, cat_results=0, **options
+                make, player, num_workers=workers, cat_results=0, timeout=config.timeout, **options
             )
         else:
             collector = Collector(Games(game, config.num_envs), player, **options)

@@ -1,18 +1,14 @@
-"""Where a run's metrics go: metrics.csv, and the loggers that its config names."""
+"""A run's metrics.csv."""
 
 import contextlib
 import csv
 import io
-import re
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from canter._errors import UsageError
 from canter._storage.atomic import atomic_write, sync
-from canter.record import TensorboardLogger, WandbLogger
-from canter.record.loggers import Logger
 
 
 class MetricsFile:
@@ -48,6 +44,14 @@ class MetricsFile:
         with self.file.open("ab") as file:
             file.write(_as_csv([[cells.get(name, "") for name in self.columns]]))
 
+    def rows_after(self, frames: int) -> Iterator[tuple[int, dict[str, float]]]:
+        """The frames of each later row, and its other numbers."""
+        names = [x[1:] if x[:1] == "'" and _label(x[1:]) == x else x for x in self.columns[1:]]
+        for first, *cells in self._rows()[1:]:
+            if int(first) > frames:
+                with contextlib.suppress(ValueError):  # a row that was written into by hand
+                    yield int(first), {k: float(x) for k, x in zip(names, cells, strict=False) if x}
+
     def sync(self) -> None:
         with self.file.open("ab") as file:
             sync(file.fileno())
@@ -62,22 +66,3 @@ def _as_csv(rows: Iterable[Sequence[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode()
-
-
-@contextlib.contextmanager
-def open_logger(kind: str, folder: Path, settings: Mapping[str, Any]) -> Iterator[Logger]:
-    logger: Logger
-    if kind == "tensorboard":
-        logger = TensorboardLogger("tensorboard", folder)
-    else:
-        # The id is kept in a file's name, so that a resumed run goes on as the same one.
-        names = (file.name for file in folder.glob("wandb/id-*"))
-        name = min((n for n in names if re.fullmatch(r"id-\w+", n)), default=None)
-        if name is None:
-            (folder / "wandb").mkdir(exist_ok=True)
-            (folder / "wandb" / (name := f"id-{uuid.uuid4().hex[:12]}")).touch()
-        title = "/".join(folder.parts[-2:] if folder.name.startswith("seed-") else [folder.name])
-        logger = WandbLogger(title, save_dir=folder, id=name[3:], resume="allow")
-    with logger:
-        logger.log_hparams(settings)
-        yield logger

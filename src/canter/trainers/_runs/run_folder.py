@@ -34,7 +34,7 @@ CONFIG_VERSION = 1
 CHANGEABLE = (
     *("micro_batch_size", "gradient_checkpointing"),  # GRPO's, for a run that ran out of memory
     *("total_frames", "eval_every", "checkpoint_every", "keep_checkpoints", "log_every"),
-    *("loggers", "device", "num_threads", "ray", "lr", "schedule"),
+    *("loggers", "device", "num_threads", "ray", "lr", "schedule", "timeout"),
 )
 CUSTOM = ("trainer", "trainer_kwargs", "hooks")  # how Python changed the algorithm, if it did
 _POLICY = "canter.policy"

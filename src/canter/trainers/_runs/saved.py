@@ -18,7 +18,8 @@ from canter._storage.tree import UnsavableError
 from canter.trainers._config.base import plain
 from canter.trainers._runs import hooks, run_folder, subclasses
 from canter.trainers._runs.checkpoints import machine
-from canter.trainers._runs.metrics import MetricsFile, open_logger
+from canter.trainers._runs.metrics import MetricsFile
+from canter.trainers._runs.sinks import open_logger
 from canter.trainers.trainer import Hook, Trainer
 
 _COLUMNS = ("frames", "seconds", "return", "length", "episodes", "eval_return")
@@ -168,7 +169,9 @@ class SavedRun(Trainer):
             self._save_policy(self._best.weights, "best")
         with forked():
             self._sinks = [
-                stack.enter_context(open_logger(name, folder.path, settings))
+                stack.enter_context(
+                    open_logger(name, folder.path, settings, self._file, self.frames)
+                )
                 for name in self._loggers
             ]
 

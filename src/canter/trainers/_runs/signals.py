@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from canter._clock import CLOCK
+from canter.trainers._runs.watchdog import HangError
 
 _ECHO = 0.5  # seconds within which a second Ctrl-C is the first, passed on by a launcher
 
@@ -45,6 +46,10 @@ def deferred(stop: Callable[[], None], talk: bool) -> Iterator[None]:
         signal.signal(number, catch)
     try:
         yield
+    except HangError:  # the batch will never be finished
+        if caught:
+            act(caught[0][0], None)
+        raise
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
