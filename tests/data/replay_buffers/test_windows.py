@@ -145,12 +145,6 @@ def test_a_buffer_of_dicts_has_no_place_for_the_discount():
         buffer.extend(episodes(3).to_dict())
 
 
-def test_interleaved_envs_warn_that_returns_are_cut_short():
-    envs = torch.stack([episodes(50, first=env) for env in range(4)], 1)
-    with pytest.warns(UserWarning, match="ndim=2"):
-        make(200, multi_step=cd.MultiStep(0.5, 3)).extend(envs.reshape(-1))
-
-
 def two_rollouts(buffer, resumed):
     """Two envs, two steps at a time, with no ids and no end flags. Only env 1 may be `resumed`."""
     a, b, c, d = (episodes(4, first=n, end=None, ids=False) for n in range(4))
@@ -179,12 +173,6 @@ def test_flattened_envs_without_ids_are_folded_apart(fold):
     out = fold(episodes(2, 2, end=None, ids=False), 1.0, 3)
     assert out["next", "reward"][:, 0].tolist() == [3, 2, 3, 2]
     assert out["next", "observation"][:, 0].tolist() == [2, 2, 102, 102]
-
-
-def test_a_batch_of_interleaved_envs_warns_that_returns_are_cut_short():
-    envs = torch.stack([episodes(50, first=env, ids=False) for env in range(4)], 1)
-    with pytest.warns(UserWarning, match="cut short"):
-        assert (by_batch(envs.reshape(-1), 0.5, 3)["steps_to_next_obs"] == 1).all()
 
 
 def with_agents(done, reward, end="terminated", carried=True):

@@ -23,6 +23,7 @@ from canter.data.replay_buffers._multi_step import MultiStep
 from canter.data.replay_buffers._objects import pinned, snapshot, stack, unstack
 from canter.data.replay_buffers._prefetch import Prefetcher, Sample
 from canter.data.replay_buffers._saving import table_loader, table_state
+from canter.data.replay_buffers._sharing import share
 from canter.data.replay_buffers._table import CPU, Table
 from canter.data.replay_buffers.samplers import PrioritizedSampler, RandomSampler
 from canter.data.replay_buffers.samplers._base import Sampler
@@ -105,6 +106,7 @@ class ReplayBuffer:
             never_stored=self._sample_keys,
         )
         self._storage = storage
+        self._prioritized = isinstance(sampler, PrioritizedSampler)
         self._batch_size = None if batch_size is None else positive("batch_size", batch_size)
         self._collate_fn = collate_fn
         self._pin = pin_memory and torch.cuda.is_available()
@@ -171,7 +173,7 @@ class ReplayBuffer:
         A buffer that has had no write needs `example`, a batch like those that `extend` will get.
         """
         self._prefetcher.wait()
-        self._table.share(example)
+        share(self._table, example)
         return self
 
     @torch.compiler.disable
@@ -195,12 +197,17 @@ class ReplayBuffer:
             data = stack_rows(data)
         self._prefetcher.wait()
         first, count = table.write(data, single, priorities)
+        index: Tensor | int
         if single and self._storage.ndim == 1:
-            return first % table.ring.capacity
-        slots = table.ring.span(first, first + count)
-        if not single and self._storage.ndim == 2:
-            slots = slots.reshape(-1, table.ring.lanes).T.copy()
-        return torch.from_numpy(slots)
+            index = first % table.ring.capacity
+        else:
+            slots = table.ring.span(first, first + count)
+            if not single and self._storage.ndim == 2:
+                slots = slots.reshape(-1, table.ring.lanes).T.copy()
+            index = torch.from_numpy(slots)
+        if self._prioritized:
+            table.issued.wrote(index, table.ring.first_stamp + first + count - 1)
+        return index
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A batch; with `return_info`, also a dict of its `index` and what the sampler adds."""
@@ -219,12 +226,16 @@ class ReplayBuffer:
     def _next(self, batch_size: int | None) -> Sample:
         if batch_size is not None and batch_size != self._batch_size:
             self._prefetcher.wait()
-            return self._sample(positive("batch_size", batch_size))
-        if (size := self._batch_size) is None:
+            sample = self._sample(positive("batch_size", batch_size))
+        elif (size := self._batch_size) is None:
             raise RuntimeError("give a batch_size, to the buffer or to sample()")
-        if self._prefetcher.depth:
-            return self._prefetcher.next(lambda: self._sample(size))
-        return self._sample(size)
+        elif self._prefetcher.depth:
+            sample = self._prefetcher.next(lambda: self._sample(size))
+        else:
+            sample = self._sample(size)
+        if self._prioritized:
+            self._table.issued.sampled(sample[1]["index",], sample[1]["write_stamp",])
+        return sample
 
     def _noise(self, count: int) -> np.ndarray:
         generator = self._generator
@@ -277,8 +288,13 @@ class ReplayBuffer:
         if isinstance(index[0] if isinstance(index, tuple) and index else index, str):
             column = None if self._transforms else self._table.read_column(as_path(index))
             return self[:][index] if column is None else column
-        entries, slots = self._table.read(index)
-        extras = self._table.to_device({("index",): torch.from_numpy(slots)})
+        table = self._table
+        with table.lock:
+            entries, slots = table.read(index)
+            newest = table.ring.first_stamp + table.ring.written - 1
+        extras = table.to_device({("index",): torch.from_numpy(slots)})
+        if self._prioritized:
+            table.issued.read(extras["index",], newest)
         return self._finish(entries, extras, slots.shape, False)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -290,7 +306,10 @@ class ReplayBuffer:
     @torch.compiler.disable
     @counted_as("replay")
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Give the rows now at `index` one priority, or one each. Other samplers ignore this."""
+        """Give the rows at `index` one priority, or one each. Other samplers ignore this.
+
+        Rows that were overwritten after a sample or a write gave out that index are skipped.
+        """
         if isinstance(sampler := self.sampler, PrioritizedSampler):
             slots = integers(index)
             if not isinstance(priority, Tensor):
@@ -302,7 +321,7 @@ class ReplayBuffer:
                 )
             values = np.broadcast_to(sampler._reduce(priority, (count, 1)), slots.size)
             self._prefetcher.wait()
-            self._table.update_priority(slots.ravel(), values, None)
+            self._table.update_priority(index, slots.ravel(), values, None)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop every row. The layout and the memory for it stay."""

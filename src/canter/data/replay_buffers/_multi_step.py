@@ -1,6 +1,5 @@
 """n-step returns."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
@@ -9,13 +8,16 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter._errors import UsageError
-from canter._keys import TRAJ_IDS, Leaves, Path, leaves, show
-from canter._storage.raw import to_numpy
+from canter._keys import Leaves, Path, leaves, show
+from canter._storage.raw import row_bytes, to_numpy
+from canter.data._order import STEPS, is_recorded
 from canter.data.replay_buffers._layout import Layout, flatten
-from canter.data.replay_buffers._runs import EpisodeRule, NumpyRuns, terminated
+from canter.data.replay_buffers._ring import Ring
+from canter.data.replay_buffers._runs import EpisodeRule, terminated
+from canter.data.replay_buffers._successors import Joints, Successors
 from canter.data.replay_buffers.storages import positive
 
-_STEPS: Path = ("steps_to_next_obs",)
+_FEW = 64  # rows: so many may be the newest steps of as many envs, or be made up
 
 
 class MultiStep(nn.Module):
@@ -60,18 +62,21 @@ class MultiStep(nn.Module):
         entries, count = flatten(flat), len(flat)
         fields = Layout.of(flat, entries, 1).fields
         rewards = reward_paths(fields)
-        rule = EpisodeRule(fields)
-        before, after, ended = rule.evidence(entries, count)
-        ended[tensordict.shape[-1] - 1 :: tensordict.shape[-1]] = True
-        runs = NumpyRuns(count, 1, rule.width)
-        if runs.extend(0, before, after, ended) > max(64, count // 2):
-            warnings.warn(
-                "most rows do not continue the row before, so n-step returns are cut short; time "
-                f"must be the last dimension, and without {show(TRAJ_IDS)} a row's observation "
-                'must equal the "next" one of the row before',
-                stacklevel=2,
-            )
-        window, steps = runs.following(np.arange(count), count, self.n_steps)
+        links = Successors(Ring(count, 1), fields, EpisodeRule(fields))
+        before, after, ended, fresh = links.joints(entries, count)
+        length = tensordict.shape[-1]
+        ended[length - 1 :: length] = True
+        stream = row_bytes(np.arange(count) // length)  # no link leaves its row of the batch
+        links.extend(
+            0, Joints(np.hstack([before, stream]), np.hstack([after, stream]), ended, fresh)
+        )
+        if self.n_steps > 1:
+            # In order, a row's next step is the row after it, or is one row of each env later.
+            gaps = links.gaps.array
+            envs = 2 + np.bincount(gaps, minlength=3)[2:].argmax()
+            strays = ~ended & (gaps != 1) & (gaps != envs)
+            check_followed(int(strays.sum()), count, 1 if is_recorded(fields) else _FEW)
+        window, steps = links.following(np.arange(count), self.n_steps)
         if ends := AgentEnds(fields):
             window, steps = ends.cut(window, steps, lambda p, at: entries[p][torch.from_numpy(at)])
 
@@ -103,7 +108,7 @@ class MultiStep(nn.Module):
             terms.view(real.size * length, *entry).index_fill_(0, repeats.to(device), 0)
             out[path] = terms.sum(real.ndim)
             out[(*path[:-1], "original_reward")] = window.select(real.ndim, 0).clone()
-        out[_STEPS] = torch.from_numpy(real).to(device)
+        out[STEPS] = torch.from_numpy(real).to(device)
         out[("gamma",)] = torch.from_numpy(powers.take(real)).to(device, dtype)
         ended = terminated(entries, real.shape, device)
         if ended.numel() != real.size:  # one flag for each agent
@@ -165,11 +170,22 @@ class AgentEnds:
         return window, real
 
 
+def check_followed(unfollowed: int, rows: int, allowed: int = _FEW) -> None:
+    """Refuse data in which most rows have neither an end nor a following step."""
+    if unfollowed > max(allowed, rows // 2):
+        raise UsageError(
+            f"{unfollowed} of {rows} rows are not followed by their next step, so there are no "
+            "n-step returns: give each env's steps in order, before shuffling or adding noise to "
+            "observations, with time as the last dimension. For very many envs, use a storage "
+            "with ndim=2"
+        )
+
+
 def reward_paths(paths: Iterable[Path]) -> list[Path]:
     """The rewards to sum: each group under "next" may have one."""
     paths = list(paths)
-    if _STEPS in paths:
-        raise UsageError(f"the data has {show(_STEPS)}, so its rewards are already summed")
+    if STEPS in paths:
+        raise UsageError(f"the data has {show(STEPS)}, so its rewards are already summed")
     rewards = [path for path in paths if path[:1] == ("next",) and path[-1] == "reward"]
     if not rewards:
         raise UsageError('n-step returns need ("next", "reward"), which the data lacks')

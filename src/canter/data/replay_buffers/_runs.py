@@ -15,10 +15,11 @@ from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Leaves, Path, show
 from canter._storage.memory import Block
 from canter._storage.raw import row_bytes, to_numpy
+from canter.data._order import ENDS
 from canter.data.replay_buffers._columns import Commit, array_loader
 from canter.data.replay_buffers._layout import Field, Rows
 
-DONE, TERMINATED, TRUNCATED = (("next", flag) for flag in ("done", "terminated", "truncated"))
+DONE, TERMINATED, TRUNCATED = ENDS
 _MAX_AGE = 2**31 - 1
 
 
@@ -138,6 +139,12 @@ def observation_paths(fields: Mapping[Path, Field]) -> list[Path]:
     ]
 
 
+def joined_bytes(rows: Mapping[Path, Rows], paths: list[Path], count: int) -> np.ndarray:
+    """The entries at `paths` side by side, as [count, bytes]."""
+    parts = [row_bytes(rows[path]) for path in paths] or [np.empty((count, 0), np.uint8)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+
+
 class EpisodeRule:
     """Which entries say that a row continues the one before it.
 
@@ -164,24 +171,25 @@ class EpisodeRule:
             )
         same = [path for path in (*ids, MASK) if path and path in tensors]
         carried = [] if ids or end_key else observation_paths(fields)
+        self.ids = [path for path in ids if path]
+        self.has_end_key, self.compares_observations = bool(end_key), not (ids or end_key)
         self.before = same + carried
         self.after = same + [("next", *path) for path in carried]
         self.width = sum(fields[path].nbytes for path in self.before)
 
-    def evidence(self, rows: Mapping[Path, Rows], count: int) -> list[np.ndarray]:
-        """The arguments of `Runs.extend` for `count` rows."""
+    def ended(self, rows: Mapping[Path, Rows], count: int) -> np.ndarray:
         ended = np.zeros(count, np.bool_)
         for path in self.ends:
             flags = to_numpy(rows[path])
             each = flags.ravel() if flags.size == count else flags.reshape(count, -1).any(1)
             np.logical_or(ended, each, out=ended)
+        return ended
 
-        def joined(paths: list[Path]) -> np.ndarray:
-            parts = [row_bytes(rows[path]) for path in paths] or [np.empty((count, 0), np.uint8)]
-            return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-
-        before = joined(self.before)
-        return [before, before if self.after == self.before else joined(self.after), ended]
+    def evidence(self, rows: Mapping[Path, Rows], count: int) -> list[np.ndarray]:
+        """The arguments of `Runs.extend` for `count` rows."""
+        before = joined_bytes(rows, self.before, count)
+        after = before if self.after == self.before else joined_bytes(rows, self.after, count)
+        return [before, after, self.ended(rows, count)]
 
     def advice(self) -> str:
         """What to do when runs are much shorter than the episodes."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from canter._errors import UsageError
 from canter.data.replay_buffers._columns import Commit
+from canter.data.replay_buffers._issued import Issued
 from canter.data.replay_buffers._layout import Layout, name
 from canter.data.replay_buffers._table import CPU, Table
 
@@ -41,6 +42,7 @@ def table_state(table: Table) -> dict[str, Any]:
         "frames": {_label(frames.stack.path): frames.state() for frames in table.frames},
         "episodes": table.runs.state(ring.written) if table.runs else None,
         "sampler": table.sampler._state(),
+        **({"successors": table.successors.state()} if table.successors else {}),
     }
 
 
@@ -75,12 +77,18 @@ def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
         commits += frames.loaders(saved["frames"][_label(frames.stack.path)], ring.written)
     if table.runs:
         commits += table.runs.loaders(saved["episodes"], ring.written)
+    if table.successors and "successors" in saved:
+        commits += table.successors.loaders(saved["successors"], ring)
 
     def commit() -> None:
         table.ring.empty(keep_count=True)  # if this is cut short, no half-loaded row is served
         for step in commits:
             step()
         table.ring.block.array[:] = ring.block.array
+        if table.successors and table.runs and "successors" not in saved:
+            newest = table._read(ring.span(ring.written - 1, ring.written)) if len(ring) else None
+            table.successors.adopt(table.runs.age.array, newest)
+        table.issued = Issued()
         table.sampler._reindex()
         table.ring.changing = False
 

@@ -3,8 +3,7 @@
 import copy
 import math
 import threading
-import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ import torch
 
 from canter._errors import UsageError
 from canter._keys import Leaves, Path
-from canter._storage.memory import Block, ProcessLock, check_sharing
+from canter._storage.memory import ProcessLock
 from canter.data.replay_buffers._columns import ArrayColumn, Column, ObjectColumn, RowColumn
 from canter.data.replay_buffers._compact import Frames, find_stacks
 from canter.data.replay_buffers._indexing import select
+from canter.data.replay_buffers._issued import Issued
 from canter.data.replay_buffers._layout import (
     OBJECT,
     Field,
@@ -23,13 +23,18 @@ from canter.data.replay_buffers._layout import (
     Rows,
     flatten,
     leading_shape,
-    name,
     object_array,
 )
-from canter.data.replay_buffers._multi_step import AgentEnds, MultiStep, reward_paths
+from canter.data.replay_buffers._multi_step import (
+    AgentEnds,
+    MultiStep,
+    check_followed,
+    reward_paths,
+)
 from canter.data.replay_buffers._objects import snapshot, stack
 from canter.data.replay_buffers._ring import Ring, extremes, write_around
 from canter.data.replay_buffers._runs import EpisodeRule, NumpyRuns, Runs
+from canter.data.replay_buffers._successors import Joints, Successors
 from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
 from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
 from canter.data.replay_buffers.storages import UNBOUNDED, Storage
@@ -70,6 +75,7 @@ class Table:
         self.layout: Layout | None = None
         self._settled = False  # once true the layout is final, and writers read it without the lock
         self._breaks = 0
+        self.issued = Issued()
 
     def __len__(self) -> int:
         with self.lock:
@@ -111,6 +117,8 @@ class Table:
         overhead = self.sampler._bytes_per_row + Runs.BYTES_PER_ROW * (
             bool(self._rule) + len(stacks)
         )
+        is_flat_stream = self.multi_step is not None and storage.ndim == 1
+        overhead += Successors.BYTES_PER_ROW * is_flat_stream
         kept = [*fields.values(), *(each.frame for each in stacks)]
         storage._check_room(ring.capacity, kept, overhead, self.device)
 
@@ -123,6 +131,9 @@ class Table:
         self.frames = [Frames(each, ring, column) for each in stacks]
         kind = Runs if self.sampler._episode_keys or stacks else NumpyRuns  # they need numba anyway
         self.runs = kind(ring.capacity, lanes, self._rule.width) if self._rule else None
+        self.successors = None
+        if is_flat_stream and self._rule:
+            self.successors = Successors(ring, layout.fields, self._rule)
         in_arrays = {p: c.block for p, c in self.columns.items() if type(c) is ArrayColumn}
         is_plain = len(in_arrays) == len(layout.fields) and not self.runs
         self._blocks = in_arrays if is_plain else {}  # set if a row is only elements of arrays
@@ -193,11 +204,12 @@ class Table:
         prepared = [column.prepare(rows[path]) for path, column in self.columns.items()]
         frames = [each.prepare(rows) for each in self.frames]
         evidence = self._rule.evidence(rows, count) if self._rule else []
+        joints = self.successors.joints(rows, count) if self.successors else None
         with self.lock:
             self.repair()
             first = ring.written
             if count <= ring.capacity:
-                self._append(count, prepared, frames, evidence, priorities)
+                self._append(count, prepared, frames, evidence, joints, priorities)
             else:
                 for start in range(0, count, ring.capacity):
                     part = slice(start, start + ring.capacity)
@@ -206,12 +218,9 @@ class Table:
                         [values[part] for values in prepared],
                         [[values[part] for values in each] for each in frames],
                         [values[part] for values in evidence],
+                        joints and Joints(*(values[part] for values in joints)),
                         None if priorities is None else priorities[part],
                     )
-        if self.multi_step and self._rule and self._breaks > max(64, ring.written // 2):
-            self._breaks = -UNBOUNDED  # warn once
-            message = "most rows do not continue the row before, so n-step returns are cut short"
-            warnings.warn(f"{message}; {self._rule.advice()}", stacklevel=2)
         return first, count
 
     def _write_row(self, entries: Leaves, priorities: np.ndarray | None) -> int:
@@ -234,6 +243,7 @@ class Table:
         prepared: list[Any],
         frames: list[list[Any]],
         evidence: list[np.ndarray],
+        joints: Joints | None,
         priorities: np.ndarray | None,
     ) -> None:
         ring = self.ring
@@ -243,14 +253,20 @@ class Table:
             each.write(first, *parts)
         if self.runs:
             self._breaks += self.runs.extend(first, *evidence)
+        if self.successors and joints:
+            self.successors.extend(first, joints)
         self.sampler._wrote(first, first + count, priorities)
         ring.end_write(first + count)
+        if self.successors:
+            self.successors.is_writing = False
 
     def repair(self) -> None:
         """Mend the indexes if their last change was cut short. Call it under the lock."""
         if self.ring.changing:
             if self.runs:
                 self.runs.cut()
+            if self.successors:
+                self.successors.repair()
             for frames in self.frames:
                 frames.repair()
             self.sampler._reindex()
@@ -263,6 +279,7 @@ class Table:
                 for column in self.all_columns():
                     column.clear()
                 self.sampler._reset()
+                self._breaks = 0
                 self.repair()
 
     def _read(self, slots: np.ndarray, window: np.ndarray | None = None) -> Leaves:
@@ -294,9 +311,8 @@ class Table:
             self.repair()
             draw = self.sampler._draw(batch_size, noise)
             slots = draw.slots
-            if self.multi_step and self.runs:
-                length = self.multi_step.n_steps
-                window, real = self.runs.following(slots.ravel(), self.ring.written, length)
+            if self.multi_step:
+                window, real = self._windows(slots.ravel(), self.multi_step.n_steps)
                 if self._agent_ends:
                     window, real = self._agent_ends.cut(
                         window, real, lambda path, at: self.columns[path].read(at)
@@ -308,6 +324,15 @@ class Table:
             else:
                 entries = self._read(slots)
         return self.to_device(entries), draw
+
+    def _windows(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The slots [rows, length] of the steps from each of `slots` on, and how many are real."""
+        if self.successors:
+            check_followed(self.successors.unfollowed * (length > 1), len(self.ring))
+            return self.successors.following(slots, length)
+        assert self.runs is not None
+        check_followed(self._breaks * (length > 1), self.ring.written)
+        return self.runs.following(slots, self.ring.written, length)
 
     def read(self, index: Any) -> tuple[Leaves, np.ndarray]:
         """The entries of the rows that `buffer[index]` names, and their slots."""
@@ -357,9 +382,12 @@ class Table:
                     column.write(slot, values[position : position + 1])
 
     def update_priority(
-        self, slots: np.ndarray, priorities: np.ndarray, stamps: np.ndarray | None
+        self, index: object, slots: np.ndarray, priorities: np.ndarray, stamps: np.ndarray | None
     ) -> None:
-        """Set the priorities that are not NaN. With `stamps`, overwritten rows are skipped too."""
+        """Set the priorities that are not NaN, but for rows that were overwritten meanwhile.
+
+        `stamps` say which rows were meant, or else `index`, the object that held the `slots`.
+        """
         assert isinstance(self.sampler, PrioritizedSampler)
         with self.lock:
             if self.layout is None:
@@ -371,50 +399,11 @@ class Table:
                 oldest, written = ring.first_stamp + ring.oldest, ring.first_stamp + ring.written
                 if low < oldest or high >= written:
                     kept &= (stamps >= oldest) & (stamps < written)
+            elif len(slots) and (newest := self.issued.newest(index, slots, ring)) is not None:
+                kept &= ring.stamps(slots) <= newest
             slots, priorities = slots[kept], priorities[kept]
             if len(slots):
                 ring.check_held(slots)
                 ring.changing = True
                 self.sampler._set(slots, priorities, ring.written)
                 ring.changing = False
-
-    def share(self, example: Any) -> None:
-        check_sharing()
-        with self.lock:
-            is_new = self.layout is None
-            try:
-                if example is not None:
-                    entries, batch = self._take_apart(example, False)
-                    if is_new:
-                        self._lay_out_like(example, entries, batch)
-                    self._checked(entries, batch)
-                if not self.is_shared:
-                    for block, used in list(self._shareable()):
-                        block.share(used)
-                    self.lock = ProcessLock(self.lock)
-            except BaseException:
-                if is_new:
-                    self.layout = None
-                raise
-            self._settled = True
-
-    def _shareable(self) -> Iterator[tuple[Block, int | None]]:
-        if self.layout is None:
-            raise UsageError(
-                "an empty buffer needs share(example), with a batch like those to come"
-            )
-        if self.frames:
-            raise UsageError("a compact buffer cannot be shared between processes")
-        for path, column in self.columns.items():
-            if type(column) is not ArrayColumn:
-                raise UsageError(
-                    f"{name(path)} cannot be shared between processes: that needs tensors in a "
-                    "LazyTensorStorage on the CPU, or in a LazyMemmapStorage"
-                )
-            yield column.block, self.ring.used
-        for block in (
-            self.ring.block,
-            *self.sampler._blocks(),
-            *(self.runs.blocks() if self.runs else ()),
-        ):
-            yield block, None

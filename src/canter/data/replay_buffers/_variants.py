@@ -39,7 +39,6 @@ class TensorDictReplayBuffer(ReplayBuffer):
     def __init__(self, *, priority_key: Key = "td_error", **options: Any) -> None:
         self.priority_key = as_key(priority_key)
         super().__init__(**options)
-        self._prioritized = isinstance(self.sampler, PrioritizedSampler)
         if self._prioritized:
             self._table.optional.add(as_path(priority_key))
 
@@ -101,7 +100,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
         if stamps is not None:
             stamps = integers(stamps).reshape(rows)[:, 0]
         self._prefetcher.wait()
-        self._table.update_priority(slots, priorities, stamps)
+        self._table.update_priority(index, slots, priorities, stamps)
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
