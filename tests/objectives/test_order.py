@@ -21,7 +21,7 @@ from canter.modules import (
     ValueOperator,
     set_recurrent_mode,
 )
-from canter.objectives import ClipPPOLoss, ValueEstimators
+from canter.objectives import ClipPPOLoss, SoftUpdate, ValueEstimators
 from canter.objectives.value import GAE, TD1Estimator, TDLambdaEstimator, VTrace
 from canter.trainers import Learner
 
@@ -47,9 +47,7 @@ def networks():
 
 def learner_of(loss, compile):
     if hasattr(loss, "target_value_network"):
-        from canter.objectives import SoftUpdate
-
-        loss.updater = [SoftUpdate(loss, tau=0.1)]
+        SoftUpdate(loss, tau=0.1)
     return Learner(loss, torch.optim.Adam(loss.parameters(), lr=0), compile=compile)
 
 

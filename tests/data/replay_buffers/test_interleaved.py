@@ -103,8 +103,9 @@ def test_nothing_follows_the_rows_of_an_emptied_buffer_or_of_a_failed_write(monk
     assert everything(buffer)["steps_to_next_obs"].tolist() == [2, 1, 2, 1]
 
 
-def test_collectors_that_use_the_same_ids_are_not_joined():
-    buffer = flat_buffer(24)
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_collectors_that_use_the_same_ids_are_not_joined(ndim):
+    buffer = flat_buffer(24, ndim=ndim)
     for seed in range(2):
         env = SerialEnv(2, lambda: GymEnv("Pendulum-v1"))
         env.set_seed(10 * seed)

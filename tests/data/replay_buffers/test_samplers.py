@@ -253,7 +253,7 @@ def test_interleaved_envs_need_two_dimensions(kind, ids):
     for t in range(6):
         flat.extend(envs[:, t])
         by_env.add(envs[:, t])
-    with pytest.raises(RuntimeError, match="ndim=2" if ids else 'traj_ids"\\) is missing'):
+    with pytest.raises(RuntimeError, match="ndim=2" if ids else "observation equals"):
         flat.sample(6)
     wanted = {tuple(range(100 * e + t, 100 * e + t + 3)) for e in range(4) for t in range(4)}
     assert set(slices(by_env.sample(3000), 3)) == wanted

@@ -15,7 +15,7 @@ from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Leaves, Path, show
 from canter._storage.memory import Block
 from canter._storage.raw import row_bytes, to_numpy
-from canter.data._order import ENDS
+from canter.data._order import ENDS, is_recorded, witnesses
 from canter.data.replay_buffers._columns import Commit, array_loader
 from canter.data.replay_buffers._layout import Field, Rows
 
@@ -82,8 +82,14 @@ class Runs:
     def state(self, written: int) -> dict[str, Any]:
         return {key: torch.from_numpy(array) for key, array in self._arrays(written).items()}
 
-    def loaders(self, saved: dict[str, Any], written: int) -> list[Commit]:
-        commits = [array_loader(array, saved[key]) for key, array in self._arrays(written).items()]
+    def resume_after(self, after: np.ndarray) -> None:
+        """Set what the next row of each lane must have, [lanes, bytes], to continue its run."""
+        self._last.array[:] = after
+
+    def loaders(self, saved: dict[str, Any], written: int, with_last: bool = True) -> list[Commit]:
+        """Without `with_last`, call `resume_after` once the rows are loaded."""
+        arrays = {k: x for k, x in self._arrays(written).items() if with_last or k != "last"}
+        commits = [array_loader(array, saved[key]) for key, array in arrays.items()]
         if written and saved["age"].min() < 0:  # the kernels index by it, without bounds checks
             raise ValueError("the saved episode index is impossible")
         return commits
@@ -148,8 +154,9 @@ def joined_bytes(rows: Mapping[Path, Rows], paths: list[Path], count: int) -> np
 class EpisodeRule:
     """Which entries say that a row continues the one before it.
 
-    An episode ends at any end flag, and where the trajectory id changes. With no ids and no
-    `end_key`, it also ends where a row's observations are not the "next" of the row before.
+    An episode ends at any end flag, where the trajectory id changes, and where a row's observations
+    are not the "next" of the row before. Those are not compared if the user names a key, or if
+    made-up rows have ids.
     """
 
     def __init__(
@@ -170,9 +177,9 @@ class EpisodeRule:
                 f"{show(TRAJ_IDS)}; add one, or give the sampler a traj_key or an end_key"
             )
         same = [path for path in (*ids, MASK) if path and path in tensors]
-        carried = [] if ids or end_key else observation_paths(fields)
-        self.ids = [path for path in ids if path]
-        self.has_end_key, self.compares_observations = bool(end_key), not (ids or end_key)
+        compares = not (end_key or traj_key) and (is_recorded(fields) or not ids)
+        carried = witnesses(observation_paths(fields)) if compares else []
+        self.ids, self.carried = [path for path in ids if path], carried
         self.before = same + carried
         self.after = same + [("next", *path) for path in carried]
         self.width = sum(fields[path].nbytes for path in self.before)
@@ -196,7 +203,7 @@ class EpisodeRule:
         advice = "if several envs' steps are written interleaved, use a storage with ndim=2"
         if self.after != self.before:
             advice += (
-                f"; {show(TRAJ_IDS)} is missing, so a row continues an episode only if its "
-                'observation equals the "next" one of the row before (end_key= turns that off)'
+                '; a row continues an episode only if its observation equals the "next" one of '
+                "the row before (traj_key= or end_key= turns that off)"
             )
         return advice

@@ -76,7 +76,7 @@ def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
     for frames in table.frames:
         commits += frames.loaders(saved["frames"][_label(frames.stack.path)], ring.written)
     if table.runs:
-        commits += table.runs.loaders(saved["episodes"], ring.written)
+        commits += table.runs.loaders(saved["episodes"], ring.written, with_last=False)
     if table.successors and "successors" in saved:
         commits += table.successors.loaders(saved["successors"], ring)
 
@@ -85,9 +85,13 @@ def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
         for step in commits:
             step()
         table.ring.block.array[:] = ring.block.array
-        if table.successors and table.runs and "successors" not in saved:
-            newest = table._read(ring.span(ring.written - 1, ring.written)) if len(ring) else None
-            table.successors.adopt(table.runs.age.array, newest)
+        if table.runs and table._rule:  # from the rows: a save may have compared other entries
+            newest = None
+            if len(ring):
+                newest = table._read(ring.span(ring.written - lanes, ring.written))
+                table.runs.resume_after(table._rule.evidence(newest, lanes)[1])
+            if table.successors and "successors" not in saved:
+                table.successors.adopt(table.runs.age.array, newest)
         table.issued = Issued()
         table.sampler._reindex()
         table.ring.changing = False

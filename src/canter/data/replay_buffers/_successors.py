@@ -11,11 +11,11 @@ import torch
 from canter._keys import MASK, Path
 from canter._storage.memory import Block
 from canter._storage.raw import to_numpy
-from canter.data._order import IS_INIT, is_recorded, witnesses
+from canter.data._order import IS_INIT
 from canter.data.replay_buffers._columns import Commit, array_loader, check_saved
 from canter.data.replay_buffers._layout import Field, Rows
 from canter.data.replay_buffers._ring import Ring
-from canter.data.replay_buffers._runs import EpisodeRule, joined_bytes, observation_paths
+from canter.data.replay_buffers._runs import EpisodeRule, joined_bytes
 
 _DIGEST = 16  # bytes
 
@@ -40,10 +40,8 @@ class Successors:
     def __init__(self, ring: Ring, fields: Mapping[Path, Field], rule: EpisodeRule) -> None:
         self._ring, self._rule = ring, rule
         self.gaps = Block((ring.capacity,), np.int64)
-        recorded = is_recorded(fields)
-        compared = rule.compares_observations or (recorded and not rule.has_end_key)
-        seen = witnesses(observation_paths(fields)) if compared else []
-        self._before, self._after = rule.ids + seen, rule.ids + [("next", *p) for p in seen]
+        self._before = rule.ids + rule.carried
+        self._after = rule.ids + [("next", *path) for path in rule.carried]
         self._marks = [path for path in (IS_INIT, MASK) if path in fields]
         self._waiting: OrderedDict[int, bytes] = OrderedDict()  # by stamp, oldest first
         self._by_digest: dict[bytes, dict[int, None]] = {}  # the same stamps, in the same order
