@@ -110,7 +110,7 @@ def measure(name, workload, rounds):
         trainers = [stack.enter_context(started(workload, num_threads=n)) for n in (1, "auto")]
         if host().vector_bytes == 64:
             avx2 = host()._replace(cpu="haswell", features="", vector_bytes=32, registers=16)
-            with mock.patch.object(executable, "host", lambda: avx2):
+            with mock.patch.object(executable, "host", return_value=avx2):
                 trainers.append(stack.enter_context(started(workload, num_threads=1)))
         turns = [[peak(1), peak(cores), *map(seconds, trainers)] for _ in range(rounds)]
     one_peak, all_peak, one, every, *narrow = map(statistics.median, zip(*turns, strict=True))
