@@ -1,5 +1,6 @@
 """Numba kernels. Import a module that defines some on first use: numba is slow to load."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,36 @@ from typing import Any
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
+class _OptionalCache:
+    """Numba's cache of one kernel. A full disk or a damaged file costs only a compilation."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return self._cache.load_overload(signature, context)
+        except Exception:  # reading a damaged file can raise nearly anything
+            with contextlib.suppress(OSError):
+                self._cache.flush()  # or saving would stumble over the same index
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        with contextlib.suppress(Exception):
+            self._cache.save_overload(signature, compiled)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a serial kernel, cached on disk wherever there is a writable place for it."""
     import numba
 
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:
+        compiled = numba.njit(cache=True, **_OPTIONS)(function)
+    except (RuntimeError, OSError):
         return numba.njit(**_OPTIONS)(function)
+    if hasattr(compiled, "_cache"):  # with NUMBA_DISABLE_JIT it is the plain function
+        compiled._cache = _OptionalCache(compiled._cache)
+    return compiled

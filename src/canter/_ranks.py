@@ -5,7 +5,10 @@ Every rank must make the same calls in the same order.
 
 import atexit
 import contextlib
+import functools
 import os
+import socket
+import zlib
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -32,6 +35,29 @@ def join() -> int:
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
         atexit.register(_leave)
     return count()
+
+
+@functools.cache
+def refuse_shared_gpu(device: torch.device | str) -> None:
+    """NCCL takes one rank for each GPU, and says so only deep inside the first exchange."""
+    device = torch.device(device)
+    if device.type != "cuda" or count() == 1:
+        return
+    backends = dist.get_backend_config()
+    if "cuda:nccl" not in backends or "cpu" not in backends:  # the ranks compare on the CPU
+        return
+    index = torch.cuda.current_device() if device.index is None else device.index
+    # A launcher may show each rank only its own GPU, which they then all call 0.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = visible.split(",")[index : index + 1] if visible else [str(index)]
+    place = repr((socket.gethostname(), os.environ.get("GROUP_RANK"), name))
+    used = len(of_each(torch.tensor(zlib.crc32(place.encode()))).unique())
+    if used < count():
+        raise UsageError(
+            f"{count()} ranks would share {used} GPU{'s' * (used > 1)}, and NCCL needs one for "
+            f"each: use device=cuda with --nproc-per-node {torch.cuda.device_count()} or fewer, "
+            "or device=cpu"
+        )
 
 
 def _leave() -> None:
@@ -104,5 +130,7 @@ def together() -> Iterator[None]:
 
 def _sendable(tensor: Tensor) -> Tensor:
     """A group that the user made may have only NCCL."""
+    if tensor.is_cuda:
+        refuse_shared_gpu(tensor.device)
     is_off = tensor.is_cpu and "cpu" not in dist.get_backend_config()
     return (tensor.cuda() if is_off else tensor).contiguous()

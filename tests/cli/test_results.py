@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import av
 import numpy as np
@@ -26,7 +27,10 @@ def write_run(folder, seed, rows, lr=0.1):
     [
         ("CartPole-v1 env_kwargs.max_episode_steps=4", "film.gif", (400, 600), 50),
         ("native/Pendulum-v1 env_kwargs.max_episode_steps=4", "film.mp4", (500, 500), 30),
-        ("LunarLander-v3 env_kwargs.max_episode_steps=4", "film.mp4", (400, 600), 50),
+        pytest.param(
+            *("LunarLander-v3 env_kwargs.max_episode_steps=4", "film.mp4", (400, 600), 50),
+            marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="box2d has no build"),
+        ),
         ("ALE/Pong-v5 env_kwargs.max_episode_steps=46", "film.mp4", (210, 160), 15),
     ],
 )

@@ -1,5 +1,6 @@
 """The program that test_torchrun.py has torchrun start twice. It fails if a check does."""
 
+import contextlib
 import copy
 import csv
 import os
@@ -199,6 +200,26 @@ def a_run_that_one_rank_stops_resumes_exactly():
         PPOTrainer("CartPole-v1", out=FOLDER / "ppo")
 
 
+def ranks_that_would_share_a_gpu_are_refused():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "get_backend_config", lambda: "cpu:gloo,cuda:nccl")
+        for visible, gpus, device, is_shared in [
+            ("", 1, "cuda", True),
+            ("", 1, "cpu", False),
+            ("", 2, "cuda", False),
+            ("", 2, "cuda:0", True),
+            ("3", 1, "cuda", True),
+            (str(RANK), 1, "cuda", False),
+        ]:
+            patch.setenv("CUDA_VISIBLE_DEVICES", visible)
+            patch.setattr(torch.cuda, "device_count", partial(int, gpus))
+            patch.setattr(torch.cuda, "current_device", partial(int, RANK % gpus))
+            refused = pytest.raises(UsageError, match=r"2 ranks would share 1 GPU.*nproc-per-node")
+            with refused if is_shared else contextlib.nullcontext():
+                _ranks.refuse_shared_gpu(device)
+            _ranks.refuse_shared_gpu.cache_clear()
+
+
 def the_command_line_makes_one_run():
     os.chdir(FOLDER)
     with pytest.raises(SystemExit, match=r"^0$"):
@@ -210,4 +231,5 @@ two_ranks_equal_one_with_the_doubled_batch()
 what_differs_between_ranks_is_agreed_or_refused()
 normalizers_hold_what_all_ranks_saw()
 a_run_that_one_rank_stops_resumes_exactly()
+ranks_that_would_share_a_gpu_are_refused()
 the_command_line_makes_one_run()

@@ -89,7 +89,8 @@ def test_several_turns_against_the_papers_formula(average, lora):
     torch.manual_seed(1)
     policy = tiny.talker(lora=lora, temperature=3, max_new_tokens=12)
     loss = GRPOLoss(policy, clip_epsilon=(0.1, 0.3), kl_coeff=0.5, average=average)
-    assert (loss.reference is None) == bool(lora)
+    shared = {*loss.reference.parameters()} & {*policy.parameters()}
+    assert shared == {p for p in policy.parameters() if not p.requires_grad}
     batch = conversations(policy)
     assert loss(batch)["kl"] == 0
     for p in policy.parameters():

@@ -1,3 +1,7 @@
+import errno
+import os
+import stat
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -63,3 +67,31 @@ def test_the_library_reads_every_type_that_is_written(tmp_path):
         assert (found[name].dtype, found[name].tolist()) == (tensor.dtype, tensor.tolist())
     loaded = load_tree(tmp_path / "f", "test")
     assert repr((loaded["array"], loaded["scalar"])) == repr((np.eye(2), np.float32(2)))
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.parametrize("files_too", [False, True])
+def test_a_file_system_that_cannot_sync_is_written_to(tmp_path, monkeypatch, code, files_too):
+    def refuse(descriptor):
+        if files_too or stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("os.fsync", refuse)
+    save_tree({"x": 1}, tmp_path / "f", "test")
+    assert load_tree(tmp_path / "f", "test") == {"x": 1}
+
+
+def test_a_header_too_long_for_the_library_loads(tmp_path):
+    tensors = {str(dtype): torch.arange(3).to(dtype) for dtype in _DTYPES}
+    tensors |= {"empty": torch.zeros(0, 2), "scalar": torch.tensor(2.5)}
+    save_tree([text := "x" * 10**8, tensors], file := tmp_path / "f", "test")
+    with pytest.raises(safetensors.SafetensorError, match="too large"):
+        safetensors.torch.load_file(file)
+    found, loaded = load_tree(file, "test")
+    assert hash(found) == hash(text)  # pytest would take minutes to show a difference
+    for name, tensor in tensors.items():
+        assert repr(loaded[name]) == repr(tensor)
+    os.truncate(file, file.stat().st_size - 1)
+    with pytest.raises(UsageError, match="damaged"):
+        load_tree(file, "test")
+    file.unlink()

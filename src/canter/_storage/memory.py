@@ -23,21 +23,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from canter._errors import UsageError
+from canter._limits import memory_limit as memory_limit
 
 LOCK_TIMEOUT = 600.0  # seconds; long enough for another process to save a large buffer
 _MFD_CLOEXEC = 1
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def memory_limit() -> float:
-    """The bytes of RAM in this machine or container; infinite where the system does not say."""
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limit = min(limit, int(text))
-    return limit
 
 
 def check_disk(folder: Path, needed: int) -> None:

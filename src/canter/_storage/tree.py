@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from torch import Tensor
 from canter._errors import UsageError
 from canter._storage.archive import DamagedArchiveError
 from canter._storage.atomic import atomic_write
-from canter._storage.raw import to_bytes
+from canter._storage.raw import from_bytes, to_bytes
 
 VERSION = 1  # a later one must go into its checksum: see `load_tree`
+_LIBRARYS_LONGEST_HEADER = 100_000_000  # bytes
 _DTYPES = {
     torch.bool: "BOOL",
     torch.bfloat16: "BF16",
@@ -54,10 +56,8 @@ def save_tree(tree: Any, target: Path, kind: str) -> None:
 
 def load_tree(source: Path, kind: str) -> Any:
     try:
-        with safetensors.safe_open(source, "pt") as file:
-            header = file.metadata() or {}
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
+        header, tensors = _read(source)
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedArchiveError(f"{source} is damaged: {error}") from None
     if header.get("format") != kind:
         raise DamagedArchiveError(f"{source} is not a {kind} file")
@@ -69,6 +69,26 @@ def load_tree(source: Path, kind: str) -> Any:
     if not is_whole:
         raise DamagedArchiveError(f"{source} is damaged: its checksum does not match")
     return _filled(json.loads(header["tree"]), tensors)
+
+
+def _read(source: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The metadata and the tensors. Plain values are in the header, which can thus be any size."""
+    with open(source, "rb") as stream:
+        size, total = int.from_bytes(stream.read(8), "little"), os.path.getsize(source)
+        if not _LIBRARYS_LONGEST_HEADER < size <= total - 8:
+            with safetensors.safe_open(source, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                return file.metadata() or {}, tensors
+        index, tensors = json.loads(stream.read(size)), {}
+        header, dtypes = index.pop("__metadata__"), {name: x for x, name in _DTYPES.items()}
+        for name, entry in index.items():  # `save_tree` lists them in the order of their bytes
+            start, end = entry["data_offsets"]
+            if not stream.tell() == 8 + size + start <= 8 + size + end <= total:
+                raise ValueError(f"the bytes of {name} are not where its header says")
+            tensors[name] = from_bytes(
+                [stream.read(end - start)], dtypes[entry["dtype"]], entry["shape"]
+            )
+        return header, tensors
 
 
 def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:

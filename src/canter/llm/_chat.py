@@ -8,6 +8,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from canter._errors import UsageError
@@ -110,20 +111,48 @@ class Template:
         if not self.tokenizer.chat_template:
             if len(messages) > 1:
                 raise UsageError("several messages need a chat template, and the model has none")
-            return self.tokenizer.encode(messages[0]["content"], verbose=False)
+            return self._bare(messages[0]["content"])
         if self.ignores_tools:
             text = self._text(self._spelled_out(messages), [])
         else:
             text = self._text(messages, self.schemas)
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tokens[1:] if tokens[:2] == [self.tokenizer.bos_token_id] * 2 else tokens
+
+    def _bare(self, text: str) -> list[int]:
+        """With the tokenizer's start tokens unless the text has them, and with no end token."""
+        found = self.tokenizer(text, return_special_tokens_mask=True, verbose=False)
+        tokens, is_added = found["input_ids"], found["special_tokens_mask"]
+        start = tokens[: [*is_added, 0].index(0)]
+        own = [token for token, added in zip(tokens, is_added, strict=True) if not added]
+        return own if own[: len(start)] == start else start + own
+
+    def continues(self, messages: list[Message]) -> bool:
+        """Whether the last message is the opening of the model's reply."""
+        last = messages[-1]
+        is_open = last["role"] == "assistant" and not last.get("tool_calls")
+        return is_open and bool(self.options.get("continue_final_message", True))
+
+    def add_reply(self, messages: list[Message], prompt: list[int], reply: list[int]) -> None:
+        """`prompt` is the tokens of `messages`, and `reply` those that followed."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        if not self.continues(messages):
+            messages.append({"role": "assistant", "content": self.tokenizer.decode(reply)})
+            return
+        # Decoded alone, a reply may lose the space that it starts with.
+        read, opening = decode(prompt), messages[-1]["content"]
+        if not read[-1:].isspace():  # the template has trimmed it
+            opening = opening.rstrip()
+        messages[-1] = messages[-1] | {"content": opening + decode(prompt + reply)[len(read) :]}
 
     def _text(self, messages: list[Message], tools: list[Any]) -> str:
+        continues = self.continues(messages)
         return self.tokenizer.apply_chat_template(
             messages,
             tools=tools or None,
-            add_generation_prompt=True,
+            add_generation_prompt=not continues,
             tokenize=False,
-            **self.options,
+            **self.options | {"continue_final_message": continues},
         )
 
     def _spelled_out(self, messages: list[Message]) -> list[Message]:

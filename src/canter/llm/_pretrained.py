@@ -1,17 +1,24 @@
 """Reading and writing models in the forms of transformers and peft."""
 
+import copy
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from canter._errors import UsageError, require
 from canter._storage.atomic import sync, sync_folder
+
+# These ways to start a LoRA change the base by chance or by data, which loading cannot repeat.
+_UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def located(name: str | os.PathLike[str]) -> str:
@@ -30,10 +37,14 @@ def load_model(name: str, dtype: torch.dtype, lora: bool, trust_remote_code: boo
             return load(name, dtype=dtype if lora else torch.float32, **options)
         peft = require("peft", "llm")
         transformers.utils.cached_file(name, "adapter_model.safetensors")  # or peft reads a pickle
-        base = load(
-            peft.PeftConfig.from_pretrained(name).base_model_name_or_path, dtype=dtype, **options
+        config = peft.PeftConfig.from_pretrained(name)
+        base = load(config.base_model_name_or_path, dtype=dtype, **options)
+        model = peft.PeftModel.from_pretrained(
+            base, name, is_trainable=not config.is_prompt_learning
         )
-        return peft.PeftModel.from_pretrained(base, name, is_trainable=True)
+        if config.is_prompt_learning:  # which peft loads only frozen
+            model.prompt_encoder.requires_grad_(True)
+        return model
     except (OSError, ValueError) as error:
         raise _refused("model", name, error) from error
 
@@ -62,6 +73,19 @@ def has_adapter(model: nn.Module) -> bool:
     return hasattr(model, "disable_adapter")
 
 
+def frozen_copy(module: Module, shared: Iterable[object]) -> Module:
+    """Turning an adapter off would not do: PiSSA, trained biases and others change the base."""
+    return copy.deepcopy(module, {id(x): x for x in shared}).requires_grad_(False)
+
+
+def stop_sharing_trained(frozen: nn.Module) -> None:
+    """Give a frozen copy its own of any shared weight that has since been unfrozen."""
+    for module in frozen.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.requires_grad:
+                setattr(module, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
+
+
 def with_lora(model: Any, lora: Any) -> Any:
     """`lora` is a rank, for every linear layer but the head, or a `peft.LoraConfig`."""
     peft = require("peft", "llm")
@@ -74,6 +98,19 @@ def with_lora(model: Any, lora: Any) -> Any:
     if not isinstance(lora, peft.LoraConfig):
         raise UsageError(f"lora must be a rank or a peft.LoraConfig, not {lora!r:.60}")
     return peft.get_peft_model(model, lora)
+
+
+def _add_changed_base(model: Any, file: Path) -> None:
+    """peft loads any weight of the base that it finds in an adapter's file."""
+    start = getattr(getattr(model, "active_peft_config", None), "init_lora_weights", None)
+    if str(start).startswith(_UNREPEATABLE):
+        base = {
+            k: x.contiguous()
+            for k, x in model.state_dict().items()
+            if k.endswith(".base_layer.weight")
+        }
+        tensors = base | safetensors.torch.load(file.read_bytes())
+        safetensors.torch.save_file(tensors, file, {"format": "pt"})
 
 
 def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, Tensor] | None) -> None:
@@ -101,6 +138,7 @@ def save(model: Any, tokenizer: Any, folder: Path, weights: Mapping[str, Tensor]
     try:
         draft.mkdir(parents=True)
         model.save_pretrained(draft, state_dict=state, **options)
+        _add_changed_base(model, draft / "adapter_model.safetensors")
         tokenizer.save_pretrained(draft)
         files = sorted(path for path in draft.rglob("*") if path.is_file())
         for path in files:

@@ -84,7 +84,7 @@ class GRPOConfig(RunConfig):
     clip_high: Number = Field(0.2, ge=0)
     """How far a token's ratio may rise."""
     kl_coeff: Number = Field(0.0, ge=0)
-    """The weight of the KL to the model that the run started from, without any adapter."""
+    """The weight of the KL to the model that the run started from."""
     average: Literal["token", "sequence"] = "token"
     """Whether all tokens weigh alike, or all conversations."""
     normalize_advantage: bool = True

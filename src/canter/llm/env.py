@@ -46,7 +46,8 @@ class ChatEnv(EnvBase):
 
     Args:
         prompts: a list, or the path of a JSON Lines file. A row is a prompt, or a dict with a
-            `"prompt"`. A prompt is some text, or a list of messages.
+            `"prompt"`. A prompt is some text, or a list of messages. If the last is the
+            assistant's, the model goes on with it.
         policy: gives the tokenizer and the limits. Any other policy may play too.
         reward: a function, or several to add up. Each takes the text of the last reply, and by
             name any fields of the row, and `messages`.
@@ -93,8 +94,8 @@ class ChatEnv(EnvBase):
             (4 if tools else 1) if max_turns is None else counted("max_turns", max_turns)
         )
         self.max_prompt_tokens = _room(policy, max_prompt_tokens)
-        self._tokenizer, self._end_tokens = policy.tokenizer, policy.end_tokens
-        self._words: int = policy.model.get_input_embeddings().num_embeddings
+        self._end_tokens = policy.end_tokens
+        self._words: int = policy._decoder.input_vocabulary
         self._tools = Tools(tools, parse_tool_calls)
         self._template = Template(policy.tokenizer, self._tools.schemas, template_kwargs or {})
         self._rows = read_rows(prompts)
@@ -200,10 +201,9 @@ class ChatEnv(EnvBase):
     def _take_turn(self, conversation: _Conversation, reply: list[int]) -> None:
         row, messages = self._rows[conversation.row], conversation.messages
         is_whole = reply[-1] in self._end_tokens
-        text = self._tokenizer.decode(reply[:-1] if is_whole else reply)
-        messages.append({"role": "assistant", "content": text})
+        self._template.add_reply(messages, conversation.tokens, reply[:-1] if is_whole else reply)
         conversation.turns += 1
-        calls = self._tools.calls(text) if is_whole else []
+        calls = self._tools.calls(messages[-1]["content"]) if is_whole else []
         if calls and conversation.turns < self.max_turns:
             answers, failed = zip(*map(self._tools.answer, calls), strict=True)
             conversation.tool_errors += sum(failed)
@@ -262,6 +262,7 @@ def _room(policy: ChatPolicy, wanted: int | None) -> int:
         counted("max_prompt_tokens", wanted)
     if not places or places < 0:
         return wanted or 1024
+    places -= policy._decoder.known.virtual_tokens
     if (wanted or 1) + policy.max_new_tokens > places:
         raise UsageError(
             f"the model has room for {places:,} tokens: lower max_new_tokens or max_prompt_tokens"

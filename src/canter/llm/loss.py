@@ -1,6 +1,5 @@
 """Group relative policy optimisation (Shao et al. 2024), with parts of DAPO (Yu et al. 2025)."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from torch import Tensor
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import Key, show, unchecked
 from canter.data.specs.base import Device
-from canter.llm._pretrained import has_adapter
+from canter.llm._pretrained import frozen_copy, has_adapter, stop_sharing_trained
 from canter.llm._tokens import counted, token_mask
 from canter.llm.policy import ChatPolicy
 from canter.modules._sampling import required
@@ -47,8 +46,8 @@ class GRPOLoss(LossModule):
 
     Args:
         clip_epsilon: how far a token's ratio may move, or a pair: down, and up.
-        kl_coeff: the weight of the KL to `reference`. By default that is the model with its
-            adapter off, or if it has none, a frozen copy of the policy as it is now.
+        kl_coeff: the weight of the KL to `reference`. By default that is a frozen copy of the
+            policy as it is now. With an adapter, the two share the weights that are not trained.
         average: "token" weighs all tokens alike, and "sequence" all conversations.
         normalize_advantage: divide by the deviation of the group's rewards.
 
@@ -64,6 +63,8 @@ class GRPOLoss(LossModule):
     class _AcceptedKeys:
         reward: Key = "reward"
         advantage: Key = "advantage"
+
+    _traceable = False  # its shapes depend on the data
 
     clip_low: Tensor
     clip_high: Tensor
@@ -88,9 +89,12 @@ class GRPOLoss(LossModule):
         self._setting("kl_coeff", kl_coeff, 0, math.inf)
         self.average = one_of("average", average, ("token", "sequence"))
         self.normalize_advantage = normalize_advantage
-        if reference is None and kl_coeff and not has_adapter(policy.model):
-            reference = copy.deepcopy(policy, {id(policy.tokenizer): policy.tokenizer})
-            reference.requires_grad_(False)
+        self._shares_weights = reference is None and has_adapter(getattr(policy, "model", policy))
+        if reference is None and (kl_coeff or self._shares_weights):
+            shared = [
+                p for p in policy.parameters() if self._shares_weights and not p.requires_grad
+            ]
+            reference = frozen_copy(policy, [policy.tokenizer, *shared])
         self.policy, self.reference = policy, reference
         self.to(device)
 
@@ -184,12 +188,11 @@ class GRPOLoss(LossModule):
 
     @torch.no_grad()
     def _reference_log_prob(self, batch: TensorDictBase) -> Tensor:
-        if self.reference is not None:
-            return self.reference.log_prob(batch)
-        if not has_adapter(self.policy.model):
+        if self.reference is None:
             raise UsageError("the loss was made without a KL, so it has no reference")
-        with self.policy.model.disable_adapter():
-            return self.policy.log_prob(batch)
+        if self._shares_weights:
+            stop_sharing_trained(self.reference)
+        return self.reference.log_prob(batch)
 
     @staticmethod
     def _column(batch: TensorDictBase, key: Key) -> Tensor:

@@ -46,6 +46,8 @@ class ChatPolicy(nn.Module):
     torch.Size([2, 1, 2])
     """
 
+    _traceable = False  # its loops end by the data
+
     def __init__(
         self,
         model: Any,
@@ -119,7 +121,7 @@ class ChatPolicy(nn.Module):
         done = self._flat(tensordict, "done")[0] if "done" in tensordict else length < 0
         if len(rows := (~done).flatten().nonzero().squeeze(-1)):
             with self._precision():
-                for part in self._decoder.batches(length[rows]):
+                for part in self._decoder.batches(length[rows], self.max_new_tokens):
                     self._generate(prompt, length, rows[part], out)
         for key, value in zip(self.out_keys, out, strict=True):
             tensordict.set(key, value.reshape(size + value.shape[1:]).to(at))
@@ -130,7 +132,8 @@ class ChatPolicy(nn.Module):
     ) -> None:
         action, action_length, log_prob, choices = out
         greedy = interaction_type() not in (None, InteractionType.RANDOM)
-        reading, ends = Reading(self._decoder), rows.new_tensor(self.end_tokens)
+        shares = self._decoder.can_share(length[rows], self.max_new_tokens)
+        reading, ends = Reading(self._decoder, shares), rows.new_tensor(self.end_tokens)
         logits = reading.start(prompt[rows], length[rows])[1]
         going = torch.ones_like(rows, dtype=torch.bool)
         for place in range(self.max_new_tokens):
@@ -142,7 +145,7 @@ class ChatPolicy(nn.Module):
             going &= ~torch.isin(token, ends)
             if place + 1 == self.max_new_tokens or not going.any():
                 break
-            if self._decoder.shares and not going.all():
+            if shares and not going.all():
                 reading.keep(kept := going.nonzero().squeeze(-1))
                 rows, token, going = rows[kept], token[kept], going[kept]
             logits = reading.add(token.unsqueeze(-1))[1]
@@ -165,7 +168,7 @@ class ChatPolicy(nn.Module):
         out = torch.zeros_like(action, dtype=torch.float32)
         if len(rows := action_length.nonzero().squeeze(-1)):
             with self._precision():
-                for part in self._decoder.batches(length[rows]):
+                for part in self._decoder.batches(length[rows], int(action_length.max())):
                     own = (x[rows[part]] for x in (prompt, length, action, action_length, choices))
                     out[rows[part]] = self._score(*own)
         return out.reshape(like.shape).to(like.device)

@@ -86,7 +86,7 @@ class GRPOTrainer(Recipe):
         self.policy = ChatPolicy(**self._chosen(_OF_POLICY), dtype=dtype)
         clips = config.clip_low, config.clip_high
         self.loss = GRPOLoss(self.policy, clip_epsilon=clips, **self._chosen(_OF_LOSS))
-        self._trained = _Trained(self.policy.model, needs_start=self.loss.reference is not None)
+        self._trained = _Trained(self.policy, self.loss.reference if config.kl_coeff else None)
         self.optimizer = torch.optim.Adam(self._trained.parameters.values(), config.lr, fused=True)
 
         split = len(rows) - config.held_out
@@ -105,6 +105,9 @@ class GRPOTrainer(Recipe):
 
     def _env(self, rows: list[Row], **sizes: Any) -> ChatEnv:
         return ChatEnv(rows, self.policy, **self._functions, **self._chosen(_OF_ENV), **sizes)
+
+    def _on_batch(self) -> None:
+        self._description = self._described(self.batch)
 
     def _learn(self, batch: TensorDictBase) -> dict[str, Any]:
         config, parameters = self.config, list(self._trained.parameters.values())
@@ -126,7 +129,7 @@ class GRPOTrainer(Recipe):
             finally:
                 self.optimizer.zero_grad()
             means["grad_norm"] += norm / config.epochs
-        return self._described(batch) | means
+        return self._description | means
 
     def _described(self, batch: TensorDictBase) -> dict[str, Any]:
         real, last = batch[MASK], batch["next"][:, -1]  # padding repeats a conversation's end
@@ -206,10 +209,16 @@ class _Conversations(Collector):
 class _Trained:
     """The weights that change. A checkpoint has only a fingerprint of those that the run loads."""
 
-    def __init__(self, model: nn.Module, needs_start: bool) -> None:
+    def __init__(self, policy: ChatPolicy, reference: ChatPolicy | None) -> None:
+        model = policy.model
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters:
             raise UsageError("no weight of the model requires a gradient")
+        # An adapter's start may be random, and is small. So it is stored, where the KL needs it.
+        self.reference: dict[str, Tensor] = {}
+        if reference is not None and _pretrained.has_adapter(model):
+            self.reference = {name: reference.model.get_parameter(name) for name in self.parameters}
+        needs_start = reference is not None and not self.reference
         digest = hashlib.sha256()
         for name, parameter in model.named_parameters():
             if needs_start or name not in self.parameters:
@@ -218,7 +227,8 @@ class _Trained:
         self.start = digest.hexdigest()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"start": self.start, "weights": {k: p.detach() for k, p in self.parameters.items()}}
+        weights = {name: p.detach() for name, p in self.parameters.items()}
+        return {"start": self.start, "weights": weights, "reference": dict(self.reference)}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -228,3 +238,5 @@ class _Trained:
             raise UsageError("the model is not the one that this run started from")
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])
+        for name in self.reference.keys() & state.get("reference", {}).keys():
+            self.reference[name].copy_(state["reference"][name])
