@@ -88,7 +88,7 @@ def make(name, *, encoder=None, group=(), hidden=(8,), **options):
         loss.set_keys(**{n: key(names.get(n, n)) for n in known - {"priority"}})
     with torch.no_grad():  # or a target could not be told from its network
         for path, weight in loss.state_dict().items():
-            if path.startswith("target_") and "." in path:
+            if path.startswith("target_") and "." in path and weight.is_floating_point():
                 weight.add_(0.1 * torch.randn_like(weight))
     return loss
 

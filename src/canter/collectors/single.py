@@ -114,7 +114,7 @@ class Collector(BaseCollector):
         if compile_policy is None:
             on_cpu = all(x is None or x.type == "cpu" for x in (at, env.device))
             is_long = repays_capture(total_frames, env.batch_size.numel())
-            compile_policy = isinstance(self.policy, nn.Module) and on_cpu and is_long
+            compile_policy = on_cpu and is_long and _is_traceable(self.policy)
         self._policy_device, self._compile = at if moves else None, compile_policy
         self._on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
         self._connect()
@@ -260,6 +260,12 @@ class Collector(BaseCollector):
 
 def repays_capture(total_frames: int, envs: int) -> bool:
     return total_frames < 0 or total_frames >= _CALLS_TO_REPAY * envs
+
+
+def _is_traceable(policy: object) -> bool:
+    if not isinstance(policy, nn.Module):
+        return False
+    return all(getattr(x, "_traceable", True) for x in policy.modules())
 
 
 def for_buffer(batch: TensorDictBase, buffer: Any) -> TensorDictBase:

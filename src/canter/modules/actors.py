@@ -15,6 +15,7 @@ from tensordict.nn.distributions import Delta
 
 from canter._keys import Key, as_key, as_keys
 from canter.data import Bounded, Composite
+from canter.data.specs.numeric import rounded_inward
 from canter.modules._sampling import Sampler, heads, log_prob, required
 
 
@@ -108,7 +109,8 @@ class TanhModule(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for index, (source, key) in enumerate(zip(self.in_keys, self.out_keys, strict=True)):
             unit = required(tensordict, source).tanh()
-            low, high = self._buffers[f"_bounds_{index}"].to(unit)
+            low, high = self._buffers[f"_bounds_{index}"].to(unit.device)
+            low, high = rounded_inward(low, high, unit.dtype)
             if self.clamp:
                 limit = 1 - torch.finfo(unit.dtype).resolution
                 unit = unit.clamp(-limit, limit)

@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from canter._capture import require
 from canter._errors import NonFiniteError
+from canter.data.specs.numeric import rounded_inward
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -227,7 +228,8 @@ class TanhNormal(distributions.Distribution):
         self.low: Any = low
         self.high: Any = high
         if not (isinstance(low, int | float) and isinstance(high, int | float)):
-            self.low, self.high = torch.as_tensor(low).to(loc), torch.as_tensor(high).to(loc)
+            low, high = rounded_inward(torch.as_tensor(low), torch.as_tensor(high), loc.dtype)
+            self.low, self.high = low.to(loc.device), high.to(loc.device)
         self._half = (self.high - self.low) / 2
         if not isinstance(self._half, Tensor) and not 0 < self._half < math.inf:
             raise ValueError(

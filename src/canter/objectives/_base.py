@@ -9,10 +9,10 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter._errors import nearest
-from canter._keys import MASK, TRAJ_IDS, Key, align, as_key, build, groups, leaves, show
-from canter.modules._sampling import log_prob, required
+from canter._keys import MASK, Key, align, as_key, build, groups, leaves, show
+from canter.modules._sampling import log_prob
 from canter.modules.actors import with_distribution
-from canter.modules.recurrent import _Recurrent, check_order
+from canter.modules.recurrent import _Recurrent, check_order, following
 
 
 class Keyed(nn.Module):
@@ -43,16 +43,7 @@ class Keyed(nn.Module):
 
     def _following(self, batch: TensorDictBase) -> TensorDictBase:
         """What a network reads at the following step. Sequences start where the batch's do, too."""
-        after = required(batch, "next")
-        if not any(module._takes_sequences(batch) for module in self._recurrent):
-            return after
-        own, first = after.get("is_init", None), batch.get("is_init", None)
-        after = after.copy().update(batch.select("is_init", MASK, TRAJ_IDS, strict=False))
-        if own is not None and first is not None:
-            after.set("is_init", own.bool() | first.bool().reshape(own.shape))
-        elif own is None and first is None and (done := after.get("done", None)) is not None:
-            after.set("is_init", done.roll(1, batch.ndim - 1))
-        return after
+        return following(self._recurrent, batch)
 
     def _setting(self, name: str, value: float | Tensor, low: float, high: float) -> None:
         """Keep a number in a buffer, where a captured step sees later changes to it."""

@@ -18,7 +18,8 @@ from torch.nn.parameter import is_lazy
 
 from canter._capture import in_graph
 from canter._errors import UsageError
-from canter._keys import MASK, TRAJ_IDS, Key, show
+from canter._keys import Key, show
+from canter.data._order import order_keys
 from canter.modules._sampling import Sampler
 from canter.modules.actors import Actor, ProbabilisticActor, ValueOperator, _Behind
 from canter.modules.networks import MLP
@@ -47,7 +48,7 @@ def duplicate(network: nn.Module, memo: dict[int, Any]) -> Any:
 
 def repeated(batch: TensorDictBase, network: Any, count: int) -> TensorDictBase:
     """What `network` reads of the batch, `count` times along a new first dimension."""
-    kept = batch.select(*network.in_keys, MASK, TRAJ_IDS, ("next", "done"), strict=False)
+    kept = batch.select(*network.in_keys, *order_keys(batch, network.in_keys), strict=False)
     return kept.expand(count, *batch.shape)
 
 
@@ -218,6 +219,26 @@ def is_held(weight: Tensor, held: Held) -> bool:
     if not isinstance(held, nn.Module):
         return bool(held)
     return any(weight is x for layer in layers(held) for x in layer._parameters.values())
+
+
+class eval_mode:
+    """A block in which the networks have no dropout, and batch norm uses its running statistics."""
+
+    def __init__(self, *networks: object) -> None:
+        found = [
+            x for network in networks if isinstance(network, nn.Module) for x in layers(network)
+        ]
+        self._training = [layer for layer in found if layer.training]
+
+    def __enter__(self) -> None:
+        self._set(False)
+
+    def __exit__(self, *exception: object) -> None:
+        self._set(True)
+
+    def _set(self, training: bool) -> None:
+        for layer in self._training:
+            layer.__dict__["training"] = training  # `nn.Module.__setattr__` is 20 times as slow
 
 
 def layers(module: nn.Module) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from canter._keys import Key, as_path, show
 from canter.modules._sampling import required
 from canter.objectives._base import shaped
 from canter.objectives._ensemble import Ensemble
-from canter.objectives._networks import Held, checked, duplicate, read
+from canter.objectives._networks import Held, checked, duplicate, eval_mode, read
 from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
 
 
@@ -57,6 +57,11 @@ class OffPolicyLoss(LossModule):
     def _target(self, name: str) -> Any:
         """The target of a network, which is the network itself if it is not delayed."""
         return self._modules[f"target_{name}" if f"target_{name}" in self._modules else name]
+
+    def _as_targets(self, *names: str) -> eval_mode:
+        """A block in which those networks that are their own targets are in eval mode too."""
+        own = self._modules
+        return eval_mode(*[own[name] for name in names if f"target_{name}" not in own])
 
     def make_value_estimator(
         self, value_type: ValueEstimators | None = None, **hyperparams: Any

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,6 +15,8 @@ from canter._errors import nearest
 from canter._keys import MASK, Key, align, show, sibling, unchecked
 from canter.data.specs.base import Device
 from canter.objectives._base import Keyed, fill_padding, real_rows, shaped
+from canter.objectives._broadcasts import call_checked, check_term
+from canter.objectives._targets import set_targets_to_eval
 from canter.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
 
@@ -93,13 +96,35 @@ class LossModule(Keyed):
         self.use_prioritized_weights: bool | str = "auto"
         self._estimator: list[Any] = []  # in a list, so that its critic is no second submodule
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not (args and isinstance(args[0], TensorDictBase)):
+            return super().__call__(*args, **kwargs)
+        return call_checked(self, "forward", args[0], partial(super().__call__, *args, **kwargs))
+
+    def train(self, mode: bool = True) -> Self:
+        """Target networks stay in eval mode."""
+        super().train(mode)
+        set_targets_to_eval(self)
+        return self
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        set_targets_to_eval(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            set_targets_to_eval(self)
+
     def reduce(self, loss: Tensor, batch: TensorDictBase, present: Tensor | None = None) -> Tensor:
         """Turn one loss for each element into a term, as `reduction` says.
 
         Dimensions after the batch's are averaged, over the elements where `present` is true.
-        Each row is weighted by `"priority_weight"`, and padding counts for nothing.
+        Each row is weighted by `"priority_weight"`, and padding counts for nothing. A shape that
+        comes of an accidental broadcast, such as that of [rows, 1] less [rows], is refused.
         """
         self._check_order(batch)
+        check_term(self, loss, batch)
         key = getattr(self.tensor_keys, "priority_weight", "priority_weight")
         weight = batch.get(key, None) if self.use_prioritized_weights else None
         if weight is None and self.use_prioritized_weights is True:
@@ -194,6 +219,8 @@ class LossModule(Keyed):
             networks["actor_network"] = getattr(self, "actor_network", None)
         device = next((p.device for p in self.parameters()), None)
         self._estimator = [kind(**(defaults | networks | {"device": device} | hyperparams))]
+        if "gamma" not in hyperparams:  # so n-step data may bring its own
+            self._estimator[0]._default_gamma = defaults["gamma"]
         return self.set_keys()
 
     def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -151,7 +151,7 @@ class CQLLoss(SoftLoss):
         return self._multiplier(gap, batch)
 
     def _next_dist(self, batch: TensorDictBase) -> Any:
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("actor_network"):
             return self._dist(self._target("actor_network"), self._following(batch))
 
     def _cloning(self, dist: Any, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
@@ -160,7 +160,7 @@ class CQLLoss(SoftLoss):
         return self._term(self.alpha * log_prob - taken, batch)
 
     def _critics(self, q: Tensor, dist: Any, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("qvalue_network"):
             critics, after = self._target("qvalue_network"), self._following(batch)
             if self.max_q_backup:
                 actions, _ = draw(dist, self.num_random)

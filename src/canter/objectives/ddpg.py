@@ -69,7 +69,7 @@ class DDPGLoss(OffPolicyLoss):
 
     def _critic(self, batch: TensorDictBase, out: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """The term, the values and their targets."""
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("actor_network", "value_network"):
             after = self._following(batch)
             action = self._act(self._target("actor_network"), after)
             target = self._returns(batch, self._q(self._target("value_network"), after, action))

@@ -138,7 +138,7 @@ class DiscreteSACLoss(SoftLoss):
         return self._term(-expected_soft_value(log_probs, q.amin(0), self.alpha), batch)
 
     def _critics(self, q: Tensor, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
             after, key = self._following(batch), self.tensor_keys.action
             later = self._values(self._target("qvalue_network"), after).amin(0)
             target = self._returns(

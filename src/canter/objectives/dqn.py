@@ -13,7 +13,7 @@ from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules.distributions import masked
 from canter.modules.qvalue import QValueActor, QValueModule, action_space_of
-from canter.objectives._networks import View, steps
+from canter.objectives._networks import View, eval_mode, steps
 from canter.objectives._off_policy import OffPolicyLoss, chosen
 
 
@@ -82,7 +82,8 @@ class DQNLoss(OffPolicyLoss):
 
     def loss(self, tensordict: TensorDictBase) -> Tensor:
         batch, keys = self._filled(tensordict), self.tensor_keys
-        with torch.no_grad():
+        online = self.value_network if self.double_dqn or not self.delay_value else None
+        with torch.no_grad(), eval_mode(online):
             after, mask = self._following(batch), keys.action_mask or self._mask
             later = self._values(self._target("value_network"), after)
             chooser = self._values(self.value_network, after) if self.double_dqn else later

@@ -120,7 +120,7 @@ class IQLLoss(OffPolicyLoss):
         return self._term(weighted_cloning(log_prob, advantage, self.temperature), batch)
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("value_network"):
             target = self._returns(batch, self._value(self._following(batch)))
         q = self._stored_q(self.qvalue_network, batch)
         return self._bellman(q, target, batch, out, kind="l2")

@@ -95,7 +95,7 @@ class REDQLoss(SoftLoss):
         self, batch: TensorDictBase, out: TensorDictBase, alone: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The term, the next step's soft value, and the target."""
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
             after = self._following(batch)
             dist = self._dist(self.actor_network, after)
             if alone:

@@ -78,7 +78,7 @@ class SACLoss(SoftLoss):
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase, alone: bool) -> Tensor:
         """The soft Bellman error (eq. 5)."""
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
             after = self._following(batch)
             dist = self._dist(self._target("actor_network"), after)
             if alone:

@@ -100,7 +100,7 @@ class TD3Loss(OffPolicyLoss):
         return self._term(-q, batch), {"state_action_value_actor": q}
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Term:
-        with torch.no_grad():
+        with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
             after = self._following(batch)
             action = self._act(self._target("actor_network"), after)
             bounds = self.min_action.to(action), self.max_action.to(action)

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from canter._capture import in_graph
 from canter._errors import UsageError
+from canter.objectives._targets import STEPPED, UPDATERS, delayed_networks, set_targets_to_eval
+from canter.objectives.common import LossModule
 
 
 class _TargetUpdate:
@@ -31,6 +33,15 @@ class _TargetUpdate:
                 f"{type(loss_module).__name__} has no target network to update: "
                 "make it with delay_value=True or the like"
             )
+        pairs = delayed_networks(loss_module)
+        UPDATERS[self] = self._targets = [pair.target for pair in pairs]
+        for pair in pairs:
+            if not isinstance(pair.owner, LossModule):  # which sees to that itself
+                set_targets_to_eval(pair.owner)
+
+    def _note_step(self) -> None:
+        if not torch.compiler.is_compiling():
+            STEPPED.update(self._targets)
 
     @torch.no_grad()
     def init_(self) -> None:
@@ -40,12 +51,11 @@ class _TargetUpdate:
 
 
 def _twins(loss: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    pairs = []
-    for owner in loss.modules():
-        for name, online in owner._modules.items():
-            if online is not None and (target := owner._modules.get(f"target_{name}")) is not None:
-                pairs += [(online.get_submodule(path), m) for path, m in target.named_modules()]
-    return pairs
+    return [
+        (pair.online.get_submodule(path), layer)
+        for pair in delayed_networks(loss)
+        for path, layer in pair.target.named_modules()
+    ]
 
 
 class SoftUpdate(_TargetUpdate):
@@ -82,6 +92,7 @@ class SoftUpdate(_TargetUpdate):
 
     @torch.no_grad()
     def step(self) -> None:
+        self._note_step()
         for targets, sources, name, is_buffer in self._slots:
             target, source = targets[name], sources[name]
             if not target.is_floating_point():
@@ -124,6 +135,7 @@ class HardUpdate(_TargetUpdate):
 
     @torch.no_grad()
     def step(self) -> None:
+        self._note_step()
         due = self.counter.add_(1) >= self.value_network_update_interval
         if in_graph():
             for targets, sources, name, _ in self._slots:

@@ -16,6 +16,7 @@ from canter._capture import Capture, Program, Queue, is_tracing
 from canter._capture.adam import TracedAdam
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import MASK, Leaves, Path, build, groups, leaves, show
+from canter.objectives._broadcasts import call_checked
 from canter.objectives._networks import layers
 from canter.trainers import _averaging
 from canter.trainers._phase import Phase
@@ -306,9 +307,12 @@ class Job:
 
     def _terms(self, phase: Phase, batch: TensorDictBase) -> tuple[dict[str, Tensor], list[Tensor]]:
         if phase.terms and all(callable(getattr(self.loss, name, None)) for name in phase.terms):
-            out = {name: getattr(self.loss, name)(batch) for name in phase.terms}
+            out = {
+                name: call_checked(self.loss, name, batch, partial(getattr(self.loss, name), batch))
+                for name in phase.terms
+            }
         else:
-            value = self.loss(batch)
+            value = call_checked(self.loss, "forward", batch, partial(self.loss, batch))
             out = {"loss": value} if isinstance(value, Tensor) else dict(value.items())
         out = {name: value for name, value in out.items() if isinstance(value, Tensor)}
         spare = getattr(self.loss, "_spare_terms", ())  # such as one that can stand in for another

@@ -17,6 +17,8 @@ from canter._capture.tracing import MODES
 from canter._errors import UsageError
 from canter._keys import unchecked
 from canter.modules import set_recurrent_mode
+from canter.objectives import LossModule
+from canter.objectives._targets import StaleTargetGuard, delayed_networks, set_targets_to_eval
 from canter.trainers import _averaging
 from canter.trainers._phase import Phase
 from canter.trainers._results import metrics_of
@@ -33,6 +35,9 @@ class Learner:
 
     On the CPU, updates are captured unless `compile=False`, and elsewhere if `compile=True`. An
     update that cannot be captured says why, once, and runs eagerly.
+
+    Target networks that nothing moves are refused: give a `Phase` an updater's `step` as `after`,
+    or call it between updates. `manual_target_updates=True` leaves them to you.
 
     Under `torchrun`, or in any other `torch.distributed` group, every rank starts with rank 0's
     weights and steps with the mean of all ranks' gradients, unless `distributed=False`.
@@ -60,6 +65,7 @@ class Learner:
         max_grad_norm: float | None = None,
         compile: bool | None = None,
         distributed: bool = True,
+        manual_target_updates: bool = False,
     ) -> None:
         if isinstance(optimizer, Optimizer):
             optimizer = [Phase(optimizer, max_grad_norm=max_grad_norm)]
@@ -80,8 +86,12 @@ class Learner:
             raise UsageError("a parameter may belong to only one optimiser, once")
         self._adams: Mapping[int, TracedAdam] = {id(o): TracedAdam(o) for o in optimizers}
         hooks = [phase.after for phase in self.phases]
+        pairs = [x for x in delayed_networks(loss) if x.target is not x.online]
+        self._plain_targets = [x for x in pairs if not isinstance(x.owner, LossModule)]
+        self._guard = StaleTargetGuard([] if manual_target_updates else pairs, any(hooks))
         if compile is None:
             compile = all(p.is_cpu for phase in self.phases for p in phase._parameters())
+            compile = compile and all(getattr(x, "_traceable", True) for x in loss.modules())
         self._capture = Capture("the update", loss, *hooks) if compile else None
         self._written_buffers: WeakKeyDictionary[Program, list[Tensor]] = WeakKeyDictionary()
         self._averages = distributed and _ranks.join() > 1
@@ -98,6 +108,7 @@ class Learner:
 
         What the loss adds to the batch, such as `"td_error"`, is added to `batch`.
         """
+        self._check_targets(1)
         with updating(self, batch) as job:
             phases = job.run(None)
         results = {key: value for own in phases.values() for key, value in own.items()}
@@ -137,6 +148,7 @@ class Learner:
         with set_recurrent_mode(True if steps else MODES.recurrent):
             batch = getattr(self.loss, "_in_order", lambda x: x)(batch)
             rows, size = batch.batch_size.numel() // (steps or 1), minibatch_size // (steps or 1)
+            self._check_targets(epochs * -(-rows // size))
             with updating(self, batch, (rows, steps) if steps else (rows,)) as job:
                 if self._averages:
                     _averaging.check_updates(epochs * -(-rows // size))
@@ -156,12 +168,19 @@ class Learner:
         With `writes_back`, what the loss adds to the parts is added to `batch`.
         """
         size = len(batch) // count
+        self._check_targets(count)
         with updating(self, batch, batch.shape) as job:
             for index in range(count):
                 job.add(Minibatch(index * size, size))
         for path, value in job.history.entries(count).items() if writes_back else ():
             batch.set(path, value)
         return job.history.means()
+
+    def _check_targets(self, updates: int) -> None:
+        self._guard.check(updates)
+        for pair in self._plain_targets:  # only a LossModule's `train` leaves them out
+            if pair.target.training:
+                set_targets_to_eval(pair.owner)
 
     def state_dict(self) -> dict[str, Any]:
         """The loss with its networks, the optimisers, and the count of updates."""

@@ -14,11 +14,14 @@ from tensordict import TensorDictBase
 
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Key, as_keys, as_path, is_group, show
-from canter._storage.atomic import sync_folder
+from canter._storage.atomic import sync, sync_folder
 from canter._storage.raw import carrier, row_bytes, to_numpy
 from canter.data.datasets._minari import import_minari, locate
+from canter.data.datasets._minari_spaces import fits, in_space, spaces_of, widest_space
 from canter.data.replay_buffers._layout import Layout, flatten
 from canter.data.replay_buffers._runs import DONE, TERMINATED, TRUNCATED, terminated
+
+Entries = dict[str | None, Key]  # the key of each entry of a Dict, or under None the one key
 
 
 def write_minari(
@@ -34,25 +37,35 @@ def write_minari(
     """Write batches [..., time] as a new Minari dataset, whole or not at all. Returns its folder.
 
     Episodes may run on from one batch into the next, and unfinished ones are marked truncated.
-    Several `observation_keys` make a Dict observation. A space that is not given is an unbounded
-    Box. `env_id` records which Gymnasium env the data came from.
+    Several `observation_keys` make a Dict observation. `env_id` names the Gymnasium env that the
+    data came from. A space that is not given is that env's, or else an unbounded Box. Choices,
+    which are one-hot or counted from 0 in the rollouts, are written as their space has them.
     """
     minari = import_minari()
     home, folder = locate(dataset_id, root)
     if folder.exists():
         raise UsageError(f"{folder} already exists; choose another id or version, or delete it")
     env_spec = None if env_id is None else gym.spec(env_id)
+    envs_observations = None
+    if env_id is not None and (observation_space is None or action_space is None):
+        envs_observations, envs_actions = spaces_of(env_id)
+        action_space = envs_actions if action_space is None else action_space
+    observed = envs_observations if observation_space is None else observation_space
     batches = [rollouts] if isinstance(rollouts, TensorDictBase) else rollouts
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=home) as scratch:
         draft, writer = Path(scratch, "dataset"), None
         draft.mkdir()
-        for episode in _episodes(batches, as_keys(observation_keys)):
+        for episode in _episodes(batches, as_keys(observation_keys), observed, action_space):
             if writer is None:
+                seen = episode["observations"]
+                # Pixels or transforms make other observations than the env's own.
+                if observed is None or (observation_space is None and not fits(seen, observed)):
+                    observed = widest_space(seen)
                 writer = minari.dataset.minari_storage.MinariStorage.new(
                     draft / "data",
-                    observation_space or _space(episode["observations"]),
-                    action_space or _space(episode["actions"]),
+                    observed,
+                    widest_space(episode["actions"]) if action_space is None else action_space,
                     env_spec,
                     jpeg_encoding=False,  # Minari's default for images is lossy
                 )
@@ -62,25 +75,41 @@ def write_minari(
                 ("observations", writer.observation_space),
                 ("actions", writer.action_space),
             ):
-                episode[part] = _fit(episode[part], space, part)
+                episode[part] = in_space(episode[part], space, part)
             writer.update_episodes([minari.data_collector.EpisodeBuffer(**episode, infos={})])
         if writer is None:
             raise UsageError("the rollouts have no steps")
         for path in (draft / "data").iterdir():
             with path.open("rb+") as file:
-                os.fsync(file.fileno())
+                sync(file.fileno())
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft.rename(folder)
     sync_folder(folder.parent)
     return folder
 
 
-def _episodes(batches: Iterable[TensorDictBase], keys: list[Key]) -> Iterator[dict[str, Any]]:
+def _entries(batch: TensorDictBase, keys: list[Key], space: gym.Space | None) -> Entries:
+    """Where a space's values are in `batch`. An env has the entries of a Dict at the root."""
+    if keys in (["observation"], ["action"]) and isinstance(space, gym.spaces.Dict):
+        names = [str(name) for name in space]
+        if all(name in batch for name in names) and not is_group(batch.get(keys[0], None)):
+            return {name: name for name in names}
+    return {".".join(as_path(key)) if len(keys) > 1 else None: key for key in keys}
+
+
+def _episodes(
+    batches: Iterable[TensorDictBase],
+    keys: list[Key],
+    observed: gym.Space | None,
+    acts: gym.Space | None,
+) -> Iterator[dict[str, Any]]:
     """Whole episodes, as the arguments of Minari's `EpisodeBuffer`."""
-    needed = [*keys, *(("next", key) for key in keys), "action", ("next", "reward"), DONE]
     unfinished: dict[int, list[TensorDictBase]] = {}  # by trajectory id, or else by env
     layout = None
     for batch in batches:
+        seen, actions = _entries(batch, keys, observed), _entries(batch, ["action"], acts)
+        needed = [*seen.values(), *(("next", key) for key in seen.values())]
+        needed += [*actions.values(), ("next", "reward"), DONE]
         if missing := [show(key) for key in needed if batch.get(key, None) is None]:
             raise UsageError(f"the rollouts lack {', '.join(missing)}")
         if not batch.ndim:
@@ -101,12 +130,12 @@ def _episodes(batches: Iterable[TensorDictBase], keys: list[Key]) -> Iterator[di
             for start, stop in zip([0, *stops[:-1].tolist()], stops.tolist(), strict=True):
                 unfinished.setdefault(ids[start], []).append(lane[start:stop])
                 if done[stop - 1]:
-                    yield _to_minari(unfinished.pop(ids[start]), keys)
+                    yield _to_minari(unfinished.pop(ids[start]), seen, actions)
     for pieces in unfinished.values():
-        yield _to_minari(pieces, keys)
+        yield _to_minari(pieces, seen, actions)
 
 
-def _to_minari(pieces: Sequence[TensorDictBase], keys: list[Key]) -> dict[str, Any]:
+def _to_minari(pieces: Sequence[TensorDictBase], seen: Entries, actions: Entries) -> dict[str, Any]:
     steps: TensorDictBase = torch.cat(list(pieces))
     count = len(steps)
 
@@ -121,10 +150,11 @@ def _to_minari(pieces: Sequence[TensorDictBase], keys: list[Key]) -> dict[str, A
             )
         return np.concatenate([before[:1], after])
 
-    seen = {
-        ".".join(as_path(key)): observations(steps.get(key), steps.get(("next", key)), key)
-        for key in keys
+    shown = {
+        name: observations(steps.get(key), steps.get(("next", key)), key)
+        for name, key in seen.items()
     }
+    taken = {name: _arrays(steps.get(key), key) for name, key in actions.items()}
     ended = to_numpy(terminated(flatten(steps), (count,), "cpu")).reshape(count)
     cut = to_numpy(steps.get(TRUNCATED, torch.zeros(count, dtype=torch.bool))).reshape(count).copy()
     cut[-1] |= not ended[-1]
@@ -132,8 +162,8 @@ def _to_minari(pieces: Sequence[TensorDictBase], keys: list[Key]) -> dict[str, A
     if reward.size != count:
         raise UsageError(f"Minari keeps one reward a step, not {list(reward.shape[1:])}")
     return {
-        "observations": seen if len(keys) > 1 else next(iter(seen.values())),
-        "actions": _arrays(steps.get("action"), "action"),
+        "observations": shown.get(None, shown),
+        "actions": taken.get(None, taken),
         "rewards": reward.reshape(count),
         "terminations": ended,
         "truncations": cut,
@@ -146,26 +176,3 @@ def _arrays(value: Any, key: Key) -> Any:
     if not isinstance(value, torch.Tensor) or carrier(value.dtype) is not value.dtype:
         raise UsageError(f"{show(key)} is not a tensor of a dtype that Minari can keep")
     return to_numpy(value)
-
-
-def _space(values: Any) -> gym.Space:
-    if isinstance(values, dict):
-        return gym.spaces.Dict({key: _space(part) for key, part in values.items()})
-    low, high = -np.inf, np.inf
-    if values.dtype.kind != "f":
-        limits = np.iinfo(values.dtype) if values.dtype.kind != "b" else None
-        low, high = (limits.min, limits.max) if limits else (0, 1)
-    return gym.spaces.Box(low, high, values.shape[1:], values.dtype)
-
-
-def _fit(values: Any, space: gym.Space, label: str) -> Any:
-    """`values` nested as `space` is, or an error if they are not of that space's shape."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        is_dict = isinstance(space, gym.spaces.Dict)
-        spaces: Any = space.spaces if is_dict else {str(i): s for i, s in enumerate(space.spaces)}
-        if isinstance(values, dict) and values.keys() == spaces.keys():
-            parts = {key: _fit(values[key], spaces[key], label) for key in spaces}
-            return parts if is_dict else tuple(parts.values())
-    elif not isinstance(values, dict) and values.shape[1:] == space.shape:
-        return values
-    raise UsageError(f"the {label} are like {_space(values)}, which does not fit {space}")

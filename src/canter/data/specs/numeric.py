@@ -5,7 +5,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from canter._capture import require
+from canter._errors import UsageError
 from canter.data.specs.base import Device, Shape, TensorSpec, as_size
+
+FAR = 2.0**16  # beyond it, float32 cannot tell hundredths apart
 
 
 class Unbounded(TensorSpec):
@@ -101,3 +105,25 @@ class Bounded(TensorSpec):
 
     def _holds(self, val: Tensor) -> Tensor:
         return (val >= self.low) & (val <= self.high)
+
+
+def rounded_inward(low: Tensor, high: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Bounds in `dtype` that lie within float64 ones, which the nearest floats may not."""
+    if dtype == torch.float64 or torch.float64 not in (low.dtype, high.dtype):
+        return low.to(dtype), high.to(dtype)
+    limits = torch.finfo(dtype)
+
+    def at_least(bound: Tensor) -> Tensor:
+        bound = bound.double()
+        near = bound.clamp(limits.min, limits.max).where(bound.isfinite(), bound).to(dtype)
+        return torch.where(
+            near.to(bound.dtype) < bound, near + (near.abs() * limits.eps + limits.tiny), near
+        )
+
+    inner_low, inner_high = at_least(low), -at_least(-high)
+    error = UsageError(
+        f"{dtype} cannot tell an action's bounds apart: keep the action in float64, "
+        "or rescale it to lie near zero, as Gymnasium's RescaleAction does"
+    )
+    require((inner_low < inner_high) | (low == high), error)
+    return inner_low.minimum(inner_high), inner_high

@@ -8,8 +8,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from canter._keys import as_key, leaves
+from canter._keys import as_key, as_path, leaves
+from canter.data import Bounded
 from canter.data.specs import TensorSpec
+from canter.data.specs.numeric import FAR, rounded_inward
 from canter.envs._frame import Arrays, Rows, widen
 from canter.envs.transforms._rewrite import Rewrite, mapped_spec
 from canter.envs.transforms.base import Keys, paired
@@ -62,13 +64,19 @@ class RewardScaling(_OnRewards):
 
 
 def as_float(value: Any) -> Tensor:
+    """Floats of the default dtype, unless `value` has its own, or is too large for that one."""
     tensor = torch.as_tensor(value).clone()
-    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+    if tensor.is_floating_point() and hasattr(value, "dtype"):
+        return tensor
+    tensor = tensor.to(torch.get_default_dtype())
+    return torch.as_tensor(value, dtype=torch.float64) if (tensor.abs() > FAR).any() else tensor
 
 
 def affine(value: Tensor, loc: Tensor, scale: Tensor, *, divide: bool) -> Tensor:
-    out = (value - loc) / scale if divide else value * scale + loc
-    return out.to(value.dtype) if value.is_floating_point() else out
+    dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+    if not value.is_floating_point():
+        value = value.to(loc.dtype)
+    return ((value - loc) / scale if divide else value * scale + loc).to(dtype)
 
 
 class ClipTransform(_OnRewards):
@@ -100,6 +108,17 @@ class ClipTransform(_OnRewards):
         self.register_buffer("high", None if high is None else torch.as_tensor(high))
         if self.low is not None and self.high is not None and not (self.low <= self.high).all():
             raise ValueError(f"the lower bound {low} is above the upper bound {high}")
+        self._given = {"low": low, "high": high}
+
+    def _attach(self) -> None:
+        layout = self.parent._step_layout
+        specs = layout.observations | layout.rewards | layout.actions
+        own = [specs.get(as_path(key)) for key in (*self.in_keys, *self.in_keys_inv)]
+        if any(spec is not None and spec.dtype == torch.float64 for spec in own):
+            for name, bound in self._given.items():  # as float32, 0.1 is above 0.1
+                if bound is not None:
+                    setattr(self, name, torch.as_tensor(bound, dtype=torch.float64))
+        super()._attach()
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
         if obs.is_floating_point():
@@ -209,7 +228,10 @@ class DoubleToFloat(Rewrite):
         return state.double()
 
     def _outer_spec_of(self, spec: Any) -> TensorSpec:
-        return mapped_spec(spec, Tensor.float)
+        if not isinstance(spec, Bounded):
+            return mapped_spec(spec, Tensor.float)
+        low, high = rounded_inward(spec.low, spec.high, torch.float32)
+        return mapped_spec(Bounded(low, high, device=spec.device, dtype=low.dtype), Tensor.float)
 
     def _array_outputs(self, source: Arrays, target: Arrays, reset: bool) -> Callable[[Rows], None]:
         pairs = [(source[a], target[b]) for a, b in self._pairs if a in source]

@@ -11,14 +11,13 @@ from canter._errors import UsageError
 from canter._keys import Key, Path, as_key, show
 from canter._storage.generators import forked
 from canter.data import Bounded, NonTensor
+from canter.data.specs.numeric import FAR
 from canter.envs import EnvBase
 from canter.envs._layout import LOST
 from canter.envs._masks import Mask, mask_paths
 from canter.trainers._deploy.ports import innermost
 from canter.trainers._networks.features import is_number
 from canter.trainers._networks.images import ImageLayout, check_layout, image_layouts
-
-_FAR = 2.0**16  # beyond it, float32 cannot tell a hundredth
 
 
 @dataclass
@@ -70,9 +69,9 @@ def is_far_from_zero(env: EnvBase, team: Team) -> bool:
     for path, spec in numbers.items():
         if isinstance(spec, Bounded):
             low, high = spec.low.double(), spec.high.double()
-            if (torch.maximum(low, -high) > _FAR).any():
+            if (torch.maximum(low, -high) > FAR).any():
                 return True
-            if (torch.maximum(-low, high) <= _FAR).all():
+            if (torch.maximum(-low, high) <= FAR).all():
                 continue
         if spec.dtype in (torch.float64, torch.int64, torch.int32):
             unknown.append(path)
@@ -81,7 +80,7 @@ def is_far_from_zero(env: EnvBase, team: Team) -> bool:
     with forked(0):
         env.set_seed(0)
         first = env.reset()
-    return any((first.get(path).double().abs() > _FAR).any() for path in unknown)
+    return any((first.get(path).double().abs() > FAR).any() for path in unknown)
 
 
 def refuse_names(team: Team, taken: Collection[str]) -> None:
