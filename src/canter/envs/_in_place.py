@@ -22,6 +22,7 @@ from canter.envs._frame import (
     write,
 )
 from canter.envs._layout import chosen
+from canter.envs._plain_data.modules import ModuleData
 from canter.envs._specs import ROLES
 from canter.envs.base import EnvBase, overrides
 
@@ -100,6 +101,7 @@ class Bridge(InPlaceEnv):
         self.observation_spec = self.state_spec.clone().update(self.observation_spec)
         self._action_masks = env._action_masks
         self._root: Leaves = {}
+        self._data = ModuleData(env)
         self.offered: TensorDictBase | None = None  # the user's input to the next reset
         self._random: torch.Tensor | None = None
         layout = self._step_layout
@@ -167,16 +169,18 @@ class Bridge(InPlaceEnv):
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         random = None if self._random is None else self._random.clone()
-        return {"env": self.env.state_dict(), "root": to_state(self._root), "random": random}
+        state = {"env": self.env.state_dict(), "root": to_state(self._root), "random": random}
+        return state | {"data": self._data.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        self._data.load(state.get("data"))
         self.env.load_state_dict(state["env"])
         self._root = from_state(state["root"], self.batch_size)
         self._random = None if state["random"] is None else state["random"].clone()
 
     @property
     def _restored(self) -> bool:
-        return self.env._restored
+        return self.env._restored or self._data.restored
 
 
 def in_place(env: EnvBase) -> EnvBase:

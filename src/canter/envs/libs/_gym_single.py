@@ -11,6 +11,7 @@ from canter._keys import Path
 from canter.envs._frame import Arrays, Rows, Stepper, writer
 from canter.envs._layout import FLAGS, Layout
 from canter.envs.libs._gym_info import Info, info_writer, some_action
+from canter.envs.libs._gym_layers import copied, data_of, is_stock, seed_spaces, without_trace
 from canter.envs.libs._gym_spaces import Spaces
 from canter.envs.libs._replay import MAX_LOG, ReplayDriver
 
@@ -25,6 +26,14 @@ class GymDriver(ReplayDriver):
                 raise SpecError(f"a Gymnasium env must set self.{name} in its __init__")
         self.spaces = Spaces(env.observation_space, env.action_space, categorical)
         self.info_paths: list[Path] = []
+        self.probed: list[Info] | None = None  # what `probe` found in another env of this kind
+        self.data = data = data_of(env)
+        self.remembering = [layer for layer in data.roots if not is_stock(layer)] if data else []
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        if self.data is not None:
+            seed_spaces(self.data, seed)
 
     def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
         """The step is one flat function, because each call adds 2% to a simple env's time."""
@@ -85,9 +94,12 @@ class GymDriver(ReplayDriver):
 
     def probe(self) -> list[Info]:
         """The `info` of a reset and of a step. The env must be reset afterwards."""
+        if self.probed is not None:
+            return self.probed
         random, self.start = self.get_random(), None
-        first = dict(self._reset({})[1])
-        second = self.env.step(some_action(self.spaces.action, first))[-1]
+        with without_trace(self.data):
+            first = copied(self._reset({"seed": 0})[1])
+            second = copied(self.env.step(some_action(self.spaces.action, first))[-1])
         self.set_random(random)
         return [first, second]
 

@@ -1,22 +1,34 @@
 """Driving a Gymnasium vector env, whichever way it resets its finished envs."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from canter._errors import UsageError
 from canter._keys import Path
 from canter.envs._frame import Arrays, Rows, Stepper, row_of, scratch
 from canter.envs._layout import Layout
+from canter.envs._plain_data import warn_of
+from canter.envs.base import derive_seed
 from canter.envs.libs._batch import BatchDriver, outcome_writer
 from canter.envs.libs._gym_info import Info, info_of, info_writer, some_action
+from canter.envs.libs._gym_layers import (
+    copied,
+    data_of,
+    layers_of,
+    seed_spaces,
+    users_layers,
+    without_trace,
+)
 from canter.envs.libs._gym_spaces import Spaces
 
 
@@ -33,7 +45,7 @@ class VectorDriver(BatchDriver):
         self.spaces = Spaces(env.single_observation_space, env.single_action_space, categorical)
         self.info_paths: list[Path] = []
         self.mode = _mode_of(base)
-        _check_wrappers(env)
+        _allow_partial_resets(env)
         self.is_atari = type(base).__module__.startswith("ale_py")
         self.takes_lists = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self.seeds = np.full(self.count, -1)  # for each env's next reset, or -1
@@ -44,6 +56,8 @@ class VectorDriver(BatchDriver):
         self.copies = np.zeros(self.count, bool)  # envs known to keep their final observation
         if self.mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
             base.envs = [wrappers.TransformObservation(e, copy.deepcopy, None) for e in base.envs]
+        self.probed: list[Info] | None = None  # what `probe` found in another env of this kind
+        self.data = data_of(env)
 
     def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
         spaces, count, paths = self.spaces, self.count, self.info_paths
@@ -135,6 +149,34 @@ class VectorDriver(BatchDriver):
 
     def reseed(self, seeds: list[int]) -> None:
         self.seeds[:] = seeds
+        if self.data is not None:
+            seed_spaces(self.data, seeds[0])
+
+    def save(self, layout: Layout) -> dict[str, Any]:
+        state, base = super().save(layout), self.env.unwrapped
+        if (data := self.data) is not None:
+            state["data"] = data.save() if self.steps else data.sketch(data.roots, with_own=False)
+        if isinstance(base, AsyncVectorEnv) and self.steps:
+            names = ("state_dict", "load_state_dict")
+            if all(all(base.call("has_wrapper_attr", name)) for name in names):
+                state["own"] = list(base.call("state_dict"))
+        return state
+
+    def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
+        super().load(layout, state)
+        base = self.env.unwrapped
+        if self.data is not None and "data" in state:
+            if not state["data"]["whole"]:  # so that it has the parts that a first reset makes
+                self.env.reset(seed=0)
+            warn_of(self.data.load(state["data"]))
+        if isinstance(base, AsyncVectorEnv) and "own" in state:
+            # `call` gives all envs the same arguments, so each gets its own through its pipe.
+            for pipe, own in zip(base.parent_pipes, state["own"], strict=True):
+                pipe.send(("_call", ("load_state_dict", (own,), {})))
+            base._raise_if_errors([pipe.recv()[1] for pipe in base.parent_pipes])
+        elif isinstance(base, AsyncVectorEnv):
+            names = {type(x).__name__ for x in users_layers(base)}
+            warn_of([f"the data of {name} in the vector env's processes" for name in sorted(names)])
 
     def why_stale(self, row: int) -> str:
         if not self.left_out[row]:
@@ -146,11 +188,19 @@ class VectorDriver(BatchDriver):
 
     def probe(self) -> list[Info]:
         """The `info` of a reset and of a step in each env, which must all be reset afterwards."""
-        space, infos = self.spaces.action, self.env.reset()[1]
-        first = [info_of(infos, row) for row in range(self.count)]
-        room: Any = create_empty_array(space, self.count)
-        actions = concatenate(space, [some_action(space, info) for info in first], room)
-        infos = self.env.step(actions)[-1]
+        if self.probed is not None:
+            return self.probed
+        space, seeds = self.spaces.action, self.seeds.copy()
+        with without_trace(self.data):
+            self.seeds[:] = range(self.count)
+            infos = copied(self._reset(np.ones(self.count, bool), seeded=True)[1])
+            first = [info_of(infos, row) for row in range(self.count)]
+            room: Any = create_empty_array(space, self.count)
+            actions = concatenate(space, [some_action(space, info) for info in first], room)
+            infos = copied(self.env.step(actions)[-1])
+        # An env that nobody seeds must not go on with the probe's stream.
+        unseen = [derive_seed(self.last_seed, index) for index in range(self.count)]
+        self.seeds[:] = np.where(seeds < 0, unseen, seeds)
         self.over[:], self.begun = True, {}
         second = [info_of(infos, row) for row in range(self.count)]
         for info in second:
@@ -166,14 +216,30 @@ class _Lasting(dict[str, Any]):
         return self.get(key, default)
 
 
-def _check_wrappers(env: VectorEnv) -> None:
-    while isinstance(env, VectorWrapper):
-        if isinstance(env, wrappers.vector.NormalizeObservation | wrappers.vector.NormalizeReward):
-            raise UsageError(
-                f"Gymnasium's {type(env).__name__} goes wrong when only some envs are reset; "
-                "use the VecNorm transform"
-            )
-        env = env.env
+def _allow_partial_resets(env: VectorEnv) -> None:
+    """One normaliser refuses them, and the other would forget the returns of all envs."""
+    for layer in layers_of(env):
+        if isinstance(layer, wrappers.vector.NormalizeObservation):
+            vars(layer)["reset"] = partial(_reset_observations, layer)
+        elif isinstance(layer, wrappers.vector.NormalizeReward):
+            vars(layer)["reset"] = partial(_reset_returns, layer)
+
+
+def _reset_observations(layer: Any, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
+    rows = (options or {}).get("reset_mask", ...)
+    observations, info = layer.env.reset(seed=seed, options=options)
+    fresh = layer.observations(observations[rows])
+    out = np.zeros(observations.shape, fresh.dtype)
+    out[rows] = fresh
+    return out, info
+
+
+def _reset_returns(layer: Any, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
+    rows = (options or {}).get("reset_mask", ...)
+    layer.accumulated_reward[rows] = 0
+    if hasattr(layer, "_prev_dones"):
+        layer._prev_dones[rows] = 0
+    return layer.env.reset(seed=seed, options=options)
 
 
 def _mode_of(env: VectorEnv) -> AutoresetMode:

@@ -1,4 +1,8 @@
-"""Restoring one simulator without pickle: repeat its last reset, and the actions since."""
+"""Restoring one simulator without pickle.
+
+Its plain data is put back. If it has more than that, it repeats its last reset and the actions
+since.
+"""
 
 import json
 import warnings
@@ -7,9 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from canter.envs._frame import Arrays, Frame, Rows, Stepper, scratch
 from canter.envs._layout import Layout
+from canter.envs._plain_data import PlainData, warn_of
+from canter.envs._plain_data.objects import plain_random
 from canter.envs.libs._adapter import Driver
 
 MAX_LOG = 2**24  # bytes of actions kept for one episode; a longer one cannot be restored
@@ -27,6 +34,10 @@ class ReplayDriver(Driver):
         self.start: dict[str, Any] | None = None  # the last reset's arguments and random state
         self.actions = bytearray()
         self.observation: Any = None
+        self.loaded: Tensor | None = None  # the fingerprint, while there is no `observation`
+        self.data: PlainData | None = None
+        self.remembering: list[Any] = []  # those of its roots that may remember earlier episodes
+        self.needs_replay: bool | None = None  # known after the first reset
 
     def simulate(self, now: Arrays, next: Arrays) -> tuple[Step, Reset]:
         """A step and a reset. Both write their arrays, and return the simulator's observation."""
@@ -61,8 +72,13 @@ class ReplayDriver(Driver):
         def reset(rows: Rows) -> None:
             arguments, self.pending = self.pending, {}
             self.start = {"arguments": arguments, "random": self.get_random()}
+            # At each reset this would slow a simple env down, and plain data needs no replay.
+            if (data := self.data) is not None and self.needs_replay is not False:
+                self.start["data"] = data.sketch(self.remembering, with_own=bool(self.needs_replay))
             log.clear()
             self.observation = begin(arguments)
+            if data is not None and self.needs_replay is None:
+                self.needs_replay = not data.sketch(data.roots, with_own=False)["whole"]
             for flag in flags:
                 flag.fill(False)
 
@@ -74,19 +90,28 @@ class ReplayDriver(Driver):
     def save(self, layout: Layout) -> dict[str, Any]:
         start = self.start and {
             "arguments": _if_json(self.start["arguments"]),
-            "random": _plain(self.start["random"]),
+            "random": plain_random(self.start["random"]),
+            "data": self.start.get("data") if self.needs_replay else None,
         }
         return {
             "seed": self.pending.get("seed"),
             "start": start,
             "actions": torch.from_numpy(np.frombuffer(self.actions, np.uint8).copy()),
             "observation": self._fingerprint(layout),
-            "random": _plain(self.get_random()),
+            "random": plain_random(self.get_random()),
+            "data": None if self.data is None else self._saved_data(self.data),
         }
+
+    def _saved_data(self, data: PlainData) -> dict[str, Any]:
+        """An env's own `state_dict` may read attributes that its first reset sets."""
+        return data.sketch(data.roots, with_own=False) if self.needs_replay is None else data.save()
 
     def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
         self.start = None
-        self.restored = state["start"] is None or self._replay(layout, state)
+        if self.data is None or state.get("data") is None:
+            self.restored = state["start"] is None or self._replay(layout, state)
+        else:
+            warn_of(self._load_data(self.data, layout, state))
         self.set_random(state["random"])
         self.pending = {} if state["seed"] is None else {"seed": state["seed"]}
         if not self.restored:
@@ -95,6 +120,27 @@ class ReplayDriver(Driver):
                 "so it must be reset",
                 stacklevel=3,
             )
+
+    def _load_data(self, data: PlainData, layout: Layout, state: Mapping[str, Any]) -> list[str]:
+        """Returns the names of what has been lost."""
+        saved, start = state["data"], state["start"]
+        self.restored = True
+        if start is None:
+            return data.load(saved)
+        if not saved["whole"]:  # so that it has the parts that it makes at its first reset
+            frame, self.pending = Frame(layout), {"seed": 0}
+            self.bind(layout, frame.now, frame.next).reset(None)
+        self.needs_replay = not saved["whole"]
+        if not data.load(saved, trusting=False) and not saved["simulated"]:
+            self.start, self.observation, self.loaded = dict(start), None, state["observation"]
+            self.actions[:] = state["actions"].numpy(force=True).tobytes()
+            return []
+        if start["data"] is not None:
+            data.load(start["data"])
+        self.restored = self._replay(layout, state)
+        if self.start is not None:  # the observation may lie in an array that is now written over
+            self.loaded, self.observation = self._fingerprint(layout), None
+        return data.load(saved)
 
     def _replay(self, layout: Layout, state: Mapping[str, Any]) -> bool:
         log, start = state["actions"].numpy(force=True), state["start"]
@@ -115,20 +161,15 @@ class ReplayDriver(Driver):
             stepper.step(None)
         return torch.equal(self._fingerprint(layout), state["observation"].cpu())
 
-    def _fingerprint(self, layout: Layout) -> torch.Tensor:
+    def _fingerprint(self, layout: Layout) -> Tensor:
         """The bytes of the last observation."""
+        if self.observation is None and self.loaded is not None:
+            return self.loaded
         arrays = {path: scratch(spec) for path, spec in layout.observations.items()}
         if self.start is not None:
             self.observer(arrays)(self.observation)
         parts = [a.reshape(-1).view(np.uint8) for a in arrays.values() if a.dtype != object]
         return torch.from_numpy(np.concatenate(parts))
-
-
-def _plain(state: Any) -> Any:
-    """A generator's state with lists for its arrays, which numpy takes back as they are."""
-    if isinstance(state, dict):
-        return {name: _plain(value) for name, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def _if_json(arguments: dict[str, Any]) -> dict[str, Any] | None:

@@ -13,22 +13,16 @@ from canter._storage.generators import forked
 from canter.envs import CatFrames, Compose, EnvBase, NoopResetEnv, ObservationNorm, Transform
 from canter.envs._layout import chosen
 from canter.envs.transforms import TransformedEnv
+from canter.trainers._envs.views import is_own
 
 PREFIX = "transforms."  # of the statistics' names, which lie beside a policy's weights
 _CALIBRATION_FRAMES = 1000
 
 
 class Preprocessed(TransformedEnv):
-    """With `raw_rewards`, as for evaluation, it pays what the env itself does."""
-
-    def __init__(self, env: EnvBase, chain: Sequence[Transform], raw_rewards: bool) -> None:
+    def __init__(self, env: EnvBase, chain: Sequence[Transform]) -> None:
         super().__init__(env, Compose(*chain))
         self.chain = list(chain)
-        rewards = env._step_layout.rewards.keys()
-        self.changes_rewards = any(rewards & set(map(as_path, t.out_keys)) for t in chain)
-        if raw_rewards and (self.changes_rewards or not all(map(is_own, chain))):
-            paid: Leaves = {}
-            self.insert_transform(0, _Count(paid)).append_transform(_Pay(paid))
 
     def statistics(self) -> dict[str, Tensor]:
         """What the transforms know beyond the present episode."""
@@ -42,7 +36,7 @@ class Preprocessed(TransformedEnv):
     def load_statistics(self, statistics: Mapping[str, Tensor]) -> None:
         """One of another shape is a user's record of each env in a batch, and is passed over."""
         own = self.statistics()
-        if odd := own.keys() ^ statistics.keys():
+        if odd := own.keys() ^ {name for name in statistics if name.startswith(PREFIX)}:
             raise UsageError(f'the saved statistics do not fit the transforms, at "{min(odd)}"')
         for index, transform in enumerate(self.chain):
             prefix = f"{PREFIX}{index}."
@@ -79,53 +73,32 @@ def beneath(env: EnvBase) -> EnvBase:
     return env.base_env if isinstance(env, Preprocessed) else env
 
 
-def is_own(transform: Transform) -> bool:
-    return type(transform).__module__.startswith("canter.")
-
-
 def statistics_in(state: Any) -> dict[str, Tensor]:
-    """The statistics in a collector's state. Its workers' running moments are pooled."""
-    found = list(_each(state))
-    pooled = {name: value.cpu() for name, value in found[0].items()} if found else {}
-    for name in pooled if len(found) > 1 else ():
-        if ".moments." in name and name.endswith(".count"):
-            names = [name.removesuffix("count") + part for part in ("count", "mean", "var")]
-            count, mean, var = (torch.stack([own[n].cpu() for own in found]) for n in names)
-            if count.any():
-                share = align(count / count.sum(), mean)
-                middle = (share * mean).sum(0)
-                spread = (share * (var + (mean - middle).square())).sum(0)
-                pooled.update(zip(names, (count.sum(), middle, spread), strict=True))
-    return pooled
+    """The statistics in a collector's state, pooled over its envs and workers."""
+    return pooled(list(_each(state)))
+
+
+def pooled(found: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Running moments become those of all the data. Anything else is the first of its name."""
+    out = {name: value.cpu() for own in reversed(found) for name, value in own.items()}
+    for name in [name for name in out if ".moments." in name and name.endswith(".count")]:
+        names = [name.removesuffix("count") + part for part in ("count", "mean", "var")]
+        owners = [own for own in found if name in own]
+        count, mean, var = (torch.stack([own[n].cpu() for own in owners]) for n in names)
+        if len(owners) > 1 and count.any():
+            share = align(count / count.sum(), mean)
+            middle = (share * mean).sum(0)
+            spread = (share * (var + (mean - middle).square())).sum(0)
+            out.update(zip(names, (count.sum(), middle, spread), strict=True))
+    return out
 
 
 def _each(state: Any) -> Iterator[Mapping[str, Tensor]]:
-    if isinstance(state, Mapping) and {"base_env", "statistics"} <= state.keys():
+    if isinstance(state, Mapping) and {"normalized", "statistics"} <= state.keys():
         yield state["statistics"]
+    elif isinstance(state, Mapping) and {"base_env", "statistics"} <= state.keys():
+        yield state["statistics"]
+        yield from _each(state["base_env"])
     elif isinstance(state, Mapping | list):
         for part in state.values() if isinstance(state, Mapping) else state:
             yield from _each(part)
-
-
-class _Count(Transform):
-    """Adds up the rewards beneath all transforms, one of which may take several steps."""
-
-    _traceable = False
-
-    def __init__(self, paid: Leaves) -> None:
-        super().__init__()
-        self.paid = paid
-
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        rows = chosen(tensordict, "_step")
-        for path in self.parent._step_layout.rewards:
-            reward = next_tensordict.get(path)
-            reward = reward if rows is None else reward.where(align(rows, reward), 0)
-            self.paid[path] = self.paid.get(path, 0) + reward
-        return next_tensordict
-
-
-class _Pay(_Count):
-    def _around_step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self.paid.clear()
-        return self.parent._next_of(tensordict).update(self.paid)
