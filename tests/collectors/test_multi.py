@@ -23,17 +23,14 @@ def poles():
 
 def test_each_worker_gives_what_a_collector_with_its_seed_would_and_resumes():
     actor, options = discrete_actor(), {"max_frames_per_traj": 9, "init_random_frames": 1}
+    options["compile_policy"] = True
     with MultiSyncCollector([poles] * 2, actor, frames_per_batch=48, **options) as collector:
         collector.set_seed(3)
         batches = [collector.next(), collector.next()]
         state = collector.state_dict()
         third = collector.next()
         collector.load_state_dict(state)
-        with torch.no_grad():
-            weight = next(actor.parameters()).neg_()
-            with pytest.warns(UserWarning, match="workers keep their own copies"):
-                assert_same(collector.next(), third)
-            weight.neg_()
+        assert_same(collector.next(), third)
     data = torch.cat([*batches, third], -1)
     assert (data.shape, data.names) == ((2, 2, 36), [None, None, "time"])
     assert not set(data[IDS][0].flatten().tolist()) & set(data[IDS][1].flatten().tolist())
@@ -66,6 +63,25 @@ class Sum(torch.nn.Module):
         return td.set("action", self.parameter + self.buffer).set(
             "pid", torch.tensor(self.built_in)
         )
+
+
+def calling(network):
+    return lambda td: network(td)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, calling, lambda x: x.forward])
+def test_workers_follow_the_policy_unless_told_not_to(wrap):
+    def actions(**options):
+        network, seen = Sum(), []
+        with MultiSyncCollector([counting], wrap(network), frames_per_batch=2, **options) as own:
+            for change in (1, 0, 100):
+                network.parameter.data += change
+                batch = own.next()
+                seen.append((batch["action"].unique().item(), own.policy_version))
+        return seen
+
+    assert actions() == [(12, 1), (12, 1), (112, 2)]
+    assert actions(update_at_each_batch=False) == [(11, 0)] * 3
 
 
 @KINDS

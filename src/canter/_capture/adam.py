@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from canter._devices import widest_float
+
 
 class TracedAdam:
     def __init__(self, optimizer: Optimizer) -> None:
@@ -44,11 +46,12 @@ class TracedAdam:
             )
             old, tensor = self._settings.get(index, (None, None))
             if tensor is None:
-                tensor = torch.zeros(5, dtype=torch.float64, device=group["params"][0].device)
+                device = group["params"][0].device
+                tensor = torch.zeros(5, dtype=widest_float(device), device=device)
             if numbers != old:
                 self._settings[index] = (
                     numbers,
-                    tensor.copy_(torch.tensor(numbers, dtype=torch.float64)),
+                    tensor.copy_(torch.tensor(numbers, dtype=tensor.dtype)),
                 )
             kinds.append((group["weight_decay"] != 0, group["decoupled_weight_decay"]))
         optimizer._opt_called = True  # or schedulers warn that they were stepped first
@@ -63,7 +66,7 @@ class TracedAdam:
                 continue
             states = [self.optimizer.state[p] for p in parameters]
             lr, beta1, beta2, eps, decay = self._settings[index][1].unbind()
-            count = torch.stack([state["step"] for state in states]).double() + 1
+            count = torch.stack([state["step"] for state in states]).to(lr.dtype) + 1
             # Joined into one small tensor, so that the powers are not taken for every weight.
             scalars = torch.cat(
                 [

@@ -49,7 +49,7 @@ class PooledCollector(BaseCollector):
         postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
         split_trajs: bool | None = None,
         exploration_type: ExplorationType = ExplorationType.RANDOM,
-        update_at_each_batch: bool = False,
+        update_at_each_batch: bool | None = None,
         cat_results: Literal["stack", 0, -1] | None = None,
         set_truncated: bool = False,
         replay_buffer: Any = None,
@@ -103,8 +103,9 @@ class PooledCollector(BaseCollector):
         self._pending: deque[tuple[Ticket, bool]] = deque()  # with whether its actions are random
         self._replaced: set[int] = set()  # workers that have yet to close the lost episodes
         self._begun = False
-        self._first_weights = {name: x.detach().clone() for name, x in _initialized(policy).items()}
         self._modes: dict[str, bool] = {}  # the `training` flags that went with the weights
+        _refuse_lazy(policy)
+        self._remember(weights_of(policy))
         self._ordered = 0  # frames asked of the workers so far
         self._weights: Label | None = None
         self._pool = self._new_pool(timeout, restart_workers)
@@ -246,20 +247,23 @@ class PooledCollector(BaseCollector):
                 self._ordered += self.frames_per_batch
 
     def next(self) -> Any:
-        if self.update_at_each_batch and not self.closed:
+        if not self.closed and (self.update_at_each_batch or self._policy_has_changed()):
             self.update_policy_weights_()
-        elif self._first_weights and self.frames:
-            now = weights_of(self.policy)
-            if not all(
-                torch.equal(x.to(now[k].device), now[k]) for k, x in self._first_weights.items()
-            ):
-                self._first_weights = {}
-                warnings.warn(
-                    "the policy has changed, but the workers keep their own copies until you call "
-                    "update_policy_weights_()",
-                    stacklevel=2,
-                )
         return super().next()
+
+    def _remember(self, weights: Mapping[str, Tensor]) -> None:
+        """Keep what the policy is like now, to tell later whether the workers are behind it."""
+        followed = weights if self.update_at_each_batch is None else {}
+        self._followed = {name: x.detach().clone() for name, x in followed.items()}
+        self._followed_modes = modes_of(self.policy) if isinstance(self.policy, nn.Module) else {}
+
+    def _policy_has_changed(self) -> bool:
+        if self.update_at_each_batch is not None or self.policy is None:
+            return False
+        if isinstance(self.policy, nn.Module) and modes_of(self.policy) != self._followed_modes:
+            return True
+        now = weights_of(self.policy)
+        return not all(x.to(now[name].device).equal(now[name]) for name, x in self._followed.items())
 
     def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
         """Send parameters and buffers to every worker, and return when all of them have them.
@@ -271,16 +275,10 @@ class PooledCollector(BaseCollector):
             raise UsageError("the policy came from policy_factory: pass the new weights")
         if self.closed:
             raise UsageError("the collector has been shut down")
-        if not (weights := weights_of(source)) and source is not None:
-            warnings.warn(
-                "the policy has no parameters or buffers to send; a network that it only calls, "
-                "as from a lambda, stays as it was in the workers",
-                stacklevel=2,
-            )
         if isinstance(source, nn.Module):
             self._modes = modes_of(source)
-        self._first_weights = {}
-        self._send(weights)
+        self._send(weights_of(source))
+        self._remember(weights_of(self.policy))
         self.policy_version += 1
 
     def _send(self, weights: Mapping[str, Tensor]) -> None:
@@ -349,7 +347,7 @@ class PooledCollector(BaseCollector):
         self.frames = self._ordered = state["frames"]
         self.policy_version = state["policy_version"]
         self._keep(state["workers"][0]["weights"])
-        self._first_weights = self._first_weights and dict(state["workers"][0]["weights"])
+        self._remember(state["workers"][0]["weights"])
         self._lost_episodes = not state["in_step"] or any(lost for lost, _ in answers)
         if self._lost_episodes:
             self.reset()
@@ -361,12 +359,11 @@ class PooledCollector(BaseCollector):
         return {name: sum(own.get(name, 0) for own in answers) / len(answers) for name in names}
 
 
-def _initialized(policy: Any) -> dict[str, Tensor]:
-    if any(map(nn.parameter.is_lazy, (weights := weights_of(policy)).values())):
+def _refuse_lazy(policy: object) -> None:
+    if any(map(nn.parameter.is_lazy, weights_of(policy).values())):
         raise UsageError(
             "the policy has lazy layers: call it once, so that all workers start alike"
         )
-    return weights
 
 
 def _joined(parts: list[TensorDictBase], dim: int) -> TensorDictBase:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from canter._devices import widest_float
 from canter._keys import Leaves, as_path, build, suffixed
 from canter.data import Binary, Bounded, MultiCategorical
 from canter.data.specs.discrete import Choice, MultiOneHot
@@ -54,7 +55,7 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
 
 def _log_density(spec: Any, action: Tensor, mask: Tensor | None, time: int) -> Tensor:
     """Terms that add up to the log-probability of `spec.rand()` giving `action`."""
-    one = torch.ones_like(action, dtype=torch.float64)
+    one = torch.ones_like(action, dtype=widest_float(action.device))
     if isinstance(spec, Choice):
         if mask is not None:
             return -mask.bool().sum(-1).clamp(min=1).log()
@@ -68,7 +69,7 @@ def _log_density(spec: Any, action: Tensor, mask: Tensor | None, time: int) -> T
     gaussian = -0.5 * math.log(2 * math.pi) * one
     if not isinstance(spec, Bounded):
         return gaussian - 0.5 * action.square()
-    low, high = (x.unsqueeze(time).double() for x in (spec.low, spec.high))
+    low, high = (x.unsqueeze(time).to(one.dtype) for x in (spec.low, spec.high))
     edge = low.where(low.isfinite(), high.where(high.isfinite(), 0))
     folded = math.log(2) * (low.isfinite() | high.isfinite())
     width = high - low + (not spec.dtype.is_floating_point)

@@ -1,5 +1,7 @@
 """What all collectors share: counting frames, and what is done to a batch once it is collected."""
 
+import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -122,7 +124,7 @@ def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:
-    """Parameters and buffers by name, from a module, a TensorDict or a state dict."""
+    """Parameters and buffers by name, from a module, a TensorDict, a state dict or a function."""
     if isinstance(source, TensorDictBase):
         return {".".join(path): value for path, value in leaves(source).items()}
     if isinstance(source, nn.Module):
@@ -131,14 +133,44 @@ def weights_of(source: Any) -> dict[str, Tensor]:
         )
     if isinstance(source, Mapping):
         return {name: value for name, value in source.items() if isinstance(value, Tensor)}
-    return {}
+    return _reached_by(source) if callable(source) else {}
+
+
+def _reached_by(function: object, depth: int = 4) -> dict[str, Tensor]:
+    """The weights of the modules, and the parameters, that a policy which is no module can see."""
+    named: dict[str, object]
+    if isinstance(function, functools.partial):
+        named = {str(i): x for i, x in enumerate([function.func, *function.args])}
+        named |= function.keywords
+    elif inspect.ismethod(function):
+        named = {"self": function.__self__}
+    elif inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        named = {**variables.globals, **variables.nonlocals, **(function.__kwdefaults__ or {})}
+        named |= {str(i): x for i, x in enumerate(function.__defaults__ or ())}
+    elif isinstance(function, list | tuple | dict):
+        items = function.items() if isinstance(function, dict) else enumerate(function)
+        named = {str(key): x for key, x in items}
+    else:
+        is_code = inspect.ismodule(function) or inspect.isclass(function)
+        named = {} if is_code else getattr(function, "__dict__", {})
+    found: dict[str, Tensor] = {}
+    for name, thing in named.items():
+        package = str(getattr(thing, "__module__", "")).partition(".")[0]
+        if isinstance(thing, nn.Parameter):
+            found[name] = thing
+        elif isinstance(thing, nn.Module):
+            found |= {f"{name}.{key}": x for key, x in weights_of(thing).items()}
+        elif depth and (inspect.ismethod(thing) or package not in ("canter", "torch")):
+            found |= {f"{name}.{key}": x for key, x in _reached_by(thing, depth - 1).items()}
+    return found
 
 
 @torch.no_grad()
 def load_weights(policy: Any, weights: Mapping[str, Tensor]) -> None:
     """Copy all of `weights` into `policy`, or none if they do not fit."""
     own = weights_of(policy)
-    needed = own.keys() & policy.state_dict().keys() if own else set()
+    needed = own.keys() & policy.state_dict().keys() if isinstance(policy, nn.Module) else set()
     if odd := (weights.keys() - own.keys()) | (needed - weights.keys()):
         raise UsageError(f'only one of the policy and the new weights has "{min(odd)}"')
     for name, value in weights.items():

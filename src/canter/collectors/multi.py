@@ -15,7 +15,9 @@ class MultiSyncCollector(PooledCollector):
             `create_env_kwargs`, `policy_factory` and the env's and policy's devices may be lists.
         cat_results: "stack", the default, gives [workers, *env.batch_size, time]. 0 or -1 joins
             the workers' batches along that dimension.
-        update_at_each_batch: call `update_policy_weights_` before each batch.
+        update_at_each_batch: by default, the workers get the policy's weights before a batch if
+            those have changed. True always sends them, and False leaves it to
+            `update_policy_weights_`.
         timeout: seconds after which a step counts as hung.
         restart_workers: how many failed workers to replace before raising. A replacement's first
             row is padding that truncates the lost episodes; see `("collector", "mask")`.

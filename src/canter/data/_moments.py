@@ -1,6 +1,7 @@
 """Running statistics."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from canter import _ranks
 from canter._capture import in_graph
+from canter._devices import moved, widest_float
 from canter._keys import align
 from canter.data._kernels import merge_moments
 from canter.data.specs.base import Device, Shape, as_size
@@ -16,7 +18,8 @@ from canter.data.specs.base import Device, Shape, as_size
 class RunningMoments(nn.Module):
     """Mean and variance in float64, merged a batch at a time (Chan, Golub and LeVeque, 1979).
 
-    Each update first multiplies the weight of everything before it by `decay`.
+    Each update first multiplies the weight of everything before it by `decay`. They stay on the
+    CPU when the module is moved to a device without float64.
     """
 
     count: Tensor
@@ -27,18 +30,22 @@ class RunningMoments(nn.Module):
     def __init__(self, shape: Shape = (), decay: float = 1.0, device: Device = None) -> None:
         super().__init__()
         self.decay = decay
-        options: dict[str, Any] = {"dtype": torch.float64, "device": device}
-        self.register_buffer("count", torch.zeros((), **options))
-        self.register_buffer("mean", torch.zeros(as_size(shape), **options))
-        self.register_buffer("var", torch.ones(as_size(shape), **options))
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(as_size(shape), dtype=torch.float64))
+        self.register_buffer("var", torch.ones(as_size(shape), dtype=torch.float64))
+        self.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        target = fn(torch.zeros((), device=self.mean.device)).device
+        return super()._apply(fn, recurse) if widest_float(target) is torch.float64 else self
 
     @torch.no_grad()
     def update(self, values: Tensor, rows: Tensor | None = None) -> None:
         """Add the chosen rows. One that is not finite is left out: it would spoil them for good."""
-        flat = values.reshape(-1, self.mean.numel()).double()
+        flat = values.reshape(-1, self.mean.numel()).to(self.mean.device).double()
         if rows is not None:
             lead = values.reshape(*values.shape[: values.ndim - self.mean.ndim], -1)[..., 0]
-            rows = align(rows, lead).expand_as(lead).reshape(-1)
+            rows = align(rows, lead).expand_as(lead).reshape(-1).to(flat.device)
         own = self.count, self.mean, self.var
         plain = not in_graph() and flat.is_cpu and self.var.shape == self.mean.shape
         plain = plain and all(
@@ -89,7 +96,8 @@ class RunningMoments(nn.Module):
 
     def normalize(self, values: Tensor, eps: float) -> Tensor:
         dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
-        return ((values - self.mean) / self.std(eps)).to(dtype)
+        mean, std = (moved(x, values.device) for x in (self.mean, self.std(eps)))
+        return ((values - mean) / std).to(dtype)
 
 
 def moments_in(module: nn.Module) -> list[RunningMoments]:

@@ -26,11 +26,12 @@ def group_advantage(reward: Tensor, group: Tensor, normalize: bool) -> Tensor:
     best = reward.new_zeros(len(reward)).scatter_reduce(
         0, group, reward, "amax", include_self=False
     )
-    reward = (reward - best[group]).double()  # in float32, the square of 1e20 is infinite
+    # In float32, the square of 1e20 is infinite.
+    reward, group = (reward - best[group]).cpu().double(), group.cpu()
     count = _totals(torch.ones_like(reward), group)
     centred = reward - _totals(reward, group) / count
     variance = _totals(centred.square(), group) / (count - 1).clamp(min=1)
-    return (centred / (variance.sqrt() + 1e-4) if normalize else centred).to(best.dtype)
+    return (centred / (variance.sqrt() + 1e-4) if normalize else centred).to(best.dtype).to(best)
 
 
 def _totals(value: Tensor, index: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canter._devices import widest_float
 from canter._errors import UsageError
 from canter._keys import Leaves, leaves
 from canter.envs import EnvBase
@@ -58,7 +59,7 @@ def play_match(
     sides = [None if p is None else Acting(env, p, device_of(p)) for p in (policy, opponent)]
     now = {p: x.clone() for p, x in leaves(model.openings(games)).items()}
     seat = now[PLAYER].reshape(games).long() ^ (torch.arange(games, device=model.device) % 2)
-    returns, lengths = torch.zeros_like(seat, dtype=torch.float64), torch.zeros_like(seat)
+    returns, lengths = torch.zeros_like(seat, dtype=widest_float(seat.device)), torch.zeros_like(seat)
 
     def move(rows: Tensor, acting: Acting | None) -> Tensor:
         root, size = {path: x[rows] for path, x in now.items()}, torch.Size([len(rows)])

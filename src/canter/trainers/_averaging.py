@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from canter import _ranks
+from canter._devices import widest_float
 from canter._errors import UsageError
 
 
@@ -73,4 +74,4 @@ def average_changed(buffers: Sequence[tuple[Tensor, Tensor]]) -> None:
     anywhere = _ranks.total(torch.tensor(changed, dtype=torch.int32)).tolist()
     for (buffer, _), ranks in zip(buffers, anywhere, strict=True):
         if ranks:
-            buffer.copy_(_ranks.total(buffer.double()) / _ranks.count())
+            buffer.copy_(_ranks.total(buffer.to(widest_float(buffer.device))) / _ranks.count())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from canter._clock import counted_as
+from canter._devices import widest_float
 from canter._errors import UsageError
 from canter._keys import Key, Leaves, Path, as_key, as_path
 from canter._storage import objects
@@ -240,8 +241,8 @@ class ReplayBuffer:
     def _noise(self, count: int) -> np.ndarray:
         generator = self._generator
         if (device := generator.device) != CPU:
-            noise = torch.rand(count, generator=generator, dtype=torch.float64, device=device)
-            return to_numpy(noise)
+            noise = torch.rand(count, generator=generator, dtype=widest_float(device), device=device)
+            return to_numpy(noise.cpu().double())
         array = np.empty(count)  # the numbers of `torch.rand`, at half its fixed cost
         torch.from_numpy(array).uniform_(generator=generator)
         return array

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from canter._devices import widest_float
 from canter.data.specs.base import Device, Shape, TensorSpec, as_size
 
 
@@ -258,7 +259,7 @@ class MultiCategorical(Choices):
         return self.nvec[(0,) * lead].flatten().tolist()
 
     def _rand_unmasked(self, shape: torch.Size) -> Tensor:
-        unit = torch.rand(shape + self.shape, dtype=torch.float64, device=self.device)
+        unit = torch.rand(shape + self.shape, dtype=widest_float(self.device), device=self.device)
         return (unit * self.nvec).to(torch.int64).to(self.dtype)
 
     def _to_index(self, val: Tensor) -> Tensor:

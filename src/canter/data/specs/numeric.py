@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from canter._capture import require
+from canter._devices import widest_float
 from canter._errors import UsageError
 from canter.data.specs.base import Device, Shape, TensorSpec, as_size
 
@@ -76,6 +77,8 @@ class Bounded(TensorSpec):
         return self
 
     def rand(self, shape: Shape = ()) -> Tensor:
+        if widest_float(self.device) is not torch.float64:
+            return self.to("cpu").rand(shape).to(self.device)
         size = as_size(shape) + self.shape
         low, high = self.low.double(), self.high.double()
         unit = torch.rand(size, dtype=torch.float64, device=self.device)

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._capture import is_tracing
+from canter._devices import widest_float
 from canter._errors import SpecError, UsageError
 from canter._keys import align, build
 from canter.data.specs.base import Device
@@ -62,8 +63,7 @@ class NativeEnv(InPlaceEnv):
             raise ValueError(f"max_episode_steps must be at least 1, got {max_episode_steps}")
         super().__init__(device=device, batch_size=num_envs)
         self.max_episode_steps = max_episode_steps
-        # Gymnasium integrates in float64, which Apple's GPUs lack.
-        real = torch.float32 if self.device and self.device.type == "mps" else torch.float64
+        real = widest_float(self.device)  # Gymnasium integrates in float64
         spread = torch.tensor(self._spread, dtype=real, device=device)
         self.register_buffer("spread", spread, persistent=False)
         self.register_buffer("state", spread.new_zeros(*self.batch_size, len(spread)))

@@ -1,14 +1,15 @@
 """The class that every transform derives from, and chains of transforms."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter._keys import Key, Path, as_keys
+from canter._errors import UsageError
+from canter._keys import Key, Path, as_key, as_keys, leaves, show
 from canter.data import Composite
 from canter.envs._frame import Arrays, Stepper
 from canter.envs.base import EnvBase
@@ -22,10 +23,12 @@ class Transform(nn.Module):
     A subclass defines one of these:
 
     - `_apply_transform(value)`, which maps each of `in_keys` to the matching `out_keys`;
-    - `_call(next_tensordict)`, which changes a step's result, but not a reset's;
+    - `_call(next_tensordict)`, which changes the result of a step or a reset. At a reset it sees
+      rewards of 0, and what it makes of them and of the done flags is dropped;
     - `_step(tensordict, next_tensordict)` and `_reset(tensordict, tensordict_reset)`, which also
       see the input. On a batched env they must keep their own state still in the rows that the
-      input's `"_step"` or `"_reset"` entry leaves out.
+      input's `"_step"` or `"_reset"` entry leaves out. A `_step` that rewrites an observation
+      needs a `_reset`.
 
     `_inv_apply_transform(value)` maps `out_keys_inv`, as the policy writes them, to `in_keys_inv`,
     as the env reads them. `transform_observation_spec` and its siblings say how the specs change.
@@ -91,15 +94,19 @@ class Transform(nn.Module):
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
         if type(self)._call is Transform._call:
-            by_value = type(self)._apply_transform is not Transform._apply_transform
-            return self._call(tensordict_reset) if by_value else tensordict_reset
-        if any(tensordict_reset.get(key, None) is not None for key in self.in_keys):
-            warnings.warn(
-                f"{type(self).__name__} changes {self.in_keys} after a step, but not after a "
-                "reset: define its _reset",
-                stacklevel=2,
-            )
-        return tensordict_reset
+            return self._call(tensordict_reset) if self._by_value else tensordict_reset
+        if self.parent is None:
+            return self._call(tensordict_reset)
+        layout, out = self.parent._step_layout, tensordict_reset
+        flags = {path: x.clone() for path, x in leaves(out).items() if path in layout.flags}
+        for path, spec in layout.rewards.items():
+            shape = out.batch_size + spec.shape[len(layout.batch_size) :]
+            out.set(path, torch.zeros(shape, dtype=spec.dtype, device=spec.device))
+        made = self.transform_reward_spec(self.parent.full_reward_spec.clone()).leaves()
+        out = self._call(out).exclude(*layout.rewards, *made)
+        for path, value in flags.items():
+            out.set(path, value)
+        return out
 
     def _set_seed(self, seed: int) -> None:
         """Called by the env's `set_seed`."""
@@ -160,7 +167,26 @@ class Transform(nn.Module):
 
     def _around_step(self, tensordict: TensorDictBase) -> TensorDictBase:
         inner = self._inv_call(tensordict.copy())
-        return self._step(tensordict, self.parent._next_of(inner))
+        out, kind = self.parent._next_of(inner), type(self)
+        has_reset = kind._reset is not Transform._reset or kind._call is not Transform._call
+        if has_reset or kind._step is Transform._step:
+            return self._step(tensordict, out)
+        paths = [p for p in self.parent._step_layout.observations if as_key(p) not in self._by_value]
+        before = {p: (x, x._version) for p in paths if isinstance(x := out.get(p), Tensor)}
+        after = leaves(out := self._step(tensordict, out))
+        for path, (value, version) in before.items():
+            if after.get(path, value) is not value or value._version != version:
+                raise UsageError(
+                    f"{kind.__name__}._step rewrites {show(path)}, which a reset would leave as it "
+                    "is: define its _reset too, or _call in place of both"
+                )
+        return out
+
+    @property
+    def _by_value(self) -> list[Key]:
+        """The entries that `_apply_transform` writes."""
+        is_defined = type(self)._apply_transform is not Transform._apply_transform
+        return self.out_keys if is_defined else []
 
     def _around_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         inner = None if tensordict is None else tensordict.copy()

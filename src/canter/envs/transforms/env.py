@@ -182,7 +182,7 @@ class TransformedEnv(EnvBase):
         self.transform.load_state_dict(state["transform"])
         try:
             self.base_env.load_state_dict(state["base_env"])
-        except KeyError:
+        except KeyError:  # TorchRL's scripts pass statistics from a batch to one env in this way
             warnings.warn(
                 "the state is of another kind of env, so only its transforms were loaded; "
                 "`env.transform.load_state_dict` does just that",

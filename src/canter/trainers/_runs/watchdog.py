@@ -101,7 +101,7 @@ def watching(trainer: object, timeout: float, *, sigterm: bool = False) -> Itera
 
 
 def exit_despite_threads(status: int) -> None:
-    """Python's exit waits for other threads, and the call that hung may have been waiting on one."""
+    """Python's exit waits for other threads, and the call that hung may be waiting on one."""
 
     def watch() -> None:
         while True:
