@@ -21,7 +21,7 @@ from common import header, row
 from canter.collectors import Collector
 from canter.data import write_minari
 from canter.envs import GymEnv
-from canter.trainers._recipes.registry import RECIPES
+from canter.algorithms._registry import RECIPES
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RECALL, DATASET = f"{EXAMPLES}/memory_env.py:Recall", "pendulum/mixed-v0"

@@ -21,7 +21,7 @@ from training import WORKLOADS
 from canter._capture import Queue
 from canter._capture.cpu import executable
 from canter._llvm import Function, Variable, host, load
-from canter.trainers._updates import Job
+from canter._learner.updates import Job
 
 CHAINS, STEPS = 12, 2_000_000  # enough independent sums to hide the latency of each
 

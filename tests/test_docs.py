@@ -13,7 +13,7 @@ from toys import ROOT
 
 from canter.cli import app
 from canter.trainers import PPOConfig
-from canter.trainers._recipes.registry import RECIPES
+from canter.algorithms._registry import RECIPES
 
 # Those on clusters and language models are run by the tests that have a cluster or a model.
 WITH_CODE = [

@@ -20,7 +20,7 @@ from without_canter import open_export
 import canter.data as cd
 from canter._storage.tree import load_tree
 from canter.trainers import export_policy, load_policy, resume
-from canter.trainers._recipes.registry import RECIPES
+from canter.algorithms._registry import RECIPES
 
 FIXTURES = ROOT / "tests/fixtures"
 FRAMES = 32

@@ -16,6 +16,15 @@ def memory_limit() -> float:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits()])
 
 
+def memory_room() -> float:
+    """The most bytes that this process could allocate, whatever it holds already."""
+    return min(memory_limit(), ulimit_room("-v"), ulimit_room("-d"))
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB"
+
+
 def _group_limits() -> Iterator[int]:
     """Of the process's control group and those above it. SLURM and systemd nest theirs."""
     places = [(_GROUPS, "memory.max", "/"), (_GROUPS / "memory", "memory.limit_in_bytes", "/")]

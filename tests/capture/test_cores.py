@@ -11,7 +11,7 @@ from torch import nn
 
 from canter._capture.cpu import threads
 from canter.trainers import PPOTrainer, SACTrainer, TD3Trainer
-from canter.trainers._loops import recipe
+from canter.trainers import _trainer as recipe
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 OFF_POLICY = {"total_frames": 320, "warmup_frames": 256, "hidden": (96, 96)}

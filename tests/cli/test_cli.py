@@ -9,8 +9,8 @@ import pytest
 import yaml
 from toys import ROOT
 
-from canter.trainers._loops.recipe import Recipe
-from canter.trainers._runs import run_folder
+from canter.trainers._trainer import Recipe
+from canter._runs import run_folder
 
 SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
 

@@ -12,8 +12,8 @@ from llm.test_trainer import ROWS, new
 
 from canter._errors import UsageError
 from canter.llm import ChatEnv, ChatPolicy, GRPOLoss
-from canter.llm._exactness import PADDABLE
-from canter.llm._tokens import token_mask
+from canter._llm.exactness import PADDABLE
+from canter._llm.tokens import token_mask
 from canter.trainers import resume
 
 pytestmark = pytest.mark.llm

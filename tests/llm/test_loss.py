@@ -11,7 +11,7 @@ from torch import nn
 
 from canter._errors import UsageError
 from canter.llm import ChatEnv, GRPOLoss
-from canter.llm.loss import group_advantage
+from canter._llm.loss import group_advantage
 from canter.trainers import Learner
 
 pytestmark = pytest.mark.llm

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from canter._errors import NonFiniteError, UsageError
 from canter.envs import ExplorationType, set_exploration_type
 from canter.llm import ChatPolicy
-from canter.llm._tokens import draw, log_prob_among, token_mask
+from canter._llm.tokens import draw, log_prob_among, token_mask
 
 pytestmark = pytest.mark.llm
 
@@ -42,7 +42,7 @@ def prompts(lengths=(19, 22, 25), copies=2):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_short_cuts_agree_with_plain_passes(kind, monkeypatch):
-    monkeypatch.setattr("canter.llm.policy._CHUNK", 4)
+    monkeypatch.setattr("canter._llm.policy._CHUNK", 4)
     shares, changes = MODELS[kind]
     policy = tiny.talker(kind, changes, temperature=0.7).train()
     assert policy._decoder.shares == shares
@@ -130,7 +130,7 @@ def test_a_token_that_would_now_be_cut_off_keeps_a_finite_score():
 
 
 def test_no_more_than_a_chunk_of_logits_is_made_or_kept(monkeypatch):
-    monkeypatch.setattr("canter.llm.policy._CHUNK", 5)
+    monkeypatch.setattr("canter._llm.policy._CHUNK", 5)
     policy = ChatPolicy(tiny.model(vocabulary=999), tiny.tokenizer(), max_new_tokens=6, lora=2)
     steps, made, kept = policy(prompts()), [], []
 

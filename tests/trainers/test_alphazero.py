@@ -13,8 +13,8 @@ from canter._errors import UsageError
 from canter._storage.tree import load_tree
 from canter.cli import main
 from canter.trainers import AlphaZeroTrainer, load_policy
-from canter.trainers._loops.selfplay import value_targets
-from canter.trainers._runs.resuming import resume
+from canter.algorithms._data.self_play import value_targets
+from canter.trainers._resuming import resume
 
 NIM = f"{ROOT}/examples/my_game.py:Nim"
 TINY = {"num_envs": 4, "frames_per_batch": 16, "total_frames": 64, "simulations": 3, "hidden": 8}

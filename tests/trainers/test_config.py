@@ -5,10 +5,10 @@ from torch import nn
 
 from canter._errors import UsageError
 from canter.trainers import PPOConfig, PPOTrainer
-from canter.trainers._config import user_code
-from canter.trainers._config.base import Code, Count, Group, plain
-from canter.trainers._recipes import registry
-from canter.trainers._runs import run_folder
+from canter._config import user_code
+from canter._config.base import Code, Count, Group, plain
+from canter.algorithms import _registry as registry
+from canter._runs import run_folder
 
 
 class Store(Group):

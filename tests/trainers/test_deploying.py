@@ -17,10 +17,11 @@ from without_canter import EPISODES, SEED, make, open_export, play
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.envs import GymEnv, GymWrapper, Transform
 from canter.trainers import PPOTrainer, evaluate, export_policy, load_policy, resume
-from canter.trainers._deploy import formats, omissions
-from canter.trainers._envs.sources import EnvSource
-from canter.trainers._loops.recipe import evaluation_seed
-from canter.trainers._recipes.registry import RECIPES
+from canter.deploy import _formats as formats
+from canter.deploy import _omissions as omissions
+from canter._sources.env_source import EnvSource
+from canter.trainers._trainer import evaluation_seed
+from canter.algorithms._registry import RECIPES
 
 SMALL = {"total_frames": 64, "num_envs": 2, "frames_per_batch": 32, "hidden": (16,), "lr": 0.01}
 OURS = f"{without_canter.__file__}:"

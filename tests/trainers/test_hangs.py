@@ -12,7 +12,7 @@ import gymnasium
 import pytest
 
 from canter.trainers import PPOTrainer, resume
-from canter.trainers._runs import watchdog
+from canter.trainers import _watchdog as watchdog
 
 pytestmark = pytest.mark.processes
 
@@ -113,7 +113,7 @@ def test_a_batch_of_many_steps_may_outlast_the_patience_and_is_saved(tmp_path, m
 IN_C = """
 import ctypes, os, signal, sys
 from canter.trainers import PPOTrainer
-from canter.trainers._runs import watchdog
+from canter.trainers import _watchdog as watchdog
 
 def deadlock(trainer):
     libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)  # it keeps the GIL

@@ -10,7 +10,7 @@ from toys import Counting
 from canter._errors import UsageError
 from canter.cli import main
 from canter.trainers import DQNTrainer, PPOTrainer, load_policy, resume
-from canter.trainers._recipes.registry import RECIPES
+from canter.algorithms._registry import RECIPES
 
 TINY = {"num_envs": 2, "frames_per_batch": 16, "minibatch_size": 8, "total_frames": 64}
 TINY |= {"hidden": 4, "compile": False, "progress": False}

@@ -10,8 +10,8 @@ from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, ReplayBuffer
 from canter.trainers import PPOTrainer, Trainer, resume
-from canter.trainers._runs import saved
-from canter.trainers._runs.progress import breakdown
+from canter.trainers import _recorder as saved
+from canter.trainers._progress import breakdown
 
 TINY = {"num_envs": 1, "frames_per_batch": 8, "hidden": 4, "epochs": 1, "progress": False}
 

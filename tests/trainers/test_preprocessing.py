@@ -9,11 +9,11 @@ from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.envs import CatFrames, GymEnv, Transform, VecNorm
 from canter.trainers import evaluate
-from canter.trainers._config.base import Group, plain
-from canter.trainers._envs.preprocessed import statistics_in
-from canter.trainers._envs.preprocessing import Transforms
-from canter.trainers._envs.sources import EnvSource
-from canter.trainers.evaluation import evaluation_env
+from canter._config.base import Group, plain
+from canter._sources.preprocessed import statistics_in
+from canter._config.transforms import Transforms
+from canter._sources.env_source import EnvSource
+from canter._sources.evaluation import evaluation_env
 
 
 class Settings(Group):

@@ -18,7 +18,7 @@ from canter.envs import GymWrapper
 from canter.modules import set_recurrent_mode
 from canter.objectives import ClipPPOLoss, SACLoss, TD3Loss
 from canter.trainers import load_policy
-from canter.trainers._recipes.registry import RECIPES
+from canter.algorithms._registry import RECIPES
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 RECALL = f"{ROOT}/examples/memory_env.py:Recall"

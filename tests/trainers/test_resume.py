@@ -19,9 +19,10 @@ from canter._storage.tree import load_tree, save_tree
 from canter.data.datasets import write_minari
 from canter.envs import GymEnv
 from canter.trainers import resume
-from canter.trainers._recipes.registry import RECIPES
-from canter.trainers._runs import checkpoints, signals
-from canter.trainers._runs import saved as saving
+from canter.algorithms._registry import RECIPES
+from canter._runs import checkpoints
+from canter.trainers import _signals as signals
+from canter.trainers import _recorder as saving
 
 # An inexact resume warns, so no test may pass over one.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

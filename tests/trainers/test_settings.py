@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from canter._errors import UsageError
 from canter.trainers import PPOConfig, PPOTrainer
-from canter.trainers._config.base import plain
-from canter.trainers._config.text import as_yaml, commented, parse_settings, settings_in
-from canter.trainers._recipes.registry import RECIPES
+from canter._config.base import plain
+from canter._config.text import as_yaml, commented, parse_settings, settings_in
+from canter.algorithms._registry import RECIPES
 
 TEXT = """\
 # naïve settings

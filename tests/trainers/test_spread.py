@@ -18,7 +18,7 @@ from canter.envs._spread.copies import NotTransferableError
 from canter.envs._spread.transfer import ByValue
 from canter.envs._stream import Stream
 from canter.trainers import PPOConfig, PPOTrainer
-from canter.trainers._envs.sources import EnvSource, allowed_cores
+from canter._sources.env_source import EnvSource, allowed_cores
 
 SETTINGS = {"gain": 1.0}
 
@@ -247,7 +247,7 @@ def test_the_clock_moves_envs_and_leaves_the_weights_alone(monkeypatch):
 
     started, moves = spread.SpreadEnv._start, []
     alone = train(num_threads=1)
-    monkeypatch.setattr("canter.trainers._loops.agent.allowed_cores", lambda config: 2)
+    monkeypatch.setattr("canter.algorithms._data.acting.allowed_cores", lambda config: 2)
     monkeypatch.setattr(spread, "_WINDOW", 0)
     monkeypatch.setattr(spread.LoadMeter, "busy_cores", lambda meter: 0)
     monkeypatch.setattr(spread.SpreadEnv, "_workers_that_pay", lambda *_: 1)

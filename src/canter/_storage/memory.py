@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from canter._errors import UsageError
-from canter._limits import memory_limit as memory_limit
+from canter._limits import gigabytes
 
 LOCK_TIMEOUT = 600.0  # seconds; long enough for another process to save a large buffer
 _MFD_CLOEXEC = 1
@@ -34,10 +34,6 @@ def check_disk(folder: Path, needed: int) -> None:
     if needed > free:
         message = f"No space left on device: {gigabytes(needed)} needed, {gigabytes(free)} free"
         raise OSError(errno.ENOSPC, message, str(folder))
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB"
 
 
 def check_sharing() -> None:

@@ -55,7 +55,9 @@ def _report(error: Exception) -> int:
         message = error.format_message()
         print(message if "\n" in message else f"error: {message}", file=sys.stderr)
         return 2
-    if not isinstance(error, UsageError | NonFiniteError | MissingExtraError | OSError):
+    if not isinstance(
+        error, UsageError | NonFiniteError | MissingExtraError | OSError | MemoryError
+    ):
         raise error
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
     print("error:", *f"{error}{notes}".split(), file=sys.stderr)

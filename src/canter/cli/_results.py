@@ -37,11 +37,10 @@ def evaluate_run(
     import_library()
     import torch
 
+    from canter._sources.evaluation import evaluate, evaluation_env, evaluation_seed
+    from canter.deploy._filming import film
+    from canter.deploy._loading import open_run
     from canter.envs.libs._adapter import allow_headless
-    from canter.trainers._deploy.filming import film
-    from canter.trainers._deploy.loading import open_run
-    from canter.trainers._loops.recipe import evaluation_seed
-    from canter.trainers.evaluation import evaluate, evaluation_env
 
     if video is not None:
         allow_headless()  # before a simulator is imported
@@ -49,10 +48,10 @@ def evaluate_run(
         policy, source, config = open_run(folder, None, best, trust_code)
         torch.set_num_threads(min(config._torch_threads, torch.get_num_threads()))
         if video is not None:
-            film(policy, source, evaluation_seed(config), video.expanduser())
+            film(policy, source, evaluation_seed(config.seed), video.expanduser())
             print(f"wrote {video}")
-        with evaluation_env(source, episodes) as env:
-            result = evaluate(policy, env, episodes, seed=evaluation_seed(config))
+        with source.freeze(evaluation_env(source, episodes)) as env:
+            result = evaluate(policy, env, episodes, seed=evaluation_seed(config.seed))
     print(json.dumps(dataclasses.asdict(result)) if as_json else summary(result))
 
 
@@ -64,7 +63,7 @@ def export(
 ) -> None:
     """Write a trained policy as a file that runs without canter."""
     import_library()
-    from canter.trainers._deploy.exporting import export_policy
+    from canter.deploy._exporting import export_policy
 
     description = export_policy(folder, file, best=best, trust_code=trust_code)
     print(f"wrote {file}")
@@ -92,8 +91,8 @@ def plot(
 ) -> None:
     """Draw learning curves, with a band across seeds."""
     import_library()
+    from canter._runs.curves import read_curves
     from canter.record._plots import draw
-    from canter.trainers._runs.curves import read_curves
 
     curves, metric = read_curves(folders, against, metric)
     draw(curves, against, metric, out.expanduser())

@@ -4,14 +4,17 @@ import contextlib
 import statistics
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from canter._errors import UsageError, score_text
 from canter.cli._common import Trust, import_library, summary
 
-_ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero or grpo."
+if TYPE_CHECKING:
+    from canter.trainers import Trainer
+
+_ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero, grpo, or my.py:MyAlgorithm."
 
 Algorithm = Annotated[str | None, typer.Argument(metavar="ALGO", help=_ALGORITHMS)]
 Env = Annotated[
@@ -49,50 +52,51 @@ def train(
 
     import_library()
     from canter import _ranks
-    from canter.trainers._config.base import Seeds
-    from canter.trainers._config.text import parse_settings
-    from canter.trainers._recipes.registry import recipe_named
-    from canter.trainers._runs import run_folder
+    from canter._config.base import Seeds
+    from canter._config.text import parse_settings
+    from canter._runs import opening, run_folder
+    from canter.algorithms._registry import algorithm_named
+    from canter.algorithms.base import name_of
+    from canter.trainers import Trainer
 
-    recipe: Any = algorithm and recipe_named(algorithm)
+    kind = None if algorithm is None else algorithm_named(algorithm)
     settings = parse_settings(words)
     if settings.keys() >= {"seed", "seeds"}:
         raise UsageError("give seed or seeds, not both")
     seeds = Seeds(seeds=settings.pop("seeds")).seeds if "seeds" in settings else ()
-    source: Any = env
     if file is None:
-        chosen = recipe._config_class(**settings)
+        assert kind is not None and env is not None
+        chosen = kind.Config(**settings)
     else:
-        run_folder.refuse_to_repeat(file)
-        recipe, source, chosen, listed = run_folder.open_file(
-            file, recipe, env, settings, trust_code
-        )
+        opening.refuse_to_repeat(file)
+        kind, named, chosen, listed = opening.open_file(file, kind, env, settings, trust_code)
+        env = str(named)
         seeds = seeds or (() if "seed" in settings else listed)
     _ranks.join()
     with contextlib.ExitStack() as stack:
         with _ranks.together():
             if out is None and not _ranks.rank():
-                out = stack.enter_context(run_folder.fresh_folder(recipe._algorithm, source))
+                out = stack.enter_context(run_folder.fresh_folder(name_of(kind), env))
         out = Path(_ranks.first_text(str(out))).expanduser()
         if seeds:
-            _train_seeds(recipe, source, chosen, seeds, out)
+            run_folder.refuse_if_taken(out)
+            with Trainer(kind, env, chosen, seed=seeds[0]) as trainer:
+                resolved = trainer._settings()
+            _train_seeds(resolved, seeds, out)
         else:
-            _train(recipe(source, chosen, out=out), out)
+            _train(Trainer(kind, env, chosen, out=out), out)
 
 
-def _train_seeds(recipe: Any, env: str, chosen: Any, seeds: tuple[int, ...], out: Path) -> None:
+def _train_seeds(settings: dict[str, object], seeds: tuple[int, ...], out: Path) -> None:
     from canter import _ranks
-    from canter.trainers._runs import run_folder
+    from canter._runs import run_folder
 
-    run_folder.refuse_if_taken(out)
     folders = [out / f"seed-{seed}" for seed in seeds]
-    with recipe(env, chosen, seed=seeds[0]) as trainer:
-        settled = trainer._settings()
     # Every folder is there from the start, so that `resume` finds those that have not begun.
     with _ranks.together():
         pairs = () if _ranks.rank() else zip(seeds, folders, strict=True)
         runs = [
-            run_folder.RunFolder.create(folder, settled | {"seed": seed}) for seed, folder in pairs
+            run_folder.RunFolder.create(folder, settings | {"seed": seed}) for seed, folder in pairs
         ]
     try:
         _go_on(out, folders, True, {})
@@ -115,8 +119,8 @@ def resume(
 ) -> None:
     """Go on with a run from its newest checkpoint."""
     import_library()
-    from canter.trainers._config.text import parse_settings
-    from canter.trainers._runs.run_folder import refuse_links, runs_in
+    from canter._config.text import parse_settings
+    from canter._runs.run_folder import refuse_links, runs_in
 
     settings = parse_settings(words or [])
     if taken := settings.keys() & {"folder", "trust_code", "progress"}:
@@ -136,19 +140,19 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
 
     import_library()
-    from canter.trainers._config.text import as_yaml, commented, parse_settings
-    from canter.trainers._recipes.registry import recipe_named
+    from canter._config.text import as_yaml, commented, parse_settings
+    from canter.algorithms._registry import algorithm_named
+    from canter.trainers._setup import data_for
 
-    recipe = recipe_named(algorithm)
-    chosen = recipe._config_class(**parse_settings(words))
+    kind = algorithm_named(algorithm)
+    chosen = kind.Config(**parse_settings(words))
     head = (
         "# Some defaults depend on the env. Name it to see them, or delete what you do not set.\n"
     )
     if env is not None:
-        source = recipe._open_source(env, chosen)
-        with contextlib.redirect_stdout(sys.stderr), source.sample() as sample:
+        with contextlib.redirect_stdout(sys.stderr):
             undecided = {key: value for key, value in chosen if value == "auto"}
-            chosen = recipe._settle(chosen, sample)._updated(undecided)
+            chosen = data_for(kind, env, chosen).config._updated(undecided)
         head = ""
     print(head + as_yaml({"algorithm": algorithm, **({"env": env} if env else {})}), end="")
     print(commented(chosen), end="")
@@ -167,8 +171,8 @@ def _sorted_out(
 
 
 def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
-    from canter.trainers._runs.progress import say
-    from canter.trainers._runs.resuming import resume
+    from canter.trainers._progress import say
+    from canter.trainers._resuming import resume
 
     scores = []
     for folder in folders:
@@ -186,24 +190,23 @@ def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[st
         )
 
 
-def _train(trainer: Any, whole: Path) -> float:
+def _train(trainer: "Trainer", whole: Path) -> float:
     """`whole` is the run's folder, or the one that holds all its seeds."""
-    from canter.trainers._runs.progress import say
-    from canter.trainers._runs.run_folder import resume_command
-    from canter.trainers._runs.watchdog import watching
+    from canter._runs.opening import resume_command
+    from canter.trainers._progress import say
 
     with trainer:
         try:
             trainer.train()
         except (KeyboardInterrupt, SystemExit):
-            if saved := trainer._checkpoints:
+            if saved := trainer._recorder.checkpoints:
                 say(f"stopped; `{resume_command(whole)}` goes on from frame {saved[-1]:,}")
             raise
         _print(
             f"trained for {trainer.frames:,} frames in {trainer.seconds:.1f} s, "
             f"and saved to {trainer.out}"
         )
-        with watching(trainer, trainer.config.timeout):
+        with trainer._watching(trainer.config.timeout):
             result = trainer.evaluate()
         _print(summary(result))
     return result.mean_return

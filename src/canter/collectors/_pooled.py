@@ -16,7 +16,7 @@ from canter._workers.parcel import Label, joined, pack, unpack
 from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool
 from canter._workers.supervision import BasePool, Ticket
 from canter.collectors._worker import Server
-from canter.collectors.base import BaseCollector, steps_for, weights_of
+from canter.collectors.base import BaseCollector, Weights, steps_for, weights_of
 from canter.collectors.single import for_buffer, repays_capture
 from canter.data.specs.base import Device
 from canter.envs import ExplorationType, _inherit
@@ -263,9 +263,11 @@ class PooledCollector(BaseCollector):
         if isinstance(self.policy, nn.Module) and modes_of(self.policy) != self._followed_modes:
             return True
         now = weights_of(self.policy)
-        return not all(x.to(now[name].device).equal(now[name]) for name, x in self._followed.items())
+        return not all(
+            x.to(now[name].device).equal(now[name]) for name, x in self._followed.items()
+        )
 
-    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+    def update_policy_weights_(self, policy_or_weights: Weights = None) -> None:
         """Send parameters and buffers to every worker, and return when all of them have them.
 
         They come from a module, a TensorDict or a state dict, and by default from `policy`.
@@ -351,6 +353,9 @@ class PooledCollector(BaseCollector):
         self._lost_episodes = not state["in_step"] or any(lost for lost, _ in answers)
         if self._lost_episodes:
             self.reset()
+
+    def _outlast_sigterm(self) -> None:
+        self._ask("outlast_sigterm")
 
     def _timings(self) -> dict[str, float]:
         """The seconds that a worker has spent collecting, on average, by activity."""

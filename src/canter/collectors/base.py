@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -16,6 +16,7 @@ from canter._keys import MASK, TRAJ_IDS, Path, build, groups, leaves, with_time
 from canter.data.specs.base import Device
 
 VERSION: Path = ("collector", "policy_version")
+Weights: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Tensor] | None
 
 
 class BaseCollector:
@@ -83,6 +84,25 @@ class BaseCollector:
             batch = split_trajectories(batch)
         return batch if self.postproc is None else self.postproc(batch)
 
+    def update_policy_weights_(self, policy_or_weights: Weights = None) -> None:
+        self.policy_version += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"frames": self.frames}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.frames = state["frames"]
+
+    def set_seed(self, seed: int) -> int:
+        raise NotImplementedError
+
+    def _timings(self) -> dict[str, float] | None:
+        """The seconds that its workers have spent, by activity, if it has any."""
+        return None
+
+    def _outlast_sigterm(self) -> None:
+        """Keep its workers alive when the whole group of processes gets that signal."""
+
     def shutdown(self) -> None:
         self.closed = True
 
@@ -123,7 +143,7 @@ def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
     return with_time(build(entries, real.shape, groups(batch), batch.device))
 
 
-def weights_of(source: Any) -> dict[str, Tensor]:
+def weights_of(source: object) -> dict[str, Tensor]:
     """Parameters and buffers by name, from a module, a TensorDict, a state dict or a function."""
     if isinstance(source, TensorDictBase):
         return {".".join(path): value for path, value in leaves(source).items()}
@@ -167,7 +187,7 @@ def _reached_by(function: object, depth: int = 4) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def load_weights(policy: Any, weights: Mapping[str, Tensor]) -> None:
+def load_weights(policy: object, weights: Mapping[str, Tensor]) -> None:
     """Copy all of `weights` into `policy`, or none if they do not fit."""
     own = weights_of(policy)
     needed = own.keys() & policy.state_dict().keys() if isinstance(policy, nn.Module) else set()

@@ -14,7 +14,14 @@ from canter._capture import Capture
 from canter._errors import UsageError
 from canter._keys import TRAJ_IDS, Leaves
 from canter.collectors._warmup import describe_random_actions
-from canter.collectors.base import VERSION, BaseCollector, load_weights, steps_for, weights_of
+from canter.collectors.base import (
+    VERSION,
+    BaseCollector,
+    Weights,
+    load_weights,
+    steps_for,
+    weights_of,
+)
 from canter.data.specs.base import Device, as_device
 from canter.envs import EnvBase, EnvCreator, ExplorationType, set_exploration_type
 from canter.envs._acting import Acting, device_of
@@ -203,7 +210,7 @@ class Collector(BaseCollector):
         self._ids, self._starting = ids[:, -1].copy(), ended[:, -1].copy()
         return np.ascontiguousarray(ids)
 
-    def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+    def update_policy_weights_(self, policy_or_weights: Weights = None) -> None:
         """Copy parameters and buffers from a module, a TensorDict or a state dict.
 
         By default they come from the policy that was given.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -15,6 +15,8 @@ from canter.envs._frame import check_shape
 
 if TYPE_CHECKING:
     from canter.envs.base import EnvBase
+
+Policy: TypeAlias = Callable[..., object]  # usually from a TensorDict to one with actions
 
 _DRAWN_AT_ONCE = 256  # steps of random actions
 
@@ -102,7 +104,7 @@ def memory_of(written: Leaves) -> list[Path]:
     return [path[1:] for path, v in written.items() if path[0] == "next" and isinstance(v, Tensor)]
 
 
-def device_of(policy: Any) -> torch.device | None:
+def device_of(policy: object) -> torch.device | None:
     if not isinstance(policy, nn.Module):
         return None
     return next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)

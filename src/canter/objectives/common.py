@@ -79,6 +79,7 @@ class LossModule(Keyed):
 
     default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
 
+    _td_error_power: ClassVar[int] = 1  # what it writes as "td_error" is the error to this power
     _overridden: ClassVar[tuple[str, ...]] = ()  # the terms' methods that are not this package's
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -222,6 +223,11 @@ class LossModule(Keyed):
         if "gamma" not in hyperparams:  # so n-step data may bring its own
             self._estimator[0]._default_gamma = defaults["gamma"]
         return self.set_keys()
+
+    def _default_to_gamma(self, gamma: float) -> None:
+        """Give the estimator a run's discount, unless it was made with one of its own."""
+        if self.value_estimator._default_gamma is not None:
+            self.value_estimator.gamma = gamma
 
     def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
         """The parameters to train. Those of target networks are left out."""

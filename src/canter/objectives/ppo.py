@@ -7,9 +7,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from canter import _ranks
 from canter._errors import UsageError
 from canter.data.specs.base import Device
-from canter.modules import _sampling
+from canter.modules import _sampling, set_recurrent_mode
 from canter.objectives._base import shaped
 from canter.objectives._on_policy import ActorCriticLoss, Entries, Heads
 
@@ -242,6 +243,17 @@ class KLPENPPOLoss(_Proximal):
     def reset(self) -> None:
         """Give `beta` its first value again."""
         self.beta.fill_(self._first_beta)
+
+    @torch.no_grad()
+    def adapt(self, batch: TensorDictBase) -> None:
+        """Adapt `beta` once, also in eval mode, to the divergence on a batch that is in order."""
+        was_training, self.training = self.training, True
+        try:
+            with set_recurrent_mode(bool(self._recurrent)):
+                self(batch.copy())
+        finally:
+            self.training = was_training
+        _ranks.take_the_first([self.beta])
 
     def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
         log_ratio = self._log_ratio(heads, batch, seen)

@@ -185,18 +185,6 @@ class Search(TensorDictModuleBase):
 
         return from_tensordict if hasattr(network, "in_keys") else from_tensor
 
-    def _match(self, env: EnvBase, episodes: int, max_steps: int) -> list[tuple[float, int]] | None:
-        """How `evaluate` scores a search in a two-player game: against UCT, at equal cost."""
-        from canter.search import UCTSearch, play_match
-
-        if isinstance(self._model, EnvModel):  # an evaluation with a seed must repeat
-            self._model.env.set_seed(int(torch.randint(2**32, ())))
-        if self._model.players == 1:
-            return None
-        opponent = UCTSearch(env, self.simulations)
-        match = play_match(env, self, opponent, episodes, max_steps=max_steps)
-        return list(zip(match.returns, match.lengths, strict=True))
-
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_last": None, "_capture": None}
 

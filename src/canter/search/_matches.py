@@ -12,7 +12,9 @@ from canter._errors import UsageError
 from canter._keys import Leaves, leaves
 from canter.envs import EnvBase
 from canter.envs._acting import Acting, device_of
+from canter.search._base import Search
 from canter.search._models import DONE, PLAYER, EnvModel
+from canter.search._policies import UCTSearch
 
 Policy = Callable[..., Any] | None
 
@@ -59,7 +61,10 @@ def play_match(
     sides = [None if p is None else Acting(env, p, device_of(p)) for p in (policy, opponent)]
     now = {p: x.clone() for p, x in leaves(model.openings(games)).items()}
     seat = now[PLAYER].reshape(games).long() ^ (torch.arange(games, device=model.device) % 2)
-    returns, lengths = torch.zeros_like(seat, dtype=widest_float(seat.device)), torch.zeros_like(seat)
+    returns, lengths = (
+        torch.zeros_like(seat, dtype=widest_float(seat.device)),
+        torch.zeros_like(seat),
+    )
 
     def move(rows: Tensor, acting: Acting | None) -> Tensor:
         root, size = {path: x[rows] for path, x in now.items()}, torch.Size([len(rows)])
@@ -83,3 +88,16 @@ def play_match(
                 returns[rows] += sign * move(rows, None if step < random_moves else acting)
     wins, losses = int((returns > 0).sum()), int((returns < 0).sum())
     return Match(wins, games - wins - losses, losses, returns.tolist(), lengths.tolist())
+
+
+def play_against_uct(
+    search: Search, env: EnvBase, episodes: int, max_steps: int
+) -> list[tuple[float, int]]:
+    """How `evaluate` scores a search in a two-player game. Empty for a game of one player."""
+    if isinstance(search._model, EnvModel):  # an evaluation with a seed must repeat
+        search._model.env.set_seed(int(torch.randint(2**32, ())))
+    if search._model.players == 1:
+        return []
+    opponent = UCTSearch(env, search.simulations)
+    match = play_match(env, search, opponent, episodes, max_steps=max_steps)
+    return list(zip(match.returns, match.lengths, strict=True))

@@ -241,7 +241,9 @@ class ReplayBuffer:
     def _noise(self, count: int) -> np.ndarray:
         generator = self._generator
         if (device := generator.device) != CPU:
-            noise = torch.rand(count, generator=generator, dtype=widest_float(device), device=device)
+            noise = torch.rand(
+                count, generator=generator, dtype=widest_float(device), device=device
+            )
             return to_numpy(noise.cpu().double())
         array = np.empty(count)  # the numbers of `torch.rand`, at half its fixed cost
         torch.from_numpy(array).uniform_(generator=generator)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from canter._errors import UsageError, require
-from canter._storage.memory import check_disk, gigabytes, memory_limit
+from canter._limits import gigabytes, memory_room
+from canter._storage.memory import check_disk
 from canter.data.replay_buffers._columns import (
     ArrayColumn,
     CodecColumn,
@@ -66,6 +67,8 @@ class Storage(abc.ABC):
             raise IndexError("the storage is empty: write to it through a replay buffer")
         return self._table.get(index)
 
+    _wording = "max_size", "keep the rows in a LazyMemmapStorage"  # of a refusal for lack of room
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(max_size={self.max_size}, rows={len(self)})"
 
@@ -78,11 +81,11 @@ class Storage(abc.ABC):
     ) -> None:
         """Refuse what cannot fit. `overhead` is the bytes of RAM per row beside the fields."""
         needed = capacity * overhead
-        if needed > memory_limit():
+        if needed > (room := memory_room()):
+            key, way_out = self._wording
             raise UsageError(
-                f"max_size={self.max_size:,} cannot fit: it needs {gigabytes(needed)} of memory "
-                f"and this machine has {gigabytes(memory_limit())}; lower it, or keep the rows in "
-                "a LazyMemmapStorage"
+                f"{key}={self.max_size:,} cannot fit: it needs {gigabytes(needed)} of memory "
+                f"and this process may have {gigabytes(room)}; lower it, or {way_out}"
             )
 
 

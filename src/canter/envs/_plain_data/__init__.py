@@ -74,11 +74,11 @@ class PlainData(Objects):
         return lost
 
 
-def warn_of(lost: Sequence[str]) -> None:
+def warn_of(lost: Sequence[str], owner: str = "the env") -> None:
     if names := list(dict.fromkeys(lost)):
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         warnings.warn(
-            f"the env goes on without {', '.join(names[:4])}{more}, which could not be restored; "
+            f"{owner} goes on without {', '.join(names[:4])}{more}, which could not be restored; "
             "give it a state_dict that returns plain data, and a load_state_dict",
             stacklevel=3,
         )

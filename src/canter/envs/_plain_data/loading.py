@@ -5,10 +5,8 @@ import enum
 import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping, MutableMapping
-from types import (
-    MemberDescriptorType,
-)
 from pathlib import Path
+from types import MemberDescriptorType
 from typing import Any
 
 import gymnasium
@@ -18,7 +16,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from canter.envs._plain_data.objects import (
-    ATOMS,
     Node,
     Objects,
     as_array,
@@ -52,7 +49,7 @@ class Loader:
             first = self.data.first.get(place, _ABSENT)
             # A path, a switch or a class's constant that never changed is the new env's to choose.
             is_setting = _is_setting(saved) or _is_setting(first) or name.startswith("type.")
-            if is_setting and name in node["unchanged"]:
+            if name in node["unchanged"] and (is_setting or not self.data.keeps_unchanged_numbers):
                 if first is not _ABSENT:
                     _set(thing, name, first)
                 continue

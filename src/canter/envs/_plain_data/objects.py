@@ -46,11 +46,16 @@ _LIBRARIES |= sys.stdlib_module_names - {"__main__"}
 class Objects:
     """Some objects, the `roots`, and what they held when they were new."""
 
+    keeps_unchanged_numbers = True  # or whether a new object's own stand, as its switches do
+
     def __init__(self, roots: Sequence[Any], skipped: Collection[str] = ()) -> None:
         self.roots, self.skipped = list(roots), frozenset(skipped)
         self.routes = [f"{index}:{type(root).__name__}" for index, root in enumerate(roots)]
         self.first: dict[str, Any] = {}  # by route: an object as it was made, or a setting
         self.checksums: dict[str, int] = {}
+
+    def is_idle(self, thing: object) -> bool:
+        return isinstance(thing, IDLE)
 
     def attributes(self, thing: Any) -> dict[str, Any]:
         """Those of the instance, its slots, and under `"type."` the data of its own classes."""
@@ -58,7 +63,7 @@ class Objects:
             return {k: x for k, x in vars(thing).items() if k in ("_np_random", "spaces")}
         found = dict(getattr(thing, "__dict__", ()))
         is_root = any(thing is root for root in self.roots)
-        for kind in filter(_is_users, type(thing).__mro__):
+        for kind in filter(is_users, type(thing).__mro__):
             for name, value in vars(kind).items():
                 if isinstance(value, MemberDescriptorType) and hasattr(thing, name):
                     found[name] = getattr(thing, name)
@@ -74,18 +79,18 @@ class Objects:
         if kind is SimpleNamespace:
             return True
         known = issubclass(kind, gymnasium.Env | gymnasium.Space | RunningMeanStd | nn.Module)
-        ours = _is_users(kind) and (
+        ours = is_users(kind) and (
             not _is_installed(kind) or package_of(kind) in map(package_of, map(type, self.roots))
         )
         return (known or ours) and kind.__new__ is object.__new__
 
     def classes(self) -> dict[str, type]:
         """By name, the classes whose objects may be made."""
-        own = [kind for root in self.roots for kind in type(root).__mro__ if _is_users(kind)]
+        own = [kind for root in self.roots for kind in type(root).__mro__ if is_users(kind)]
         places = [*(sys.modules.get(kind.__module__) for kind in own), *own]
         found = [x for place in places if place for x in vars(place).values()]
         found += map(type, self.first.values())
-        users = {x.__name__: x for x in found if isinstance(x, type) and _is_users(x)}
+        users = {x.__name__: x for x in found if isinstance(x, type) and is_users(x)}
         return users | {"SimpleNamespace": SimpleNamespace}
 
 
@@ -105,7 +110,7 @@ def package_of(code: Any) -> str:
 
 
 @cache
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     return package_of(kind) not in _LIBRARIES
 
 

@@ -53,7 +53,7 @@ class Saver:
             return {"kind": "method", "route": owner, "name": name}
         if isinstance(thing, IDLE) and hasattr(thing, "__qualname__"):
             return {"kind": "code", "name": thing.__qualname__}
-        if isinstance(thing, IDLE):
+        if self.data.is_idle(thing):
             return {"kind": "idle"}
         if id(thing) in self.seen:
             return {"kind": "same", "route": self.seen[id(thing)][0]}

@@ -171,7 +171,9 @@ class Transform(nn.Module):
         has_reset = kind._reset is not Transform._reset or kind._call is not Transform._call
         if has_reset or kind._step is Transform._step:
             return self._step(tensordict, out)
-        paths = [p for p in self.parent._step_layout.observations if as_key(p) not in self._by_value]
+        paths = [
+            p for p in self.parent._step_layout.observations if as_key(p) not in self._by_value
+        ]
         before = {p: (x, x._version) for p in paths if isinstance(x := out.get(p), Tensor)}
         after = leaves(out := self._step(tensordict, out))
         for path, (value, version) in before.items():

@@ -1,0 +1,1 @@
+"""Typed settings, their text form, and the code that they name."""

@@ -1,0 +1,1 @@
+"""Updates: a loss and its optimisers as one step, eager or captured."""

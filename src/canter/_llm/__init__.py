@@ -1,0 +1,1 @@
+"""The parts for language models. `canter.llm` exports them."""

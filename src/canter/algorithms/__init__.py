@@ -1,0 +1,56 @@
+"""The algorithms, and the parts for writing your own. `canter.trainers.Trainer` runs them."""
+
+from canter.algorithms._advantages import Advantages
+from canter.algorithms._configs import (
+    AlgorithmConfig,
+    OfflineConfig,
+    OffPolicyConfig,
+    OnPolicyConfig,
+)
+from canter.algorithms._data.dataset import Dataset
+from canter.algorithms._data.replay import Replay
+from canter.algorithms._data.rollouts import Rollouts
+from canter.algorithms._data.self_play import SelfPlay, SelfPlayConfig
+from canter.algorithms._specs import EnvSpecs
+from canter.algorithms.a2c import A2C
+from canter.algorithms.alphazero import AlphaZero
+from canter.algorithms.base import Algorithm, soft_update, stacked
+from canter.algorithms.cql import CQL
+from canter.algorithms.ddpg import DDPG
+from canter.algorithms.dqn import DQN
+from canter.algorithms.grpo import GRPO
+from canter.algorithms.iql import IQL
+from canter.algorithms.ppo import PPO
+from canter.algorithms.redq import REDQ
+from canter.algorithms.reinforce import Reinforce
+from canter.algorithms.sac import SAC
+from canter.algorithms.td3 import TD3
+
+__all__ = [
+    "A2C",
+    "CQL",
+    "DDPG",
+    "DQN",
+    "GRPO",
+    "IQL",
+    "PPO",
+    "REDQ",
+    "SAC",
+    "TD3",
+    "Advantages",
+    "Algorithm",
+    "AlgorithmConfig",
+    "AlphaZero",
+    "Dataset",
+    "EnvSpecs",
+    "OffPolicyConfig",
+    "OfflineConfig",
+    "OnPolicyConfig",
+    "Reinforce",
+    "Replay",
+    "Rollouts",
+    "SelfPlay",
+    "SelfPlayConfig",
+    "soft_update",
+    "stacked",
+]

@@ -1,0 +1,1 @@
+"""Where an algorithm's batches come from."""

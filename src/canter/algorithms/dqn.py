@@ -1,0 +1,112 @@
+"""Deep Q-learning (Mnih et al. 2015), double (van Hasselt 2016) and dueling (Wang 2016)."""
+
+from typing import ClassVar
+
+from pydantic import Field
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch.optim import Adam
+
+from canter._config.base import Count, Number
+from canter._learner.learner import Learner
+from canter._learner.phase import Phase
+from canter.algorithms import networks
+from canter.algorithms._configs import (
+    REPLAYED_IMAGES,
+    SMALL,
+    EnvDefaults,
+    OffPolicyConfig,
+    RecurrentKeys,
+    ReplayConfig,
+    Schedule,
+)
+from canter.algorithms._data.replay import Replay
+from canter.algorithms._specs import EnvSpecs
+from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
+from canter.modules import EGreedyModule
+from canter.objectives import (
+    DQNLoss,
+    HardUpdate,
+)
+
+
+class DQN(Algorithm):
+    """Learns the value of each discrete action, and explores with a falling chance of a random one.
+
+    With Q' the target network, each update minimises:
+
+        a' = argmax Q(s', .), or without `double` of Q'     objectives.greedy_value
+        (Q(s, a) - r - gamma Q'(s', a'))^2
+
+    >>> from canter.algorithms import DQN
+    >>> from canter.trainers import Trainer
+    >>> trainer = Trainer(DQN, "CartPole-v1", total_frames=256, progress=False)
+    >>> trainer.train()["frames"], len(trainer.replay), trainer.learner.updates
+    (256, 256, 32)
+    """
+
+    class Config(RecurrentKeys, OffPolicyConfig):
+        total_frames: int = 300_000
+        num_envs: int = 8
+        frames_per_batch: int = 64
+        minibatch_size: int = 128
+        updates_per_frame: float = 0.25
+        hidden: tuple[int, ...] = (128, 128)
+        tau: float = 0.02
+        max_grad_norm: float | None = 10.0
+        schedule: Schedule = Schedule(lr="linear")
+        replay: ReplayConfig = ReplayConfig(capacity=100_000, n_steps=3)
+        double: bool = True
+        """Let the online network choose the next action, and the target network value it."""
+        dueling: bool = True
+        """Split the network's output into a state's value and the actions' advantages."""
+        target_every: Count | None = Field(None, ge=1)
+        """Copy the target network after so many updates, and do not move it by `tau`."""
+        final_epsilon: Number = Field(0.02, ge=0, le=1)
+        """The chance of a random action in the end. It starts at 1."""
+        exploration_fraction: Number = Field(0.2, gt=0, le=1)
+        """The share of the schedule over which that chance falls."""
+
+        env_defaults: ClassVar[EnvDefaults] = {
+            "small": SMALL | {"total_frames": 150_000, "replay": {"n_steps": 10}},
+            "images": REPLAYED_IMAGES
+            | {"total_frames": 1_000_000, "lr": 1e-4, "target_every": 500},
+        }
+
+    config: Config
+    data = Replay
+    actions = ("discrete",)
+
+    def __init__(self, config: Config, specs: EnvSpecs) -> None:
+        super().__init__(config, specs)
+        self.policy = networks.q_actor(specs, config, dueling=config.dueling)
+        self.epsilon_greedy = EGreedyModule(specs.action_spec, action_mask_key=specs.mask_key)
+        self.exploration_policy = TensorDictSequential(self.policy, self.epsilon_greedy)
+        # Huber's loss, the paper's, would discount the rare large errors at an episode's end.
+        self.loss = self.make_loss(
+            DQNLoss,
+            self.policy,
+            loss_function="l2",
+            double_dqn=config.double,
+            action_space="categorical",
+        )
+        if config.target_every is None:
+            move_target = soft_update(self.loss, config.tau)
+        else:
+            move_target = HardUpdate(
+                self.loss, value_network_update_interval=config.target_every
+            ).step
+        optimizer = Adam(self.loss.parameters(), config.lr, fused=True)
+        self.learner = Learner(
+            self.loss, [Phase(optimizer, max_grad_norm=config.max_grad_norm, after=move_target)]
+        )
+
+    @stacked
+    def update(self, minibatches: TensorDictBase) -> Metrics:
+        return self.learner.update_each(minibatches)
+
+    def anneal(self, progress: float) -> Metrics:
+        fallen = min(progress / self.config.exploration_fraction, 1)
+        epsilon = 1 - (1 - self.config.final_epsilon) * fallen
+        self.epsilon_greedy.eps.fill_(epsilon)
+        return {"epsilon": epsilon}

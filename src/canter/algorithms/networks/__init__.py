@@ -1,0 +1,29 @@
+"""Networks that are sized from an env's specs, as the config asks: `hidden`, `network` and so on.
+
+Actors and critics read and write TensorDicts. `features` and `mlp` take tensors.
+"""
+
+from canter.algorithms.networks._games import policy_value
+from canter.algorithms.networks._layers import features, mlp
+from canter.algorithms.networks._off_policy import (
+    deterministic_actor,
+    q_actor,
+    q_critic,
+    q_critics,
+    state_critic,
+    stochastic_actor,
+)
+from canter.algorithms.networks._on_policy import actor_critic
+
+__all__ = [
+    "actor_critic",
+    "deterministic_actor",
+    "features",
+    "mlp",
+    "policy_value",
+    "q_actor",
+    "q_critic",
+    "q_critics",
+    "state_critic",
+    "stochastic_actor",
+]

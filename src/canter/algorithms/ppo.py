@@ -1,0 +1,116 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+from tensordict import TensorDictBase
+from torch.optim import Adam
+
+from canter._config.base import Count, Number
+from canter._learner.learner import Learner
+from canter.algorithms import networks
+from canter.algorithms._advantages import Advantages
+from canter.algorithms._configs import EnvDefaults, OnPolicyConfig
+from canter.algorithms._data.rollouts import Rollouts
+from canter.algorithms._specs import EnvSpecs
+from canter.algorithms.base import Algorithm, Metrics
+from canter.objectives import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+
+
+class PPO(Algorithm):
+    """Several passes over each fresh batch, with an objective that keeps the policy near the old.
+
+    With r the ratio of an action's probability now to that when it was collected, and A its
+    advantage, standardised within the minibatch, each step minimises (eq. 9):
+
+        -min(r A, clip(r, 1 - eps, 1 + eps) A)      objectives.clipped_surrogate
+        + critic_coeff (V(s) - value_target)^2
+        - entropy_coeff H(policy(s))
+
+    >>> from canter.algorithms import PPO
+    >>> from canter.trainers import Trainer
+    >>> Trainer(PPO, "CartPole-v1", total_frames=1024, progress=False).train()["frames"]
+    1024
+    """
+
+    class Config(OnPolicyConfig):
+        gamma: float = 0.999
+        minibatch_size: Count = Field(256, ge=1)
+        """Frames in each gradient step."""
+        epochs: Count = Field(4, ge=1, le=10_000)
+        """Passes over each batch."""
+        lmbda: Number = Field(0.95, ge=0, le=1)
+        """GAE's lambda."""
+        objective: Literal["clip", "kl", "plain"] = "clip"
+        """What keeps the new policy near the old: clipping, an adaptive KL penalty, or nothing."""
+        clip_epsilon: Number = Field(0.2, gt=0, le=1)
+        """With "clip", how far the ratio of new to old probabilities may move."""
+        target_kl: Number = Field(0.01, gt=0)
+        """With "kl", the divergence that the penalty aims at."""
+        entropy_coeff: Number = Field(0.005, ge=0)
+        """The weight of the entropy bonus."""
+        critic_coeff: Number = Field(0.5, ge=0)
+        """The weight of the critic's squared error."""
+
+        env_defaults: ClassVar[EnvDefaults] = {
+            "continuous": {
+                "total_frames": 200_000,
+                "frames_per_batch": 2048,
+                "epochs": 10,
+                "gamma": 0.99,
+                "entropy_coeff": 0.0,
+            },
+            # Such tasks tend to be cut off early, so a far horizon rests on the critic's guesses.
+            "agents": {"gamma": 0.9, "epochs": 8, "entropy_coeff": 0.01},
+            "images": {
+                "total_frames": 1_000_000,
+                "hidden": (),
+                "lr": 2.5e-4,
+                "gamma": 0.99,
+                "epochs": 4,
+                "clip_epsilon": 0.1,
+                "entropy_coeff": 0.01,
+            },
+        }
+
+    config: Config
+    data = Rollouts
+
+    def __init__(self, config: Config, specs: EnvSpecs) -> None:
+        super().__init__(config, specs)
+        self.policy, self.critic = networks.actor_critic(specs, config)
+        self.advantages = Advantages(
+            self.policy, self.critic, specs, config, config.lmbda, has_ratio=True
+        )
+        objective, options = {
+            "clip": (ClipPPOLoss, {"clip_epsilon": config.clip_epsilon}),  # eq. 7
+            "kl": (KLPENPPOLoss, {"dtarg": config.target_kl}),  # eq. 8
+            "plain": (PPOLoss, {}),  # eq. 6
+        }[config.objective]
+        self.loss = self.make_loss(
+            objective,
+            self.policy,
+            self.critic,
+            entropy_coeff=config.entropy_coeff,
+            critic_coeff=config.critic_coeff,
+            loss_critic_type="l2",
+            normalize_advantage=True,
+            **options,
+        )
+        if isinstance(self.loss, KLPENPPOLoss):
+            self.loss.training = False  # or its penalty would adapt at every minibatch
+        optimizer = Adam(self.loss.parameters(), config.lr, eps=1e-5, fused=True)
+        self.learner = Learner(self.loss, optimizer, max_grad_norm=config.max_grad_norm)
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        """Algorithm 1: estimate the advantages once, then make `epochs` passes in minibatches."""
+        batch = self.advantages(batch)
+        metrics = self.learner.fit(
+            batch,
+            epochs=self.config.epochs,
+            minibatch_size=self.config.minibatch_size,
+            sequence_length=self.config.sequence_steps,
+        )
+        if isinstance(self.loss, KLPENPPOLoss):
+            self.loss.adapt(batch)  # to how far the whole batch has moved the policy
+        return metrics

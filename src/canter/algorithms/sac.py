@@ -1,0 +1,106 @@
+"""Soft actor-critic (Haarnoja et al. 2019), and for discrete actions (Christodoulou 2019)."""
+
+from typing import ClassVar
+
+from pydantic import Field
+from tensordict import TensorDictBase
+from torch.optim import Adam
+
+from canter._config.base import Count, Number
+from canter._learner.learner import Learner
+from canter._learner.phase import Phase
+from canter.algorithms import networks
+from canter.algorithms._configs import (
+    REPLAYED_IMAGES,
+    SMALL,
+    EnvDefaults,
+    OffPolicyConfig,
+)
+from canter.algorithms._data.replay import Replay
+from canter.algorithms._specs import EnvSpecs
+from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
+from canter.objectives import (
+    DiscreteSACLoss,
+    LossModule,
+    SACLoss,
+)
+
+
+class SAC(Algorithm):
+    """Maximises the return plus alpha times the policy's entropy, and learns alpha too.
+
+    Each update is one step on the sum of three terms, each of which trains only its own part.
+    Q' are the target critics, which then move a share `tau` of the way to Q.
+
+        V(s) = min_i Q_i(s, a) - alpha log policy(a | s), a ~ policy(s)     objectives.soft_value
+        critics: (Q_i(s, a) - r - gamma V'(s'))^2, with V' from Q'          eq. 5
+        actor:   -V(s), with gradients through the draw of a                eq. 9
+        alpha:   -log(alpha) (log policy(a | s) + target_entropy)           objectives.temperature_loss
+
+    For a discrete action, exact means replace the draws: `objectives.expected_soft_value`.
+
+    >>> from canter.algorithms import SAC
+    >>> from canter.trainers import Trainer
+    >>> trainer = Trainer(SAC, "Pendulum-v1", total_frames=32, warmup_frames=16, progress=False)
+    >>> trainer.train()["frames"], trainer.learner.updates
+    (32, 16)
+    """
+
+    class Config(OffPolicyConfig):
+        num_critics: Count = Field(2, ge=1, le=1000)
+        """Critics, of which the lowest value counts."""
+        alpha: Number = Field(1.0, gt=0)
+        """The weight of entropy at the start. It is then learned."""
+        target_entropy: Number | None = None
+        """What entropy is steered to: by default -1 for each number, or 0.3 log(legal actions)."""
+
+        env_defaults: ClassVar[EnvDefaults] = {
+            "images": REPLAYED_IMAGES,
+            "small": SMALL,
+            "discrete": {
+                "total_frames": 80_000,
+                "num_envs": 8,
+                "frames_per_batch": 64,
+                "updates_per_frame": 0.25,
+                "minibatch_size": 128,
+                "normalize_observations": True,
+                "alpha": 0.2,
+                "tau": 0.02,
+                "schedule": {"lr": "linear"},
+                "replay": {"n_steps": 3},
+            },
+        }
+
+    data = Replay
+
+    def __init__(self, config: Config, specs: EnvSpecs) -> None:
+        super().__init__(config, specs)
+        self.policy = networks.stochastic_actor(specs, config)
+        critics = networks.q_critics(
+            specs, config, config.num_critics, per_action=specs.is_discrete
+        )
+        kind: type[LossModule] = SACLoss
+        options: dict[str, object] = {"target_entropy": -float(specs.action_size)}
+        if specs.is_discrete:
+            kind, options = DiscreteSACLoss, {"target_entropy_weight": 0.3}
+            options |= {"action_space": "categorical", "num_actions": specs.action_size}
+        if config.target_entropy is not None:
+            options["target_entropy"] = config.target_entropy
+        self.loss = self.make_loss(
+            kind,
+            self.policy,
+            critics,
+            num_qvalue_nets=config.num_critics,
+            loss_function="l2",
+            alpha_init=config.alpha,
+            **options,
+        )
+        optimizer = Adam(self.loss.parameters(), config.lr, fused=True)
+        move_targets = soft_update(self.loss, config.tau)
+        self.learner = Learner(
+            self.loss, [Phase(optimizer, max_grad_norm=config.max_grad_norm, after=move_targets)]
+        )
+
+    @stacked
+    def update(self, minibatches: TensorDictBase) -> Metrics:
+        return self.learner.update_each(minibatches)

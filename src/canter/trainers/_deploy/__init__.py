@@ -1,1 +1,0 @@
-"""Using a trained policy: loading it, filming it and exporting it."""

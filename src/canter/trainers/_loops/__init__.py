@@ -1,1 +1,0 @@
-"""The loops under the recipes: `Recipe`, then `Agent`, then on-policy, off-policy or offline."""

@@ -1,1 +1,0 @@
-"""The recipes' networks, sized from an env's specs."""

@@ -1,1 +1,0 @@
-"""The ready-made trainers: one file for each algorithm, with its config."""
