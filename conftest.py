@@ -21,7 +21,9 @@ hypothesis.settings.load_profile("untimed")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if isinstance(item, pytest.DoctestItem) and item.name.startswith(("canter._llm", "canter.trainers._named")):
+        if isinstance(item, pytest.DoctestItem) and item.name.startswith(
+            ("canter._llm", "canter.trainers._named")
+        ):
             item.add_marker("llm")
 
 

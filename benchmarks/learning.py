@@ -21,7 +21,7 @@ from common import header, row
 from canter.collectors import Collector
 from canter.data import write_minari
 from canter.envs import GymEnv
-from canter.algorithms._registry import RECIPES
+from canter.trainers import Trainer
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RECALL, DATASET = f"{EXAMPLES}/memory_env.py:Recall", "pendulum/mixed-v0"
@@ -89,7 +89,7 @@ def make_dataset():
 
 def run(algorithm, env, settings, seed):
     began = time.process_time()
-    with RECIPES[algorithm](env, seed=seed, eval_every=0, progress=False, **settings) as trainer:
+    with Trainer(algorithm, env, seed=seed, eval_every=0, progress=False, **settings) as trainer:
         trainer.train()
         seconds = time.process_time() - began
         score = trainer.evaluate(100).mean_return

@@ -20,8 +20,8 @@ from training import WORKLOADS
 
 from canter._capture import Queue
 from canter._capture.cpu import executable
-from canter._llvm import Function, Variable, host, load
 from canter._learner.updates import Job
+from canter._llvm import Function, Variable, host, load
 
 CHAINS, STEPS = 12, 2_000_000  # enough independent sums to hide the latency of each
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from common import header, row
 
+from canter._config.text import parse_settings
 from canter.envs.native import ConnectFour
 from canter.search import UCTSearch, play_match
 from canter.trainers import AlphaZeroTrainer
-from canter._config.text import parse_settings
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from board_games import games_lost

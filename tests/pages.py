@@ -69,7 +69,7 @@ def _command(words):
 
 @contextlib.contextmanager
 def _short_runs(frames):
-    start = Trainer.__init__
+    start = Trainer._open_run
 
     def stop(trainer):
         if trainer.frames >= frames:
@@ -77,10 +77,10 @@ def _short_runs(frames):
 
     def start_short(trainer, *args, **kwargs):
         start(trainer, *args, **kwargs)
-        if hasattr(trainer, "config") and trainer.config.total_frames > LONG:
+        if trainer.config.total_frames > LONG:
             trainer.add_hook("update", stop)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "__init__", start_short)
+        patch.setattr(Trainer, "_open_run", start_short)
         patch.setenv("MINARI_DATASETS_PATH", str(Path("datasets").absolute()))
         yield

@@ -9,11 +9,10 @@ import markdown
 import pages
 import pytest
 import typer
-from toys import ROOT
+from toys import ROOT, TRAINERS
 
 from canter.cli import app
 from canter.trainers import PPOConfig
-from canter.algorithms._registry import RECIPES
 
 # Those on clusters and language models are run by the tests that have a cluster or a model.
 WITH_CODE = [
@@ -89,9 +88,9 @@ def test_every_example_is_run_by_a_test():
     assert [x for x in (ROOT / "examples").glob("*.py") if f"examples/{x.name}" not in tests] == []
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values())
+@pytest.mark.parametrize("recipe", TRAINERS.values())
 def test_every_key_says_what_it_means(recipe):
-    assert all(field.description for field in recipe._config_class.model_fields.values())
+    assert all(field.description for field in recipe._kind.Config.model_fields.values())
 
 
 def test_the_example_learns(monkeypatch, capsys):

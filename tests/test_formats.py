@@ -1,4 +1,4 @@
-"""Files that version 0.1 wrote must open for ever.
+"""Files that any release wrote must open for ever.
 
 `python tests/test_formats.py` writes those that are missing, and never replaces one. The tests of
 forests, ONNX, GRPO, PPO and compressed storages have saved files of their own.
@@ -14,13 +14,12 @@ import pytest
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
-from toys import ROOT
+from toys import ROOT, TRAINERS
 from without_canter import open_export
 
 import canter.data as cd
 from canter._storage.tree import load_tree
 from canter.trainers import export_policy, load_policy, resume
-from canter.algorithms._registry import RECIPES
 
 FIXTURES = ROOT / "tests/fixtures"
 FRAMES = 32
@@ -47,6 +46,7 @@ RUNS = {
     "sac-discrete": ("CartPole-v1", STORED),
     "td3": ("Pendulum-v1", STORED),
 }
+OF_VERSION_2 = ("a2c", "alphazero", "dqn", "iql")  # one for each source of data
 BUFFERS = {
     "epochs": lambda: (cd.LazyTensorStorage(6), cd.SamplerWithoutReplacement()),
     "objects": lambda: (cd.ListStorage(6), cd.RandomSampler()),
@@ -112,17 +112,40 @@ def assert_holds(now, saved, place="the save"):
         assert now == saved, place
 
 
+def as_version_1(trainer):
+    """A trainer's state, under the names that version 1 gave its parts."""
+    parts, algorithm = trainer.state_dict()["parts"], trainer.algorithm
+    learner = parts["learner"] = trainer.learner.state_dict()
+    if hasattr(trainer.policy, "border"):
+        parts["border"] = trainer.policy.border.state_dict()
+        if algorithm.exploration_policy is not None:
+            parts["explorer"] = algorithm.exploration_policy[-1].state_dict()
+        parts["target"] = trainer.learner.phases[-1].after.__self__.state_dict()
+    if hasattr(algorithm, "advantages"):
+        critic, loss = algorithm.critic, algorithm.loss
+        features = next(x for x in critic.modules() if type(x).__name__ == "Features")
+        team = torch.nn.ModuleDict({"features": features, "critic": critic, "loss": loss})
+        state = team.state_dict() | algorithm.advantages.state_dict()
+        state |= critic[-1].state_dict(prefix="loss.critic_network.")
+        learner["loss"] = {f"teams.0.{name}": x for name, x in state.items()}
+        optimizer = trainer.learner.phases[0].optimizer
+        order = dict(enumerate(optimizer.state[x] for x in team.parameters()))
+        learner["optimizers"][0]["state"] = order
+    return parts
+
+
 def test_every_recipe_has_a_saved_run():
-    assert {name.partition("-")[0] for name in RUNS} == RECIPES.keys()
+    assert {name.partition("-")[0] for name in RUNS} == TRAINERS.keys()
 
 
 @pytest.mark.filterwarnings("ignore:.*perhaps not bit for bit")
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[pytest.mark.processes] * x.endswith("workers")) for x in RUNS],
+    ("name", "version"),
+    [pytest.param(x, 1, marks=[pytest.mark.processes] * x.endswith("workers")) for x in RUNS]
+    + [(x, 2) for x in OF_VERSION_2],
 )
-def test_a_saved_run_acts_as_it_did_and_goes_on(name, tmp_path, monkeypatch):
-    run = shutil.copytree(FIXTURES / "runs-v1" / name, tmp_path / name)
+def test_a_saved_run_acts_as_it_did_and_goes_on(name, version, tmp_path, monkeypatch):
+    run = shutil.copytree(FIXTURES / f"runs-v{version}" / name, tmp_path / name)
     if "dataset" in RUNS[name][1]:
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
         cd.write_minari("saved-v0", steps())
@@ -135,7 +158,8 @@ def test_a_saved_run_acts_as_it_did_and_goes_on(name, tmp_path, monkeypatch):
     saved = load_tree(run / f"checkpoints/{FRAMES:014}/state.safetensors", "canter.checkpoint")
     with resume(run, total_frames=FRAMES + 16, progress=False) as trainer:
         state = trainer.state_dict()
-        assert_holds(state, {key: saved[key] for key in ("parts", "random", "frames", "metrics")})
+        assert_holds(state, {key: saved[key] for key in ("random", "frames", "metrics")})
+        assert_holds(state["parts"] if version > 1 else as_version_1(trainer), saved["parts"])
         if "replay" in state["parts"]:
             assert trainer.replay.write_count == FRAMES
         assert trainer.train()["frames"] == FRAMES + 16
@@ -162,9 +186,10 @@ def test_a_saved_program_runs():
 
 def write_the_missing():
     cd.write_minari("saved-v0", steps())
-    for name, (env, settings) in RUNS.items():
-        if not (run := FIXTURES / "runs-v1" / name).exists():
-            with RECIPES[name.partition("-")[0]](env, out=run, **COMMON | settings) as trainer:
+    for name in OF_VERSION_2:
+        env, settings = RUNS[name]
+        if not (run := FIXTURES / "runs-v2" / name).exists():
+            with TRAINERS[name.partition("-")[0]](env, out=run, **COMMON | settings) as trainer:
                 trainer.train()
             (run / ".lock").unlink(missing_ok=True)
             (run / "actions.json").write_text(json.dumps(actions(run)) + "\n")

@@ -19,6 +19,15 @@ from canter.modules import MLP, NormalParamExtractor, ProbabilisticActor, TanhNo
 ROOT = Path(__file__).parent.parent
 
 
+def __getattr__(name):
+    """TRAINERS has those for an env, by name. Workers import this file, and need none."""
+    if name != "TRAINERS":
+        raise AttributeError(name)
+    from canter.trainers._named import TRAINERS
+
+    return {kind.__name__.lower(): x for kind, x in TRAINERS.items() if kind.__name__ != "GRPO"}
+
+
 class Counting(gymnasium.Env):
     """Observes 100 * episode + step, pays 1 a step, and writes over one array as real envs do."""
 

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from canter._capture.cpu import threads
-from canter.trainers import PPOTrainer, SACTrainer, TD3Trainer
-from canter.trainers import _trainer as recipe
+from canter.trainers import PPOTrainer, SACTrainer, TD3Trainer, _setup
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 OFF_POLICY = {"total_frames": 320, "warmup_frames": 256, "hidden": (96, 96)}
@@ -44,7 +43,7 @@ def test_the_weights_do_not_depend_on_the_cores(monkeypatch, kind, env, settings
     monkeypatch.setattr(threads.Pace, "shares", lambda self, _: self.alone is not None)
 
     def weights(cores):
-        monkeypatch.setattr(recipe, "allowed_cores", lambda config: cores)
+        monkeypatch.setattr(_setup, "allowed_cores", lambda config: cores)
         with kind(env, compile=True, progress=False, **settings) as trainer:
             trainer.train()
             return trainer.learner.state_dict()["loss"]

@@ -9,8 +9,8 @@ import pytest
 import yaml
 from toys import ROOT
 
-from canter.trainers._trainer import Recipe
 from canter._runs import run_folder
+from canter.trainers._trainer import Trainer
 
 SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
 
@@ -156,7 +156,7 @@ def test_the_hint_after_ctrl_c_goes_on_with_every_seed(canter, monkeypatch, env,
     def interrupt(self, before):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Recipe, "_after_batch", interrupt)
+    monkeypatch.setattr(Trainer, "_after_batch", interrupt)
     err = canter("train", "ppo", env, *SMALL, "seeds=[0,1]", "--out", "my runs")[2]
     assert f"`canter resume 'my runs'{flag}` goes on" in err
 
@@ -222,7 +222,7 @@ def test_seeds_are_runs_of_their_own_and_resume_together(canter, tmp_path, monke
 
     words = ["train", "ppo", "CartPole-v1", *SMALL, "hidden=8"]
     with monkeypatch.context() as patch:
-        patch.setattr(Recipe, "evaluate", interrupt)  # after the first seed
+        patch.setattr(Trainer, "evaluate", interrupt)  # after the first seed
         assert canter(*words, "seeds=[10,2]", "--out", "all")[0] == 130
     assert [file.parent.name for file in tmp_path.glob("all/*/metrics.csv")] == ["seed-10"]
     status, out, err = canter("resume", "all")

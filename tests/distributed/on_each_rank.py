@@ -181,7 +181,7 @@ def a_run_that_one_rank_stops_resumes_exactly():
     for name, recipe, own in [("ppo", PPOTrainer, ppo), ("sac", SACTrainer, sac)]:
         (whole := recipe("Pendulum-v1", **common, **own)).train()
         assert_alike_on_both(whole.policy)
-        for value in whole._weights().values():
+        for value in whole._data.weights().values():
             assert torch.equal(*_ranks.of_each(value.double()))
         out = FOLDER / name
         first = recipe("Pendulum-v1", out=out, checkpoint_every=32, **common, **own)
@@ -193,7 +193,7 @@ def a_run_that_one_rank_stops_resumes_exactly():
         with pytest.warns(UserWarning, match="damaged.*going back to frame 96"):
             second = resume(out, progress=False)
         second.train()
-        torch.testing.assert_close(second._weights(), whole._weights(), rtol=0, atol=0)
+        torch.testing.assert_close(second._data.weights(), whole._data.weights(), rtol=0, atol=0)
         with (out / "metrics.csv").open() as file:
             assert [int(row["frames"]) for row in csv.DictReader(file)] == [*range(32, 193, 32)]
     with pytest.raises(UsageError, match="already exists"):

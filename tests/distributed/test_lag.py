@@ -7,9 +7,9 @@ from toys import discrete_actor
 
 from canter._errors import UsageError
 from canter.objectives.value import GAE
+from canter.objectives.value._lagged import LaggedGAE, truncated_ratio
 from canter.objectives.value.functional import vtrace_advantage_estimate
 from canter.trainers import IQLConfig, PPOConfig, PPOTrainer, load_policy, resume
-from canter.objectives.value._lagged import LaggedGAE, truncated_ratio
 
 
 def steps():

@@ -293,3 +293,33 @@ def test_clipping_integers_neither_wraps_nor_rounds(values, dtype, low, high, ex
 def test_joining_stored_data_needs_keys():
     with pytest.raises(UsageError, match="needs in_keys"):
         envs.CatTensors()(TensorDict(a=torch.zeros(1)))
+
+
+class Shift(Transform):
+    def _call(self, td):
+        td["reward"] = td["reward"] * 2
+        td["done"] |= td["observation"] > 1
+        return td.set("observation", td["observation"] + 100)
+
+
+def test_call_alone_applies_to_resets_too():
+    env = counting().append_transform(Shift())
+    assert set(first := env.reset().keys()) == set(counting().reset().keys()), first
+    data = counting().append_transform(Shift()).rollout(5)
+    assert data["observation"].flatten().tolist() == [100, 101]
+    assert data["next", "reward"].flatten().tolist() == [2, 2]
+    assert not data["done"].any()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_step_alone_may_change_a_reward_but_no_observation(in_place):
+    class Add(Transform):
+        def _step(self, td, out):
+            value = out[self.key]
+            return out.set(self.key, value.add_(100) if in_place else value + 100)
+
+    Add.key = "reward"
+    assert counting().append_transform(Add()).rollout(1)["next", "reward"] == 101
+    Add.key = "observation"
+    with pytest.raises(UsageError, match=r'Add._step rewrites "observation".*define its _reset'):
+        counting().append_transform(Add()).rollout(1)

@@ -11,9 +11,9 @@ from llm.test_policy import prompts
 from llm.test_trainer import ROWS, new
 
 from canter._errors import UsageError
-from canter.llm import ChatEnv, ChatPolicy, GRPOLoss
 from canter._llm.exactness import PADDABLE
 from canter._llm.tokens import token_mask
+from canter.llm import ChatEnv, ChatPolicy, GRPOLoss
 from canter.trainers import resume
 
 pytestmark = pytest.mark.llm

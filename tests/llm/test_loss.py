@@ -10,8 +10,8 @@ from tensordict import TensorDict
 from torch import nn
 
 from canter._errors import UsageError
-from canter.llm import ChatEnv, GRPOLoss
 from canter._llm.loss import group_advantage
+from canter.llm import ChatEnv, GRPOLoss
 from canter.trainers import Learner
 
 pytestmark = pytest.mark.llm

@@ -14,9 +14,9 @@ from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from canter._errors import NonFiniteError, UsageError
+from canter._llm.tokens import draw, log_prob_among, token_mask
 from canter.envs import ExplorationType, set_exploration_type
 from canter.llm import ChatPolicy
-from canter._llm.tokens import draw, log_prob_among, token_mask
 
 pytestmark = pytest.mark.llm
 

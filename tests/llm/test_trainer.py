@@ -63,7 +63,7 @@ def test_a_resumed_run_is_the_same_and_its_result_loads(base, tmp_path, lora):
     (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     settings = {"lora": lora, "kl_coeff": 0.1, "epochs": 2, "held_out": 4, "eval_every": 32}
     whole = new(base, file, out=tmp_path / "whole", **settings)
-    whole.add_hook("update", lambda t: best.update(t._best.weights), every=32)
+    whole.add_hook("update", lambda t: best.update(t._recorder.best.weights), every=32)
     best = {}
     whole.train()
     out = tmp_path / "parts"
@@ -75,10 +75,10 @@ def test_a_resumed_run_is_the_same_and_its_result_loads(base, tmp_path, lora):
     assert float(rows(out)[-1]["kl"]) > 0
 
     kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
-    for name, weights in (("policy", whole._weights()), ("best", best)):
+    for name, weights in (("policy", whole._data.weights()), ("best", best)):
         loaded = kind.from_pretrained(out / name).state_dict()
         assert all(torch.equal(loaded[key], value) for key, value in weights.items())
-    assert not all(torch.equal(best[key], value) for key, value in whole._weights().items())
+    assert not all(torch.equal(best[key], value) for key, value in whole._data.weights().items())
     assert transformers.AutoTokenizer.from_pretrained(out / "policy").chat_template == tiny.TEMPLATE
 
 

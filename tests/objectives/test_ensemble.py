@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from canter._capture import Capture
 from canter.modules import MLP, ConvNet, LSTMModule, ValueOperator
-from canter.objectives import _batched
 from canter.objectives._ensemble import Ensemble
 from canter.objectives._networks import read
 
@@ -54,39 +53,29 @@ def batch(rows=5):
 
 @pytest.fixture
 def used(monkeypatch):
-    """The batched functions that gave a result."""
-    names = []
-    for name in ("products", "mapped", "picked"):
-        function = getattr(_batched, name)
-        spy = lambda *args, name=name, f=function: (f(*args), names.append(name))[0]  # noqa: E731
-        monkeypatch.setattr(_batched, name, spy)
+    """Notes when members are picked by their weights."""
+    names, function = [], Ensemble._read_among
+    monkeypatch.setattr(Ensemble, "_read_among", lambda *x: names.append("picked") or function(*x))
     return names
 
 
 @pytest.mark.parametrize(
-    ("critic", "rows", "way"),
+    "critic",
     [
-        (perceptron, 5, ["products"]),
-        (perceptron, 20_000, []),
-        (
-            lambda: perceptron(norm_class=nn.LayerNorm, norm_kwargs={"normalized_shape": 6}),
-            5,
-            ["mapped"],
-        ),
-        (lambda: own(nn.BatchNorm1d(4)), 5, ["mapped"]),
-        (recurrent, 5, []),
-        (lambda: own(Branching()), 5, []),
-        (lambda: own(nn.Dropout()), 5, []),
+        perceptron,
+        lambda: own(nn.BatchNorm1d(4)),
+        recurrent,
+        lambda: own(Branching()),
+        lambda: own(nn.Dropout()),
     ],
 )
-def test_however_it_runs_it_equals_its_members_one_by_one(critic, rows, way, used):
-    ensemble, data = Ensemble.of(critic(), 8, nn.Identity()), batch(rows)
+def test_it_equals_its_members_one_by_one(critic):
+    ensemble, data = Ensemble.of(critic(), 8, nn.Identity()), batch()
     twin, action = copy.deepcopy(ensemble), data["action"].requires_grad_()
     torch.manual_seed(0)
     values = ensemble.read(data, Q)
     torch.manual_seed(0)
     expected = twin(data)[Q]
-    assert used == way
     close = {"rtol": 1e-4, "atol": 1e-5}
     assert_close(values, expected, **close)
     assert_close(
@@ -94,31 +83,12 @@ def test_however_it_runs_it_equals_its_members_one_by_one(critic, rows, way, use
     )
     assert_close(ensemble.state_dict(), twin.state_dict())
     torch.manual_seed(0)
-    ensemble.read(data, Q, held=True).sum().backward()
+    ensemble.read(data, Q, stop_gradient=True).sum().backward()
     assert all(weight.grad is None and weight.requires_grad for weight in ensemble.parameters())
     assert_close(action.grad, torch.autograd.grad(expected.sum(), action)[0], **close)
 
 
-@pytest.mark.filterwarnings("error:.*runs eagerly")
-@pytest.mark.parametrize(
-    ("critic", "way"), [(perceptron, "products"), (lambda: own(nn.BatchNorm1d(4)), "mapped")]
-)
-def test_the_batching_of_other_devices_can_be_captured(critic, way, used, compiled, monkeypatch):
-    monkeypatch.setattr(_batched, "is_on_cpu", lambda _: False)
-    ensemble, data = Ensemble.of(critic(), 2, nn.Identity()), batch()
-    twin = copy.deepcopy(ensemble)
-
-    def results(values, network):
-        return {Q: values, **gradients(values.sin(), network)}
-
-    step = lambda: results(ensemble.read(data, Q), ensemble)  # noqa: E731
-    out = Capture("critics", ensemble).program(step, [], None)([])
-    assert set(used) == {way}
-    assert_close(out, results(twin(data)[Q], twin), rtol=1e-4, atol=1e-5)
-    assert_close(ensemble.state_dict(), twin.state_dict())
-
-
-def test_members_that_differ_or_have_hooks_run_themselves(used):
+def test_members_that_differ_or_have_hooks_run_themselves(used, compiled):
     slopes = [{"activation_kwargs": {"negative_slope": x}} for x in (0.1, 0.9)]
     unlike = Ensemble([perceptron(activation_class=nn.LeakyReLU, **slope) for slope in slopes])
     hooked, replaced = (Ensemble([perceptron(), perceptron()]) for _ in range(2))
@@ -126,7 +96,10 @@ def test_members_that_differ_or_have_hooks_run_themselves(used):
     replaced[1] = perceptron(activation_class=nn.ReLU)
     data = batch()
     for ensemble in (unlike, hooked, replaced):
-        assert_close(ensemble.read(data, Q), ensemble(data)[Q])
+        with torch.no_grad():
+            step = lambda among, own=ensemble: {Q: own.read(data, Q, among=among)}  # noqa: E731
+            program = Capture("critics", ensemble).program(step, [among := torch.tensor([1])], None)
+            assert_close(program([among])[Q], ensemble(data)[Q][[1]])
     assert not used
 
 

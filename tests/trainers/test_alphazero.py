@@ -11,9 +11,9 @@ from toys import ROOT
 
 from canter._errors import UsageError
 from canter._storage.tree import load_tree
+from canter.algorithms.alphazero import value_targets
 from canter.cli import main
 from canter.trainers import AlphaZeroTrainer, load_policy
-from canter.algorithms._data.self_play import value_targets
 from canter.trainers._resuming import resume
 
 NIM = f"{ROOT}/examples/my_game.py:Nim"

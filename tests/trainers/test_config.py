@@ -3,12 +3,13 @@ import yaml
 from pydantic import Field
 from torch import nn
 
-from canter._errors import UsageError
-from canter.trainers import PPOConfig, PPOTrainer
 from canter._config import user_code
 from canter._config.base import Code, Count, Group, plain
-from canter.algorithms import _registry as registry
-from canter._runs import run_folder
+from canter._errors import UsageError
+from canter._runs.opening import open_config
+from canter.algorithms import PPO
+from canter.algorithms._registry import ALGORITHMS
+from canter.trainers import PPOConfig
 
 
 class Store(Group):
@@ -29,8 +30,7 @@ class Nested(PPOConfig):
 
 @pytest.fixture
 def nested(monkeypatch):
-    recipe = type("NestedTrainer", (PPOTrainer,), {"_config_class": Nested})
-    monkeypatch.setitem(registry.RECIPES, "nested", recipe)
+    monkeypatch.setitem(ALGORITHMS, "nested", type("Nested", (PPO,), {"Config": Nested}))
 
 
 def test_settings_reach_into_groups_and_leave_the_rest():
@@ -83,10 +83,10 @@ def write(folder, **settings):
 def test_a_refusal_names_all_that_would_be_imported(tmp_path, nested):
     write(tmp_path, env="sim:Sim-v0", part="/a.py:Net", store={"judge": "b.c:D"})
     with pytest.raises(UsageError, match=r"import sim, and import b\.c, and import /a\.py;"):
-        run_folder.open_config(tmp_path, trust_code=False)
+        open_config(tmp_path, trust_code=False)
     with pytest.raises(UsageError, match=r"would import b\.c;"):
-        run_folder.open_config(tmp_path, trust_code=False, env="CartPole-v1", part=nn.Linear)
-    _, env, config = run_folder.open_config(tmp_path, trust_code=True)
+        open_config(tmp_path, trust_code=False, env="CartPole-v1", part=nn.Linear)
+    _, env, config = open_config(tmp_path, trust_code=True)
     assert (env, config.part) == ("sim:Sim-v0", "/a.py:Net")
 
 
@@ -96,16 +96,16 @@ def test_a_refusal_names_all_that_would_be_imported(tmp_path, nested):
 def test_env_arguments_that_may_name_code_need_trust(tmp_path, nested, arguments):
     write(tmp_path, env_kwargs=arguments)
     with pytest.raises(UsageError, match="may import or run it"):
-        run_folder.open_config(tmp_path, trust_code=False)
+        open_config(tmp_path, trust_code=False)
     write(tmp_path, env_kwargs={"map_name": "4x4", "device": "cuda:0", "g": 9.8})
-    assert run_folder.open_config(tmp_path, trust_code=False)[2].env_kwargs["g"] == 9.8
+    assert open_config(tmp_path, trust_code=False)[2].env_kwargs["g"] == 9.8
 
 
 def test_an_object_without_a_name_is_asked_for_again(tmp_path, nested):
     write(tmp_path, part=user_code.UNNAMED)
     with pytest.raises(UsageError, match="pass it again, as part="):
-        run_folder.open_config(tmp_path, trust_code=True)
-    assert run_folder.open_config(tmp_path, trust_code=False, part=nn.Linear)[2].part is nn.Linear
-    assert run_folder.open_config(tmp_path, trust_code=False, unused=["part"])[2].part is None
+        open_config(tmp_path, trust_code=True)
+    assert open_config(tmp_path, trust_code=False, part=nn.Linear)[2].part is nn.Linear
+    assert open_config(tmp_path, trust_code=False, unused=["part"])[2].part is None
     with pytest.raises(TypeError, match='unknown keyword "prat"'):
-        run_folder.open_config(tmp_path, trust_code=False, prat=nn.Linear)
+        open_config(tmp_path, trust_code=False, prat=nn.Linear)

@@ -11,17 +11,16 @@ import pytest
 import torch
 import without_canter
 from tensordict import TensorDict
-from toys import ROOT, Counting, Squad
+from toys import ROOT, TRAINERS, Counting, Squad
 from without_canter import EPISODES, SEED, make, open_export, play
 
 from canter._errors import NonFiniteError, SpecError, UsageError
-from canter.envs import GymEnv, GymWrapper, Transform
-from canter.trainers import PPOTrainer, evaluate, export_policy, load_policy, resume
+from canter._sources.env_source import EnvSource
+from canter._sources.evaluation import evaluation_seed
 from canter.deploy import _formats as formats
 from canter.deploy import _omissions as omissions
-from canter._sources.env_source import EnvSource
-from canter.trainers._trainer import evaluation_seed
-from canter.algorithms._registry import RECIPES
+from canter.envs import GymEnv, GymWrapper, Transform
+from canter.trainers import PPOTrainer, evaluate, export_policy, load_policy, resume
 
 SMALL = {"total_frames": 64, "num_envs": 2, "frames_per_batch": 32, "hidden": (16,), "lr": 0.01}
 OURS = f"{without_canter.__file__}:"
@@ -51,13 +50,15 @@ def trained(tmp_path_factory):
     def run(kind):
         (env, _, settings), folder = KINDS[kind], tmp_path_factory.mktemp("run")
         trainer = small_run(folder, env, **settings)
-        return folder, evaluate(trainer.policy, trainer._source.one(), EPISODES, seed=SEED).returns
+        return folder, evaluate(
+            trainer.policy, trainer._data.source.one(), EPISODES, seed=SEED
+        ).returns
 
     return run
 
 
 def small_run(folder, env, algorithm="ppo", **settings):
-    with RECIPES[algorithm](env, out=folder, progress=False, **SMALL | settings) as trainer:
+    with TRAINERS[algorithm](env, out=folder, progress=False, **SMALL | settings) as trainer:
         trainer.train()
     return trainer
 
@@ -222,7 +223,7 @@ def test_the_statistics_of_workers_reach_evaluation_and_the_saved_policy(tmp_pat
         returns = trainer.evaluate(2).returns
     policy = load_policy(tmp_path)
     assert policy.state_dict()["transforms.0.moments.0.count"] == 64 + 2
-    seed = evaluation_seed(trainer.config)
+    seed = evaluation_seed(trainer.config.seed)
     assert evaluate(policy, "Pendulum-v1", 2, seed=seed).returns == same(returns)
 
 
@@ -283,7 +284,7 @@ def test_what_an_export_leaves_out_is_stated(tmp_path, monkeypatch, env, setting
 
 def test_a_search_exports_its_network(tmp_path):
     settings = {"total_frames": 16, "hidden": (8,), "progress": False}
-    RECIPES["alphazero"]("native/TicTacToe", out=tmp_path, **settings).train()
+    TRAINERS["alphazero"]("native/TicTacToe", out=tmp_path, **settings).train()
     with pytest.warns(UserWarning, match="the network alone"):
         export_policy(tmp_path, file := f"{tmp_path}/policy.pt2")
     board = {"observation": np.zeros((9, 2, 3, 3), np.float32), "player": np.zeros(9, np.int64)}

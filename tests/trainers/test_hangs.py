@@ -107,7 +107,7 @@ def test_a_batch_of_many_steps_may_outlast_the_patience_and_is_saved(tmp_path, m
     trainer.add_hook("start", lambda t: signal.raise_signal(signal.SIGTERM))
     with trainer, pytest.raises(SystemExit):
         trainer.train()
-    assert trainer._checkpoints == [0, 100]
+    assert trainer._recorder.checkpoints == [0, 100]
 
 
 IN_C = """

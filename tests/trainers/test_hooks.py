@@ -5,12 +5,11 @@ import shutil
 
 import pytest
 import torch
-from toys import Counting
+from toys import TRAINERS, Counting
 
 from canter._errors import UsageError
 from canter.cli import main
 from canter.trainers import DQNTrainer, PPOTrainer, load_policy, resume
-from canter.algorithms._registry import RECIPES
 
 TINY = {"num_envs": 2, "frames_per_batch": 16, "minibatch_size": 8, "total_frames": 64}
 TINY |= {"hidden": 4, "compile": False, "progress": False}
@@ -30,7 +29,7 @@ def replaced(trainer):
 @pytest.mark.parametrize(("algorithm", "env"), [("ppo", Counting), ("dqn", "CartPole-v1")])
 def test_a_bonus_is_learned_from_but_not_logged(algorithm, env, hook):
     def run(*hooks):
-        with RECIPES[algorithm](env, **TINY | {"total_frames": 128}) as trainer:
+        with TRAINERS[algorithm](env, **TINY | {"total_frames": 128}) as trainer:
             for own in hooks:
                 trainer.add_hook("batch", own)
             return trainer.train()
@@ -41,7 +40,7 @@ def test_a_bonus_is_learned_from_but_not_logged(algorithm, env, hook):
 
 
 def test_a_bonus_in_self_play_is_not_logged():
-    with RECIPES["alphazero"]("native/TicTacToe", simulations=2, **TINY) as trainer:
+    with TRAINERS["alphazero"]("native/TicTacToe", simulations=2, **TINY) as trainer:
         trainer.add_hook("batch", in_place)
         metrics = trainer.train()
     assert metrics["episodes"] > 0
@@ -146,7 +145,7 @@ class Fading:
 def test_a_hook_that_changes_the_run_must_be_added_again(tmp_path, algorithm, event, hook, changed):
     make = hook if hook is Fading else lambda: hook
     own = {"replay": {"n_steps": 1}} if algorithm == "dqn" else {}
-    whole = RECIPES[algorithm](
+    whole = TRAINERS[algorithm](
         "CartPole-v1", out=tmp_path / "a", checkpoint_every=32, **TINY, **own
     )
     half = half_of(whole, (event, make()))
@@ -187,7 +186,7 @@ def test_hooks_that_only_look_are_not_needed(tmp_path, algorithm, compile):
         trainer.evaluate(1)
 
     settings = TINY | {"compile": compile, "checkpoint_every": 32, "eval_every": 32}
-    whole = RECIPES[algorithm]("CartPole-v1", out=tmp_path / "a", eval_episodes=1, **settings)
+    whole = TRAINERS[algorithm]("CartPole-v1", out=tmp_path / "a", eval_episodes=1, **settings)
     half = half_of(whole, ("batch", look), ("update", look))
     assert_same_end(whole, resume(half, progress=False))
 

@@ -77,7 +77,7 @@ def test_loggers_get_every_row_across_a_resume(tmp_path, monkeypatch, request):
     out, runs = tmp_path / "run", []
 
     def train(trainer):
-        trainer.add_hook("end", lambda t: runs.append(t._sinks[1].experiment))
+        trainer.add_hook("end", lambda t: runs.append(t._recorder.loggers[1].experiment))
         trainer.add_hook("end", lambda t: runs.append((runs[-1].id, runs.pop().summary["step"])))
         with trainer:
             trainer.train()

@@ -9,7 +9,6 @@ from tensordict import TensorDict
 from toys import ROOT, Drift, Faulty, Squad
 
 from canter._errors import NonFiniteError, UsageError
-from canter._keys import leaves
 from canter._storage.tree import load_tree, save_tree
 from canter.envs import GymWrapper
 from canter.objectives.value import GAE
@@ -147,9 +146,9 @@ def test_the_same_seed_gives_the_same_weights(env):
 def test_the_recipes_advantages_are_those_of_gae(compile, compiled):
     options = {"env_kwargs": {"max_episode_steps": 13}, "normalize_rewards": False}
     with PPOTrainer("CartPole-v1", **SMALL | options | {"compile": compile}) as trainer:
-        batch, (team,), (values,) = trainer.collector.next(), trainer._teams, trainer._values
-    expected = GAE(gamma=0.999, lmbda=0.95, value_network=team.critic)(batch.clone())
-    team.prepare(values, batch, leaves(batch), batch["next", "done"][..., 0], None)
+        batch = trainer.collector.next()
+    expected = GAE(gamma=0.999, lmbda=0.95, value_network=trainer.critic)(batch.clone())
+    batch = trainer.advantages(batch)
     assert len(compiled) == 2 * compile
     assert batch["next", "terminated"].any()
     assert batch["next", "truncated"].any()

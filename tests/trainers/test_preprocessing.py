@@ -5,15 +5,15 @@ import torch
 import yaml
 from toys import Counting
 
+from canter._config.base import Group, plain
+from canter._config.transforms import Transforms
 from canter._errors import UsageError
+from canter._sources.env_source import EnvSource
+from canter._sources.evaluation import evaluation_env
+from canter._sources.preprocessed import statistics_in
 from canter.collectors import Collector
 from canter.envs import CatFrames, GymEnv, Transform, VecNorm
 from canter.trainers import evaluate
-from canter._config.base import Group, plain
-from canter._sources.preprocessed import statistics_in
-from canter._config.transforms import Transforms
-from canter._sources.env_source import EnvSource
-from canter._sources.evaluation import evaluation_env
 
 
 class Settings(Group):

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn
-from toys import ROOT, Squad
+from toys import ROOT, TRAINERS, Squad
 
 from canter._errors import UsageError
 from canter.collectors import Collector
@@ -18,7 +18,6 @@ from canter.envs import GymWrapper
 from canter.modules import set_recurrent_mode
 from canter.objectives import ClipPPOLoss, SACLoss, TD3Loss
 from canter.trainers import load_policy
-from canter.algorithms._registry import RECIPES
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 RECALL = f"{ROOT}/examples/memory_env.py:Recall"
@@ -142,7 +141,7 @@ CASES = {
 def make(case, **changes):
     algorithm, env, settings = CASES.get(case, (case, None, {}))
     settings = {"env": env, "progress": False, "eval_every": 0} | settings | changes
-    return RECIPES[algorithm](**settings)
+    return TRAINERS[algorithm](**settings)
 
 
 def short(case, **changes):
@@ -353,7 +352,7 @@ def test_a_parameter_of_the_users_loss_is_trained():
 
 def test_the_kl_penalty_adapts_once_for_each_batch():
     trainer = short("ppo-kl", lr=1e-30, minibatch_size=32)
-    assert trainer._teams[0].loss.beta == 0.25
+    assert trainer.learner.loss.beta == 0.25
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -365,7 +364,7 @@ def test_recurrent_dqn_draws_the_ends_of_long_episodes_too(prioritized):
     }
     with make("dqn", env_kwargs={"delay": 31}, **settings) as trainer:
         for _ in range(4):  # an episode in each env
-            trainer._store(trainer.collector.next())
+            trainer._data._store(trainer.collector.next())
     sample = trainer.replay.sample(80_000)
     real, slots = sample["collector", "mask"], sample["index"]
     assert ((slots.diff() % 190 == 2) | ~real[:, 1:]).all()

@@ -12,17 +12,16 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from toys import ROOT, Counting, Drift
+from toys import ROOT, TRAINERS, Counting, Drift
 
 from canter._errors import UsageError
+from canter._runs import checkpoints
 from canter._storage.tree import load_tree, save_tree
 from canter.data.datasets import write_minari
 from canter.envs import GymEnv
-from canter.trainers import resume
-from canter.algorithms._registry import RECIPES
-from canter._runs import checkpoints
-from canter.trainers import _signals as signals
 from canter.trainers import _recorder as saving
+from canter.trainers import _signals as signals
+from canter.trainers import resume
 
 # An inexact resume warns, so no test may pass over one.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -40,7 +39,7 @@ class Killed(BaseException):
 
 def new(out, algorithm="ppo", env="CartPole-v1", **settings):
     sizes = ON_POLICY if algorithm == "ppo" else OFF_POLICY
-    return RECIPES[algorithm](env, out=out, **COMMON | sizes | settings)
+    return TRAINERS[algorithm](env, out=out, **COMMON | sizes | settings)
 
 
 def finish(trainer):
@@ -150,7 +149,7 @@ def test_an_offline_run_resumes_on_the_same_dataset_only(tmp_path, monkeypatch):
     def start(out):
         sizes = {"frames_per_batch": 64, "minibatch_size": 8, "updates_per_frame": 1 / 32}
         settings = COMMON | sizes | {"eval_every": 0, "dataset": "swings-v0"}
-        return RECIPES["iql"]("Pendulum-v1", out=out, **settings)
+        return TRAINERS["iql"]("Pendulum-v1", out=out, **settings)
 
     record(tmp_path / "data")
     finish(start(tmp_path / "a"))
@@ -299,7 +298,7 @@ def test_an_extended_run_keeps_schedules_that_were_pinned(tmp_path):
 def test_an_extended_run_stretches_its_schedules(tmp_path):
     finish(new(tmp_path, "dqn", **RANKED, exploration_fraction=1, final_epsilon=0))
     trainer, seen = again(tmp_path, total_frames=768), []
-    trainer.add_hook("batch", lambda t: seen.append(t._exploring.eps.item()) or t.stop())
+    trainer.add_hook("batch", lambda t: seen.append(t.epsilon_greedy.eps.item()) or t.stop())
     metrics = finish(trainer).metrics
     assert seen == [0.5]  # the first batch already explores as a long run would
     assert metrics["lr"] == pytest.approx(1e-3 * (1 - 0.98 * 384 / 768))
@@ -320,7 +319,7 @@ def test_an_extended_run_ends_as_a_long_one(tmp_path, algorithm, env, settings):
     settings = COMMON | ON_POLICY | settings | {"schedule": {"lr": "constant"}}
     del settings["epochs"]
     for name, total in (("a", 192), ("b", 128)):
-        finish(RECIPES[algorithm](env, out=tmp_path / name, **settings | {"total_frames": total}))
+        finish(TRAINERS[algorithm](env, out=tmp_path / name, **settings | {"total_frames": total}))
     finish(again(tmp_path / "b"))
     finish(again(tmp_path / "b", total_frames=192))
     assert_same_run(tmp_path / "a", tmp_path / "b")

@@ -4,12 +4,12 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from toys import TRAINERS
 
-from canter._errors import UsageError
-from canter.trainers import PPOConfig, PPOTrainer
 from canter._config.base import plain
 from canter._config.text import as_yaml, commented, parse_settings, settings_in
-from canter.algorithms._registry import RECIPES
+from canter._errors import UsageError
+from canter.trainers import PPOConfig, PPOTrainer
 
 TEXT = """\
 # naïve settings
@@ -139,9 +139,9 @@ def test_any_text_is_read_or_refused_clearly(pieces):
         assert str(error).startswith(("f, line", "f is empty"))  # noqa: PT017
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.parametrize("algorithm", TRAINERS)
 def test_the_printed_defaults_are_documented_and_read_back(algorithm):
-    kind = RECIPES[algorithm]._config_class
+    kind = TRAINERS[algorithm]._kind.Config
     text = commented(kind())
     assert plain(read(text, kind)) == plain(kind())
     assert [key for key, field in kind.model_fields.items() if not field.description] == []

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 import torch
 
+from canter._sources.env_source import EnvSource
 from canter._storage.generators import seed_all
+from canter.algorithms._configs import allowed_cores
 from canter.envs import SerialEnv
 from canter.envs._spread import env as spread
 from canter.envs._spread.copies import NotTransferableError
 from canter.envs._spread.transfer import ByValue
 from canter.envs._stream import Stream
 from canter.trainers import PPOConfig, PPOTrainer
-from canter._sources.env_source import EnvSource, allowed_cores
 
 SETTINGS = {"gain": 1.0}
 
@@ -84,7 +85,7 @@ def history(source, cores, events, check=None):
     seed_all(0)
     np.random.bit_generator.randbits = random.Random(0).getrandbits  # for before the first seed
     Drift.total, SETTINGS["gain"] = 0, 1.0
-    with source.training_batch(3, "cpu", cores=cores, frames=10**6) as env:
+    with source.batch(3, "cpu", cores=cores, frames=10**6) as env:
         assert type(env) is (SerialEnv if cores == 1 else spread.SpreadEnv)
         env.set_seed(1)
         stream, out = Stream(env), []
@@ -195,8 +196,8 @@ def test_envs_that_the_script_holds_stay():
         made.append(Drift())
         return made[-1]
 
-    stays(EnvSource(make, {}).training_batch(2, "cpu", cores=2, frames=10**6))
-    env = EnvSource(Drift, {}).training_batch(2, "cpu", cores=2, frames=10**6)
+    stays(EnvSource(make, {}).batch(2, "cpu", cores=2, frames=10**6))
+    env = EnvSource(Drift, {}).batch(2, "cpu", cores=2, frames=10**6)
     assert env.steps == [0, 0]
     assert env._transfer is not None
     assert len(env.unwrapped) == 2
@@ -214,7 +215,7 @@ def test_envs_that_the_script_holds_stay():
     ],
 )
 def test_workers_start_only_where_they_pay(step, frames, idle, workers):
-    env = EnvSource("CartPole-v1", {}).training_batch(8, "cpu", cores=16, frames=frames)
+    env = EnvSource("CartPole-v1", {}).batch(8, "cpu", cores=16, frames=frames)
     assert env._workers_that_pay(step, idle) == workers
 
 
@@ -223,7 +224,7 @@ def test_workers_start_only_where_they_pay(step, frames, idle, workers):
     [(0.55, 0, False), (0.9, 0, False), (1.1, 0, True), (0.55, 1, False), (0.9, 1, True)],
 )
 def test_envs_come_back_while_workers_do_not_pay(step, busy, recalled, monkeypatch):
-    env, recalls = EnvSource("CartPole-v1", {}).training_batch(2, "cpu", cores=2, frames=1), []
+    env, recalls = EnvSource("CartPole-v1", {}).batch(2, "cpu", cores=2, frames=1), []
     env._helpers = SimpleNamespace(parts=[slice(1, 2)], is_sound=True, snapshot_at=np.inf)
     env._serial_step, env._recall = 1.0, lambda: recalls.append(True)
     monkeypatch.setattr(spread.LoadMeter, "busy_cores", lambda meter: busy)

@@ -2,10 +2,10 @@ import pytest
 import torch
 from toys import counting, discrete_actor
 
+from canter._sources.episodes import EpisodeLog, ReturnScaler
 from canter.collectors import Collector
 from canter.envs import GymEnv, SerialEnv, TransformedEnv, VecNorm
 from canter.trainers import Trainer, evaluate
-from canter._sources.episodes import EpisodeLog, ReturnScaler
 
 
 def test_hooks_run_in_order_and_can_stop_the_loop():

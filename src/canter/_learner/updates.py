@@ -20,7 +20,6 @@ from canter._learner import averaging
 from canter._learner.phase import Phase
 from canter._learner.results import OK, TOTAL, History, Results, metrics_of, packed
 from canter.objectives._broadcasts import call_checked
-from canter.objectives._networks import layers
 
 _MOST_QUEUED, _MOST_QUEUED_BYTES = 1024, 2**26  # calls, and their noise and outputs
 
@@ -221,7 +220,7 @@ class Job:
             return
         known = self.learner._written_buffers
         if program is None or program not in known:
-            found = (x for layer in layers(self.loss) for x in layer._buffers.values())
+            found = (x for layer in self.loss.modules() for x in layer._buffers.values())
             buffers = [x for x in found if x is not None and not is_lazy(x)]
         if program is None:
             self.keeps_all = True

@@ -16,8 +16,8 @@ from canter._llm.tokens import counted, token_mask
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.objectives._base import real_rows
+from canter.objectives._equations import clipped_surrogate, sampled_kl
 from canter.objectives.common import LossModule, one_of, shaped
-from canter.objectives.ppo import clipped_surrogate, sampled_kl
 
 
 def group_advantage(reward: Tensor, group: Tensor, normalize: bool) -> Tensor:

@@ -157,8 +157,8 @@ def refuse_names(specs: EnvSpecs, taken: Collection[str]) -> None:
     for name in (*taken, "state_value", "td_error"):
         if (*specs.group, name) in specs.observations:
             raise UsageError(
-                f'the observation "{name}" has a name that this algorithm uses itself: rename it in '
-                "the env, or with a RenameTransform"
+                f'the observation "{name}" has a name that this algorithm uses itself: rename it '
+                "in the env, or with a RenameTransform"
             )
 
 
@@ -195,9 +195,7 @@ def agent_groups(env: EnvBase, image_layout: ImageLayout = "auto") -> list[EnvSp
         agents = layout.groups[group][0] if group else None
         sizes = [layout.rewards[path][first].shape.numel() for path in rewards]
         if sizes not in ([1], [agents]):
-            raise UsageError(
-                f"an algorithm needs one reward for each agent, but the env has {env.full_reward_spec}"
-            )
+            raise UsageError(f"each agent needs one reward, but the env has {env.full_reward_spec}")
         flags = group if group in layout.flag_groups else layout.ends[0][:-1]
         masks = {path: mask for path, mask in env._action_masks.items() if path in actions}
         own = actions if group else {p: s for p, s in actions.items() if not group_of(p)}

@@ -32,10 +32,10 @@ class SAC(Algorithm):
     Each update is one step on the sum of three terms, each of which trains only its own part.
     Q' are the target critics, which then move a share `tau` of the way to Q.
 
-        V(s) = min_i Q_i(s, a) - alpha log policy(a | s), a ~ policy(s)     objectives.soft_value
-        critics: (Q_i(s, a) - r - gamma V'(s'))^2, with V' from Q'          eq. 5
-        actor:   -V(s), with gradients through the draw of a                eq. 9
-        alpha:   -log(alpha) (log policy(a | s) + target_entropy)           objectives.temperature_loss
+        V(s) = min_i Q_i(s, b) - alpha log policy(b | s), b ~ policy(s)   objectives.soft_value
+        critics: (Q_i(s, a) - r - gamma V'(s'))^2, with V' from Q'        eq. 5
+        actor:   -V(s), with gradients through the draw of b              eq. 9
+        alpha:   -log(alpha) (log policy(b | s) + target_entropy)   objectives.temperature_loss
 
     For a discrete action, exact means replace the draws: `objectives.expected_soft_value`.
 

@@ -14,7 +14,9 @@ from canter.cli._common import Trust, import_library, summary
 if TYPE_CHECKING:
     from canter.trainers import Trainer
 
-_ALGORITHMS = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero, grpo, or my.py:MyAlgorithm."
+_ALGORITHMS = (
+    "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero, grpo, or file.py:Class."
+)
 
 Algorithm = Annotated[str | None, typer.Argument(metavar="ALGO", help=_ALGORITHMS)]
 Env = Annotated[
@@ -65,13 +67,14 @@ def train(
         raise UsageError("give seed or seeds, not both")
     seeds = Seeds(seeds=settings.pop("seeds")).seeds if "seeds" in settings else ()
     if file is None:
-        assert kind is not None and env is not None
+        assert kind is not None
         chosen = kind.Config(**settings)
     else:
         opening.refuse_to_repeat(file)
         kind, named, chosen, listed = opening.open_file(file, kind, env, settings, trust_code)
         env = str(named)
         seeds = seeds or (() if "seed" in settings else listed)
+    assert env is not None
     _ranks.join()
     with contextlib.ExitStack() as stack:
         with _ranks.together():

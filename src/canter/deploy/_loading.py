@@ -42,12 +42,12 @@ def load_policy(
 ) -> Policy:
     """The trained policy of a run, with its transforms and normalisers.
 
-    It maps raw observations to actions. Its `act` takes and gives what a Gymnasium env does, and its
-    `reset` starts a new episode. Called itself, it reads and writes a TensorDict.
+    It maps raw observations to actions. Its `act` takes and gives what a Gymnasium env does, and
+    its `reset` starts a new episode. Called itself, it reads and writes a TensorDict.
 
     The run's env is made once, to size the networks. If it is the user's own code, pass it again
     as `env`, or allow its import with `trust_code`. The same holds for other keys that name code,
-    such as `algorithm` and `transforms`. `best` takes the policy that evaluated best, not the latest.
+    such as `algorithm`. `best` takes the policy that evaluated best, not the latest.
 
     >>> import tempfile
     >>> import gymnasium

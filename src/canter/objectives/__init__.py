@@ -1,5 +1,22 @@
-"""Losses, and updaters of their target networks."""
+"""Losses, the equations that they call, and updaters of their target networks."""
 
+from canter.objectives._equations import (
+    adapted_kl_weight,
+    clipped_surrogate,
+    clipped_value_loss,
+    conservative_gap,
+    distance,
+    expectation,
+    expected_soft_value,
+    expectile_loss,
+    greedy_value,
+    policy_gradient,
+    sampled_kl,
+    smoothed_action,
+    soft_value,
+    temperature_loss,
+    weighted_cloning,
+)
 from canter.objectives.a2c import A2CLoss
 from canter.objectives.common import LossModule, ValueEstimators
 from canter.objectives.cql import CQLLoss
@@ -32,5 +49,20 @@ __all__ = [
     "SoftUpdate",
     "TD3Loss",
     "ValueEstimators",
+    "adapted_kl_weight",
+    "clipped_surrogate",
+    "clipped_value_loss",
+    "conservative_gap",
+    "distance",
+    "expectation",
+    "expected_soft_value",
+    "expectile_loss",
+    "greedy_value",
     "group_optimizers",
+    "policy_gradient",
+    "sampled_kl",
+    "smoothed_action",
+    "soft_value",
+    "temperature_loss",
+    "weighted_cloning",
 ]

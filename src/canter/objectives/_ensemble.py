@@ -1,22 +1,26 @@
 """Several critics that answer the same question."""
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from canter._capture import in_graph
 from canter._errors import UsageError
 from canter._keys import Key
-from canter.objectives import _batched
-from canter.objectives._networks import Held, View, checked, duplicate, steps
-
-# On a CPU, batching saves only the cost of calls, and beyond these sizes loses more in the cache.
-_MOST_FOR_PRODUCTS = 2**20  # rows times weights of one member
-_MOST_FOR_VMAP, _FEWEST_FOR_VMAP = 2**18, 8  # the same, and members
+from canter.objectives._networks import (
+    Frozen,
+    Network,
+    checked,
+    duplicate,
+    is_bare,
+    output,
+    run,
+    shared_steps,
+    steps,
+)
 
 
 class Ensemble(nn.ModuleList):
@@ -24,12 +28,12 @@ class Ensemble(nn.ModuleList):
 
     def __init__(self, members: Iterable[nn.Module] = ()) -> None:
         super().__init__(members)
-        self._twins = tuple(self) if len(self) > 1 and _batched.alike(list(self)) else ()
-        self._has_buffers = next(self.buffers(), None) is not None
-        self._size = sum(weight.numel() for weight in self[0].parameters()) if len(self) else 0
+        designs = [[*map(_design, member.modules())] for member in self]
+        # Members that surely differ in nothing but the values of their parameters.
+        self._twins = tuple(self) if all(design == designs[0] for design in designs) else ()
 
     @classmethod
-    def of(cls, critics: Any, count: int, actor: nn.Module) -> "Ensemble":
+    def of(cls, critics: object, count: int, actor: nn.Module) -> "Ensemble":
         """A list as it is, or one critic and fresh copies that share its part of `actor`."""
         if not isinstance(count, int) or count < 1:
             raise UsageError(f"num_qvalue_nets must be at least 1, got {count!r}")
@@ -38,8 +42,8 @@ class Ensemble(nn.ModuleList):
             if len(members) != count or len(set(map(id, members))) != count:
                 raise UsageError(f"num_qvalue_nets is {count}: list that many different critics")
             return cls(members)
-        checked(critics, "qvalue_network")
-        return cls([critics, *(_fresh_copy(critics, actor) for _ in range(count - 1))])
+        critic = checked(critics, "qvalue_network")
+        return cls([critic, *(_fresh_copy(critic, actor) for _ in range(count - 1))])
 
     @property
     def in_keys(self) -> list[Key]:
@@ -57,49 +61,59 @@ class Ensemble(nn.ModuleList):
         batch: TensorDictBase,
         key: Key,
         given: Mapping[Key, Tensor] | None = None,
-        held: Held = None,
+        stop_gradient: Frozen = None,
         among: Tensor | None = None,
     ) -> Tensor:
         """As `read`, for each member or for those whose indices are `among`: [members, ...]."""
-        members: list[Any] = list(self._modules.values())
-        view, traced = View(batch, given), in_graph()
+        members: list[Network] = list(self)
         # With buffers all members run, or a graph and eager code would update different ones.
-        if among is not None and not self._has_buffers:
-            if not traced:
+        if among is not None and next(self.buffers(), None) is None:
+            if not in_graph():
                 members, among = [members[i] for i in among.tolist()], None
-            elif self._are_one(members):
-                return _batched.picked(members, among, view, key, held)
-        values = self._all(members, view, key, held, traced)
+            elif self._are_twins() and stop_gradient is None:
+                return self._read_among(among, run([], batch, given), key)
+        shared = shared_steps(members)
+        encoded = run(steps(members[0])[:shared], batch, given, stop_gradient)
+        results = (run(steps(member)[shared:], encoded, None, stop_gradient) for member in members)
+        values = torch.stack([output(x, out, key) for x, out in zip(members, results, strict=True)])
         return values if among is None else values[among]
 
-    def _are_one(self, members: list[Any]) -> bool:
-        """Whether the first member can stand for them all, given their tensors."""
-        known = all(any(member is twin for twin in self._twins) for member in members)
-        return known and _batched.all_bare(members)
+    def _are_twins(self) -> bool:
+        """Whether the first member can stand for any, given its parameters."""
+        layers = [layer for member in self for layer in member.modules()]
+        is_plain = all(is_bare(layer) and layer.training == self[0].training for layer in layers)
+        return is_plain and tuple(self) == self._twins
 
-    def _all(self, members: list[Any], view: View, key: Key, held: Held, traced: bool) -> Tensor:
-        sequences, shared = [steps(member) for member in members], 0
-        while all(len(s) > shared + 1 and s[shared] is sequences[0][shared] for s in sequences):
-            shared += 1
-        encoded = view.after(sequences[0][:shared], held)  # once, for all of them
-        heads = [sequence[shared:] for sequence in sequences]
-        on_cpu = _batched.is_on_cpu(members[0])
-        work = view.batch.batch_size.numel() * self._size if on_cpu else 0
-        # In a CPU's graph, calls cost nothing.
-        if not (on_cpu and traced) and work <= _MOST_FOR_PRODUCTS and self._are_one(members):
-            head, *more = heads[0]
-            inputs = encoded.inputs(head) if head.out_keys == [key] and not more else None
-            if inputs and _batched.is_perceptron(head.module, len(inputs)):
-                return _batched.products([h.module for (h,) in heads], inputs, held)
-            pays = not on_cpu or (len(members) >= _FEWEST_FOR_VMAP and work <= _MOST_FOR_VMAP)
-            if pays and not shared and not torch.compiler.is_compiling():
-                with contextlib.suppress(RuntimeError):  # a real fault is raised again below
-                    return _batched.mapped(members, view, key, held)
-        pairs = zip(members, heads, strict=True)
-        return torch.stack([encoded.after(head, held).output(m, key) for m, head in pairs])
+    def _read_among(self, among: Tensor, batch: TensorDictBase, key: Key) -> Tensor:
+        """A graph cannot read the indices, so it picks the members' weights by them."""
+        first, each = self[0], [dict(member.named_parameters()) for member in self]
+        picked = {name: torch.stack([own[name] for own in each])[among] for name in each[0]}
+        weights = ({name: x[index] for name, x in picked.items()} for index in range(len(among)))
+        results = (functional_call(first, own, (batch.copy(),)) for own in weights)
+        return torch.stack([output(first, result, key) for result in results])
 
 
-def _fresh_copy(critic: nn.Module, actor: nn.Module) -> Any:
+def _design(layer: nn.Module) -> object:
+    tensors = {**layer._parameters, **layer._buffers}
+    shapes = {name: x is not None and (x.shape, x.dtype) for name, x in tensors.items()}
+    settings = {
+        name: _value(x)
+        for name, x in vars(layer).items()
+        if name not in ("_parameters", "_buffers", "_modules")
+    }
+    return type(layer), list(layer._modules), shapes, settings
+
+
+def _value(thing: object) -> object:
+    """Plain data as it is. Any other object equals only itself."""
+    if isinstance(thing, dict):
+        return {name: _value(x) for name, x in thing.items()}
+    if isinstance(thing, list | tuple):
+        return [_value(x) for x in thing]
+    return thing if isinstance(thing, str | int | float | set | None) else (id(thing),)
+
+
+def _fresh_copy(critic: nn.Module, actor: nn.Module) -> nn.Module:
     """Layers are initialised afresh, apart from the frozen ones and those shared with `actor`."""
     kept = {id(x): x for x in (*actor.modules(), *actor.parameters(), *actor.buffers())}
     out = duplicate(critic, dict(kept))

@@ -13,8 +13,19 @@ from canter._keys import Key, as_path, show
 from canter.modules._sampling import required
 from canter.objectives._base import shaped
 from canter.objectives._ensemble import Ensemble
-from canter.objectives._networks import Held, checked, duplicate, eval_mode, read
-from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
+from canter.objectives._equations import (
+    distance,
+)
+from canter.objectives._networks import (
+    Critics,
+    Frozen,
+    Network,
+    checked,
+    duplicate,
+    eval_mode,
+    read,
+)
+from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, one_of
 
 
 class OffPolicyLoss(LossModule):
@@ -31,8 +42,9 @@ class OffPolicyLoss(LossModule):
         priority: Key = "td_error"
         priority_weight: Key = "priority_weight"
 
-    actor_network: Any
-    qvalue_network: Any
+    _td_error_power = 2
+    actor_network: Network
+    qvalue_network: Network
 
     def __init__(self, loss_function: str, reduction: str | None, weights: bool | str) -> None:
         super().__init__(reduction=reduction)
@@ -42,7 +54,9 @@ class OffPolicyLoss(LossModule):
         self.use_prioritized_weights = weights
         self.separate_losses = False
 
-    def _set_networks(self, actor: Any, critics: Any, count: int, separate_losses: bool) -> None:
+    def _set_networks(
+        self, actor: Network, critics: Critics, count: int, separate_losses: bool
+    ) -> None:
         self.actor_network = checked(actor, "actor_network")
         self.qvalue_network, self.num_qvalue_nets = Ensemble.of(critics, count, actor), count
         self.separate_losses = separate_losses
@@ -70,12 +84,17 @@ class OffPolicyLoss(LossModule):
             raise UsageError(f"{type(self).__name__} takes TD0, TD1 or TDLambda, not {value_type}")
         return super().make_value_estimator(value_type, **hyperparams)
 
-    def _act(self, actor: Any, batch: TensorDictBase) -> Tensor:
+    def _act(self, actor: Network, batch: TensorDictBase) -> Tensor:
         with set_interaction_type(InteractionType.DETERMINISTIC):
             return read(actor, batch, self.tensor_keys.action)
 
     def _q(
-        self, critic: Any, batch: TensorDictBase, action: Tensor, held: Held = None, **options: Any
+        self,
+        critic: Network,
+        batch: TensorDictBase,
+        action: Tensor,
+        stop_gradient: Frozen = None,
+        **options: Any,
     ) -> Tensor:
         """Q(s, action) from one critic, or from each member of an ensemble."""
         keys = self.tensor_keys
@@ -84,12 +103,12 @@ class OffPolicyLoss(LossModule):
                 f"the critic reads {critic.in_keys}, but not the action {show(keys.action)}: "
                 "add it to its in_keys, or use set_keys(action=...)"
             )
-        arguments = (batch, keys.state_action_value, {keys.action: action}, held)
+        arguments = (batch, keys.state_action_value, {keys.action: action}, stop_gradient)
         if isinstance(critic, Ensemble):
             return column(critic.read(*arguments, **options), batch.ndim + 1)
         return column(read(critic, *arguments), batch.ndim)
 
-    def _stored_q(self, critic: Any, batch: TensorDictBase) -> Tensor:
+    def _stored_q(self, critic: Network, batch: TensorDictBase) -> Tensor:
         """Q(s, a) of the action that was taken, to train the critic on."""
         action = required(batch, self.tensor_keys.action).detach()
         return self._q(critic, batch, action, self._actors_only)
@@ -102,15 +121,15 @@ class OffPolicyLoss(LossModule):
         return column(target.detach(), batch.ndim)
 
     def _bellman(
-        self, q: Tensor, target: Tensor, batch: TensorDictBase, out: TensorDictBase, kind: str
+        self, q: Tensor, target: Tensor, batch: TensorDictBase, out: TensorDictBase
     ) -> Tensor:
         """The term of a critic, or the sum of those of an ensemble.
 
-        Their largest error, as a distance of that `kind`, is written into `out` as the priority.
+        Their largest error, to `_td_error_power`, is written into `out` as the priority.
         """
         several = "qvalue_network" in self._modules
         error = q - shaped(target, q.shape[several:], "the critic's target")
-        loss = distance(error, self.loss_function)
+        loss, kind = distance(error, self.loss_function), f"l{self._td_error_power}"
         size = loss.detach() if kind == self.loss_function else distance(error.detach(), kind)
         if several:
             loss, size = loss.sum(0), size.amax(0)

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -12,20 +11,32 @@ from canter._keys import Key, align
 from canter.modules import _sampling
 from canter.modules._sampling import required
 from canter.objectives._base import joint_log_prob, real_rows, shaped, standardize, stochastic
-from canter.objectives._networks import View, checked, distribution, steps
-from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, distance, one_of
+from canter.objectives._equations import (
+    clipped_value_loss,
+    distance,
+    policy_gradient,
+)
+from canter.objectives._networks import (
+    Network,
+    checked,
+    distribution,
+    output,
+    run,
+    shared_steps,
+    steps,
+)
+from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, one_of
 from canter.objectives.value import TD0Estimator
 
 Heads = dict[Key, Any]  # the distribution of each action
 Entries = dict[str, Tensor]
 
 
-def clipped_value_loss(
-    value: Tensor, old: Tensor, target: Tensor, limit: Tensor, kind: str
-) -> Tensor:
-    """The worse of the losses of the new value, and of one kept within `limit` of the old."""
-    kept = old + (value - old).clamp(-limit, limit)
-    return torch.maximum(distance(value - target, kind), distance(kept - target, kind))
+class Encoded(NamedTuple):
+    """A batch after the critic's first `steps`, which the actor has run already."""
+
+    batch: TensorDictBase
+    steps: int = 0
 
 
 class OnPolicyLoss(LossModule):
@@ -51,8 +62,8 @@ class OnPolicyLoss(LossModule):
 
     def __init__(
         self,
-        actor: Any,
-        critic: Any,
+        actor: Network,
+        critic: Network,
         loss_critic_type: str,
         separate_losses: bool,
         reduction: str | None,
@@ -97,20 +108,26 @@ class OnPolicyLoss(LossModule):
     def _prepared(self, tensordict: TensorDictBase, needed: Key | None = None) -> TensorDictBase:
         return self._filled(self._in_order(tensordict, needed))
 
-    def _heads(self, batch: TensorDictBase) -> tuple[Heads, View]:
-        """The distributions, and the view from which the critic reuses the actor's work."""
-        start = View(batch)
-        dist, end = distribution(self.actor_network, start)
+    def _heads(self, batch: TensorDictBase) -> tuple[Heads, Encoded]:
+        """The distributions, and as much of the actor's work as the critic can use."""
+        actor, critic = self.actor_network, self.critic_network
+        shares = critic is not None and not self.separate_losses
+        count = (
+            shared_steps([actor, critic])
+            if shares and type(steps(actor)[-1]) is _sampling.Sampler
+            else 0
+        )
+        start = Encoded(run(steps(actor)[:count], batch) if count else batch, count)
+        dist, end = distribution(actor, *start)
         if made := {key: required(end, key) for key in self._from_actor}:  # it is only a head
-            start = View(
-                batch, {k: x.detach() if self.separate_losses else x for k, x in made.items()}
-            )
+            given = {key: x.detach() if self.separate_losses else x for key, x in made.items()}
+            start = Encoded(run([], batch, given))
         return _sampling.heads(dist, [self._action, *self._actions[1:]]), start
 
     def _policy_gradient(self, heads: Heads, batch: TensorDictBase) -> Tensor:
         """The term -A log pi(a | s)."""
         log_prob = joint_log_prob(heads, batch)
-        return self._term(-log_prob * self._advantage(log_prob, batch), batch)
+        return self._term(policy_gradient(log_prob, self._advantage(log_prob, batch)), batch)
 
     def _advantage(self, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         """The advantage of each action, in the shape of `log_prob`."""
@@ -138,15 +155,17 @@ class OnPolicyLoss(LossModule):
 
     def _critic_alone(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._prepared(tensordict, self.tensor_keys.value_target)
-        return self._critic(self._heads(batch)[1] if self._from_actor else View(batch))[0]
+        return self._critic(batch, self._heads(batch)[1] if self._from_actor else Encoded(batch))[0]
 
-    def _critic(self, start: View, out: TensorDictBase | None = None) -> tuple[Tensor, Entries]:
+    def _critic(
+        self, batch: TensorDictBase, start: Encoded, out: TensorDictBase | None = None
+    ) -> tuple[Tensor, Entries]:
         """The term. Given `out`, also its diagnostics, and the priority is written there."""
-        keys, kind, batch = self.tensor_keys, self.loss_critic_type, start.batch
-        end = start.after(steps(self.critic_network), self._actors_only)
-        value = end.output(self.critic_network, keys.value)
+        keys, kind, critic = self.tensor_keys, self.loss_critic_type, self.critic_network
+        end = run(steps(critic)[start.steps :], start.batch, stop_gradient=self._actors_only)
+        value = output(critic, end, keys.value)
         target = shaped(required(batch, keys.value_target).detach(), value.shape, keys.value_target)
-        error, seen = value - target, {}
+        error, metrics = value - target, {}
         if self.clip_value is None:
             loss = distance(error, kind)
         else:
@@ -155,11 +174,11 @@ class OnPolicyLoss(LossModule):
             loss = clipped_value_loss(value, old, target, limit, kind)
             if out is not None:
                 clipped = ((value.detach() - old).abs() > limit).to(value.dtype)
-                seen["value_clip_fraction"] = self._average(clipped, batch)
+                metrics["value_clip_fraction"] = self._average(clipped, batch)
         if out is not None:
             out.set(keys.priority, self._per_row(error.detach().abs(), batch))
-            seen |= self._fit(error.detach(), target, batch)
-        return self._term(loss, batch), seen
+            metrics |= self._fit(error.detach(), target, batch)
+        return self._term(loss, batch), metrics
 
     def _fit(self, error: Tensor, target: Tensor, batch: TensorDictBase) -> Entries:
         """More diagnostics of the critic."""
@@ -185,15 +204,15 @@ class ActorCriticLoss(OnPolicyLoss):
         batch = self._prepared(tensordict)
         heads, start = self._heads(batch)
         out: Entries = {}
-        seen: Entries = {}
-        out["loss_objective"] = self._objective(heads, batch, seen)
+        metrics: Entries = {}
+        out["loss_objective"] = self._objective(heads, batch, metrics)
         if self.entropy_bonus:
             entropy = self._entropy(heads)
             out["loss_entropy"] = -self.entropy_coeff * self._term(entropy, batch)
             out["entropy"] = self._average(entropy, batch)
-        term, fit = self._critic(start, tensordict)
+        term, fit = self._critic(batch, start, tensordict)
         out["loss_critic"] = self.critic_coeff * term
-        return self._output(out | seen | fit, tensordict)
+        return self._output(out | metrics | fit, tensordict)
 
     def loss_objective(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._prepared(tensordict)
@@ -206,8 +225,8 @@ class ActorCriticLoss(OnPolicyLoss):
     def loss_critic(self, tensordict: TensorDictBase) -> Tensor:
         return self.critic_coeff * self._critic_alone(tensordict)
 
-    def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
-        """The actor's term. Its diagnostics go into `seen`, if that is given."""
+    def _objective(self, heads: Heads, batch: TensorDictBase, metrics: Entries | None) -> Tensor:
+        """The actor's term. Its diagnostics go into `metrics`, if that is given."""
         raise NotImplementedError
 
     def _entropy(self, heads: Heads) -> Tensor:

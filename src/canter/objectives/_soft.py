@@ -13,14 +13,13 @@ from canter.data import Composite
 from canter.modules import _sampling
 from canter.modules.actors import action_spec_of
 from canter.modules.distributions import TanhNormal
-from canter.objectives._base import shaped, stochastic
-from canter.objectives._networks import View, distribution
+from canter.objectives._base import stochastic
+from canter.objectives._equations import (
+    soft_value,
+    temperature_loss,
+)
+from canter.objectives._networks import Critics, Network, distribution
 from canter.objectives._off_policy import OffPolicyLoss, column
-
-
-def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: Tensor) -> Tensor:
-    """Raises alpha while the entropy is below its target (Haarnoja et al. 2019, eq. 18)."""
-    return -log_alpha * (log_prob.detach() + target_entropy)
 
 
 def draw(dist: Any, *shape: int) -> tuple[Tensor, Tensor]:
@@ -42,11 +41,6 @@ def skip_draw(dist: Any, *shape: int) -> None:
     (dist.base_dist if isinstance(dist, TanhNormal) else dist).sample(shape)
 
 
-def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
-    """Q(s, a) - alpha log pi(a | s), for an action drawn from pi (eq. 3)."""
-    return q - alpha * shaped(log_prob, q.shape, "the action's log-probability")
-
-
 def _size(spec: Any, key: Key) -> int:
     """The numbers in one action. The dimensions of a Composite are those of envs and agents."""
     group = spec
@@ -62,7 +56,9 @@ class SoftLoss(OffPolicyLoss):
     log_alpha: Tensor
     target_entropy: Tensor
 
-    def _set_networks(self, actor: Any, critics: Any, count: int, separate_losses: bool) -> None:
+    def _set_networks(
+        self, actor: Network, critics: Critics, count: int, separate_losses: bool
+    ) -> None:
         actor = stochastic(actor, type(self).__name__)
         if len(actor.dist_sample_keys) != 1:
             raise UsageError(
@@ -107,8 +103,8 @@ class SoftLoss(OffPolicyLoss):
                 self.log_alpha.clamp_(*self._limits)
         return self.log_alpha
 
-    def _dist(self, actor: Any, batch: TensorDictBase) -> Any:
-        dist, keys = distribution(actor, View(batch))[0], actor.dist_sample_keys
+    def _dist(self, actor: Network, batch: TensorDictBase) -> Any:
+        dist, keys = distribution(actor, batch)[0], actor.dist_sample_keys
         return _sampling.heads(dist, keys)[keys[0]]
 
     def _policy(self, dist: Any, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
@@ -141,5 +137,5 @@ class SoftLoss(OffPolicyLoss):
 
     def _actor(self, action: Tensor, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         """Minus the soft value, by the lowest critic (eq. 9)."""
-        q = self._q(self.qvalue_network, batch, action, held=True)
+        q = self._q(self.qvalue_network, batch, action, stop_gradient=True)
         return self._term(-soft_value(q.amin(0), log_prob, self.alpha), batch)

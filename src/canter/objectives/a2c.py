@@ -1,11 +1,10 @@
 """Advantage actor-critic (Mnih et al. 2016)."""
 
-from typing import Any
-
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter.data.specs.base import Device
+from canter.objectives._networks import Network
 from canter.objectives._on_policy import ActorCriticLoss, Entries, Heads
 
 
@@ -29,8 +28,8 @@ class A2CLoss(ActorCriticLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any,
+        actor_network: Network,
+        critic_network: Network,
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
@@ -50,5 +49,5 @@ class A2CLoss(ActorCriticLoss):
         self.normalize_advantage = normalize_advantage
         self._finish(device)
 
-    def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
+    def _objective(self, heads: Heads, batch: TensorDictBase, metrics: Entries | None) -> Tensor:
         return self._policy_gradient(heads, batch)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torch.nn.functional import smooth_l1_loss
 
 from canter._errors import nearest
 from canter._keys import MASK, Key, align, show, sibling, unchecked
@@ -46,13 +45,6 @@ def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
             f"{name} must be one of {choices}, not {value!r}{nearest(str(value), choices)}"
         )
     return value
-
-
-def distance(error: Tensor, kind: str) -> Tensor:
-    """The penalty for each error. "l2" is its square, not halved."""
-    if kind == "smooth_l1":
-        return smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
-    return error.square() if kind == "l2" else error.abs()
 
 
 class LossModule(Keyed):

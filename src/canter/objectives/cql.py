@@ -10,24 +10,19 @@ from torch import Tensor, nn
 from canter._errors import UsageError
 from canter._keys import align
 from canter.data import Bounded
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.modules.actors import action_spec_of, finite_bounds
 from canter.objectives._base import shaped
-from canter.objectives._networks import repeated
-from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value
+from canter.objectives._equations import (
+    conservative_gap,
+    soft_value,
+)
+from canter.objectives._networks import Critics, Network, repeated
+from canter.objectives._soft import SoftLoss, draw, skip_draw
 
 _MAX_LOG_ALPHA_PRIME = math.log(1e6)
-
-
-def conservative_gap(
-    q: Tensor, proposed: Tensor, log_density: Tensor, temperature: Tensor
-) -> Tensor:
-    """A soft maximum of Q over the actions, less Q of the data's action (eq. 4, appendix F).
-
-    `proposed`, [members, samples, ...], holds Q of actions that were drawn with `log_density`.
-    """
-    return temperature * ((proposed - log_density) / temperature).logsumexp(1) - q
 
 
 class CQLLoss(SoftLoss):
@@ -63,14 +58,14 @@ class CQLLoss(SoftLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: Network,
+        qvalue_network: Critics,
         *,
         loss_function: str = "smooth_l1",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
-        action_spec: Any = None,
+        action_spec: TensorSpec | None = None,
         fixed_alpha: bool = False,
         target_entropy: float | str = "auto",
         delay_actor: bool = False,
@@ -161,18 +156,18 @@ class CQLLoss(SoftLoss):
 
     def _critics(self, q: Tensor, dist: Any, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
         with torch.no_grad(), self._as_targets("qvalue_network"):
-            critics, after = self._target("qvalue_network"), self._following(batch)
+            critics, next_batch = self._target("qvalue_network"), self._following(batch)
             if self.max_q_backup:
                 actions, _ = draw(dist, self.num_random)
-                later = self._q(critics, repeated(after, critics, len(actions)), actions)
-                later = later.amax(1).amin(0)
+                next_q = self._q(critics, repeated(next_batch, critics, len(actions)), actions)
+                next_q = next_q.amax(1).amin(0)
             else:
                 action, log_prob = draw(dist)
-                later = self._q(critics, after, action).amin(0)
+                next_q = self._q(critics, next_batch, action).amin(0)
                 if not self.deterministic_backup:
-                    later = soft_value(later, log_prob, self.alpha)
-            target = self._returns(batch, later)
-        return self._bellman(q, target, batch, out, kind="l2")
+                    next_q = soft_value(next_q, log_prob, self.alpha)
+            target = self._returns(batch, next_q)
+        return self._bellman(q, target, batch, out)
 
     def _gap_alone(self, batch: TensorDictBase) -> Tensor:
         with torch.no_grad():
@@ -184,21 +179,21 @@ class CQLLoss(SoftLoss):
     def _gap(self, q: Tensor, dist: Any, next_dist: Any, batch: TensorDictBase) -> Tensor:
         """The weighted gap of each critic, beyond the threshold if there is one."""
         with torch.no_grad():
-            (now, log_now), (later, log_later) = (
+            (action, log_prob), (next_action, next_log_prob) = (
                 draw(d, self.num_random) for d in (dist, next_dist)
             )
-            known = log_later.isfinite()  # behind a termination, the observation may be NaN
-            later, log_later = (
-                later.where(align(known, later), now),
-                log_later.where(known, log_now),
+            known = next_log_prob.isfinite()  # behind a termination, the observation may be NaN
+            next_action, next_log_prob = (
+                next_action.where(align(known, next_action), action),
+                next_log_prob.where(known, log_prob),
             )
             own = (getattr(dist, "low", -1.0), getattr(dist, "high", 1.0))
-            low, high = own if self._bounds is None else self._bounds.to(now)
-            width = torch.zeros_like(now) + (high - low)
-            uniform = low + width * torch.rand_like(now)
-            log_uniform = -width.log().reshape(*log_now.shape, -1).sum(-1)
-            actions = torch.cat([uniform, now, later])
-            log_density = torch.cat([log_uniform, log_now, log_later])
+            low, high = own if self._bounds is None else self._bounds.to(action)
+            width = torch.zeros_like(action) + (high - low)
+            uniform = low + width * torch.rand_like(action)
+            log_uniform = -width.log().reshape(*log_prob.shape, -1).sum(-1)
+            actions = torch.cat([uniform, action, next_action])
+            log_density = torch.cat([log_uniform, log_prob, next_log_prob])
         critics = self.qvalue_network
         proposed = self._q(critics, repeated(batch, critics, len(actions)), actions)
         log_density = shaped(log_density, proposed.shape[1:], "the action's log-probability")

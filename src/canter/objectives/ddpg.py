@@ -1,13 +1,11 @@
 """Deep deterministic policy gradient (Lillicrap et al. 2016)."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from canter.data.specs.base import Device
-from canter.objectives._networks import checked
+from canter.objectives._networks import Network, checked
 from canter.objectives._off_policy import OffPolicyLoss
 
 
@@ -26,8 +24,8 @@ class DDPGLoss(OffPolicyLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        value_network: Any,
+        actor_network: Network,
+        value_network: Network,
         *,
         loss_function: str = "l2",
         delay_actor: bool = False,
@@ -65,13 +63,15 @@ class DDPGLoss(OffPolicyLoss):
 
     def _actor(self, batch: TensorDictBase) -> Tensor:
         action = self._act(self.actor_network, batch)
-        return self._term(-self._q(self.value_network, batch, action, held=True), batch)
+        return self._term(-self._q(self.value_network, batch, action, stop_gradient=True), batch)
 
     def _critic(self, batch: TensorDictBase, out: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """The term, the values and their targets."""
         with torch.no_grad(), self._as_targets("actor_network", "value_network"):
-            after = self._following(batch)
-            action = self._act(self._target("actor_network"), after)
-            target = self._returns(batch, self._q(self._target("value_network"), after, action))
+            next_batch = self._following(batch)
+            action = self._act(self._target("actor_network"), next_batch)
+            target = self._returns(
+                batch, self._q(self._target("value_network"), next_batch, action)
+            )
         q = self._stored_q(self.value_network, batch)
-        return self._bellman(q, target, batch, out, kind="l2"), q, target
+        return self._bellman(q, target, batch, out), q, target

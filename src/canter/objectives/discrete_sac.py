@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,25 +9,18 @@ from torch import Tensor, distributions
 
 from canter._errors import UsageError
 from canter._keys import Key
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules.actors import action_spec_of
 from canter.modules.qvalue import action_space_of
-from canter.objectives._networks import Held
+from canter.objectives._equations import (
+    expectation,
+    expected_soft_value,
+)
+from canter.objectives._networks import Critics, Frozen, Network
 from canter.objectives._off_policy import chosen
 from canter.objectives._soft import SoftLoss
-
-
-def expectation(log_probs: Tensor, values: Tensor) -> Tensor:
-    """The mean of `values` over the last dimension. Those of probability 0 may hold anything."""
-    if values.shape != log_probs.shape:
-        raise ValueError(f"{list(values.shape)} values for {list(log_probs.shape)} actions")
-    return (log_probs.exp() * values.where(log_probs > -math.inf, 0)).sum(-1, keepdim=True)
-
-
-def expected_soft_value(log_probs: Tensor, q: Tensor, alpha: Tensor) -> Tensor:
-    """The mean under the policy of Q(s, a) - alpha log pi(a | s) (eq. 10)."""
-    return expectation(log_probs, q) - alpha * expectation(log_probs, log_probs)
 
 
 class DiscreteSACLoss(SoftLoss):
@@ -51,16 +43,18 @@ class DiscreteSACLoss(SoftLoss):
     ['loss_actor', 'loss_qvalue', 'loss_alpha', 'alpha', 'entropy']
     """
 
+    _td_error_power = 1
+
     @dataclasses.dataclass
     class _AcceptedKeys(SoftLoss._AcceptedKeys):
         action_value: Key = "action_value"
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: Network,
+        qvalue_network: Critics,
         *,
-        action_space: Any = None,
+        action_space: str | TensorSpec | None = None,
         num_actions: int | None = None,
         num_qvalue_nets: int = 2,
         loss_function: str = "smooth_l1",
@@ -131,21 +125,23 @@ class DiscreteSACLoss(SoftLoss):
             raise ValueError(f"num_actions is {self.num_actions}, but the policy has {count}")
         return dist.logits
 
-    def _values(self, critics: Any, batch: TensorDictBase, held: Held = None) -> Tensor:
-        return critics.read(batch, self.tensor_keys.action_value, held=held)
+    def _values(
+        self, critics: Critics, batch: TensorDictBase, stop_gradient: Frozen = None
+    ) -> Tensor:
+        return critics.read(batch, self.tensor_keys.action_value, stop_gradient=stop_gradient)
 
     def _improvement(self, log_probs: Tensor, q: Tensor, batch: TensorDictBase) -> Tensor:
         return self._term(-expected_soft_value(log_probs, q.amin(0), self.alpha), batch)
 
     def _critics(self, q: Tensor, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
         with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
-            after, key = self._following(batch), self.tensor_keys.action
-            later = self._values(self._target("qvalue_network"), after).amin(0)
+            next_batch, key = self._following(batch), self.tensor_keys.action
+            next_q = self._values(self._target("qvalue_network"), next_batch).amin(0)
             target = self._returns(
-                batch, expected_soft_value(self._log_probs(after), later, self.alpha)
+                batch, expected_soft_value(self._log_probs(next_batch), next_q, self.alpha)
             )
         q = chosen(q, required(batch, key), self.action_space, key, members=1)
-        return self._bellman(q, target, batch, out, kind="l1")
+        return self._bellman(q, target, batch, out)
 
     def _entropy_term(self, log_probs: Tensor, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The temperature's term, and the entropy of each row."""

@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015), and its double form (van Hasselt et al. 2016)."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -9,20 +8,15 @@ from torch import Tensor
 
 from canter._errors import UsageError
 from canter._keys import Key, unchecked
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
-from canter.modules.distributions import masked
 from canter.modules.qvalue import QValueActor, QValueModule, action_space_of
-from canter.objectives._networks import View, eval_mode, steps
+from canter.objectives._equations import (
+    greedy_value,
+)
+from canter.objectives._networks import Network, eval_mode, output, run, steps
 from canter.objectives._off_policy import OffPolicyLoss, chosen
-
-
-def greedy_value(values: Tensor, chooser: Tensor, legal: Tensor | None) -> Tensor:
-    """The entry of `values` at the legal action that `chooser` rates highest."""
-    rating = chooser if legal is None else masked(chooser, legal)
-    if chooser is values:
-        return rating.amax(-1, keepdim=True)
-    return values.gather(-1, rating.argmax(-1, keepdim=True))
 
 
 class DQNLoss(OffPolicyLoss):
@@ -49,12 +43,12 @@ class DQNLoss(OffPolicyLoss):
 
     def __init__(
         self,
-        value_network: Any,
+        value_network: Network,
         *,
         loss_function: str = "l2",
         delay_value: bool = True,
         double_dqn: bool = False,
-        action_space: Any = None,
+        action_space: str | TensorSpec | None = None,
         reduction: str | None = None,
         use_prioritized_weights: bool | str = "auto",
         device: Device = None,
@@ -84,19 +78,19 @@ class DQNLoss(OffPolicyLoss):
         batch, keys = self._filled(tensordict), self.tensor_keys
         online = self.value_network if self.double_dqn or not self.delay_value else None
         with torch.no_grad(), eval_mode(online):
-            after, mask = self._following(batch), keys.action_mask or self._mask
-            later = self._values(self._target("value_network"), after)
-            chooser = self._values(self.value_network, after) if self.double_dqn else later
-            legal = None if mask is None else required(after, mask)
-            target = self._returns(batch, greedy_value(later, chooser, legal))
+            next_batch, mask = self._following(batch), keys.action_mask or self._mask
+            next_q = self._values(self._target("value_network"), next_batch)
+            chooser = self._values(self.value_network, next_batch) if self.double_dqn else next_q
+            legal = None if mask is None else required(next_batch, mask)
+            target = self._returns(batch, greedy_value(next_q, chooser, legal))
         values = self._values(self.value_network, batch)
         q = chosen(values, required(batch, keys.action), self.action_space, keys.action)
-        return self._bellman(q, target, batch, tensordict, kind="l2")
+        return self._bellman(q, target, batch, tensordict)
 
-    def _values(self, network: Any, batch: TensorDictBase) -> Tensor:
+    def _values(self, network: Network, batch: TensorDictBase) -> Tensor:
         sequence = []
         for step in steps(network):
             if isinstance(step, QValueModule):
                 break
             sequence.append(step)
-        return View(batch).after(sequence).output(network, self.tensor_keys.action_value)
+        return output(network, run(sequence, batch), self.tensor_keys.action_value)

@@ -1,7 +1,6 @@
 """Implicit Q-learning (Kostrikov et al. 2022)."""
 
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,20 +9,12 @@ from torch import Tensor
 from canter.data.specs.base import Device
 from canter.modules import _sampling
 from canter.objectives._base import joint_log_prob, shaped, stochastic
-from canter.objectives._networks import View, checked, distribution, read
+from canter.objectives._equations import (
+    expectile_loss,
+    weighted_cloning,
+)
+from canter.objectives._networks import Critics, Network, checked, distribution, read
 from canter.objectives._off_policy import OffPolicyLoss, column
-
-_MAX_WEIGHT = 100
-
-
-def expectile_loss(error: Tensor, expectile: Tensor) -> Tensor:
-    """The squared error, weighted by `expectile` above 0 and by the rest below (eq. 5)."""
-    return torch.where(error > 0, expectile, 1 - expectile) * error.square()
-
-
-def weighted_cloning(log_prob: Tensor, advantage: Tensor, temperature: Tensor) -> Tensor:
-    """Imitation, each step weighted by exp(temperature * advantage), up to a limit (eq. 7)."""
-    return -(temperature * advantage.detach()).exp().clamp(max=_MAX_WEIGHT) * log_prob
 
 
 class IQLLoss(OffPolicyLoss):
@@ -53,9 +44,9 @@ class IQLLoss(OffPolicyLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
-        value_network: Any,
+        actor_network: Network,
+        qvalue_network: Critics,
+        value_network: Network,
         *,
         num_qvalue_nets: int = 2,
         loss_function: str = "smooth_l1",
@@ -101,7 +92,9 @@ class IQLLoss(OffPolicyLoss):
         return self._term(expectile_loss(self._advantage(batch), self.expectile), batch)
 
     def _value(self, batch: TensorDictBase) -> Tensor:
-        value = read(self.value_network, batch, self.tensor_keys.value, held=self._actors_only)
+        value = read(
+            self.value_network, batch, self.tensor_keys.value, stop_gradient=self._actors_only
+        )
         return column(value, batch.ndim)
 
     def _advantage(self, batch: TensorDictBase) -> Tensor:
@@ -112,7 +105,7 @@ class IQLLoss(OffPolicyLoss):
 
     def _log_prob(self, batch: TensorDictBase) -> Tensor:
         keys = [self.tensor_keys.action, *self.actor_network.dist_sample_keys[1:]]
-        heads = _sampling.heads(distribution(self.actor_network, View(batch))[0], keys)
+        heads = _sampling.heads(distribution(self.actor_network, batch)[0], keys)
         return joint_log_prob(heads, batch)
 
     def _actor(self, log_prob: Tensor, advantage: Tensor, batch: TensorDictBase) -> Tensor:
@@ -123,4 +116,4 @@ class IQLLoss(OffPolicyLoss):
         with torch.no_grad(), self._as_targets("value_network"):
             target = self._returns(batch, self._value(self._following(batch)))
         q = self._stored_q(self.qvalue_network, batch)
-        return self._bellman(q, target, batch, out, kind="l2")
+        return self._bellman(q, target, batch, out)

@@ -12,28 +12,13 @@ from canter._errors import UsageError
 from canter.data.specs.base import Device
 from canter.modules import _sampling, set_recurrent_mode
 from canter.objectives._base import shaped
+from canter.objectives._equations import (
+    adapted_kl_weight,
+    clipped_surrogate,
+    sampled_kl,
+)
+from canter.objectives._networks import Network
 from canter.objectives._on_policy import ActorCriticLoss, Entries, Heads
-
-_BETA_RANGE = (1e-6, 1e6)  # from 0 or infinity, no factor would bring it back
-
-
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, epsilon: Tensor) -> Tensor:
-    """The pessimistic policy loss, one term for each step (eq. 7)."""
-    # Clamped before the exponential, whose overflow would give a clipped step a NaN gradient.
-    low, high = (-epsilon.clamp(max=1)).log1p(), epsilon.log1p()
-    kept = torch.where(advantage >= 0, log_ratio.clamp(max=high), log_ratio.clamp(min=low))
-    return -kept.exp() * advantage
-
-
-def sampled_kl(log_ratio: Tensor) -> Tensor:
-    """KL(old, new) from actions of the old policy: unbiased, and never negative."""
-    return log_ratio.expm1() - log_ratio
-
-
-def adapted(beta: Tensor, kl: Tensor, target: Tensor, up: float, down: float) -> Tensor:
-    """The next weight of the penalty (section 4)."""
-    factor = torch.where(kl > 1.5 * target, up, torch.where(kl < target / 1.5, down, 1.0))
-    return (beta * factor).clamp(*_BETA_RANGE).where(beta > 0, 0)
 
 
 class _Proximal(ActorCriticLoss):
@@ -43,7 +28,7 @@ class _Proximal(ActorCriticLoss):
         self.normalize_advantage = normalize
         self.normalize_advantage_exclude_dims = tuple(exclude_dims)
 
-    def _log_ratio(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
+    def _log_ratio(self, heads: Heads, batch: TensorDictBase, metrics: Entries | None) -> Tensor:
         total: Any = None
         for (key, head), old_key in zip(heads.items(), self._log_probs, strict=True):
             if len(heads) == 1:
@@ -53,8 +38,8 @@ class _Proximal(ActorCriticLoss):
             new = _sampling.log_prob(head, batch, key)
             change = new - shaped(old.detach(), new.shape, old_key)
             total = change if total is None else total + shaped(change, total.shape, old_key)
-        if seen is not None:
-            seen["kl_approx"] = -self._average(total, batch)
+        if metrics is not None:
+            metrics["kl_approx"] = -self._average(total, batch)
         return total
 
     def _fit(self, error: Tensor, target: Tensor, batch: TensorDictBase) -> Entries:
@@ -82,8 +67,8 @@ class PPOLoss(_Proximal):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any,
+        actor_network: Network,
+        critic_network: Network,
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
@@ -104,8 +89,8 @@ class PPOLoss(_Proximal):
         self._set_normalization(normalize_advantage, normalize_advantage_exclude_dims)
         self._finish(device)
 
-    def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
-        log_ratio = self._log_ratio(heads, batch, seen)
+    def _objective(self, heads: Heads, batch: TensorDictBase, metrics: Entries | None) -> Tensor:
+        log_ratio = self._log_ratio(heads, batch, metrics)
         return self._term(-log_ratio.exp() * self._advantage(log_ratio, batch), batch)
 
 
@@ -138,8 +123,8 @@ class ClipPPOLoss(_Proximal):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any,
+        actor_network: Network,
+        critic_network: Network,
         *,
         clip_epsilon: float = 0.2,
         entropy_bonus: bool = True,
@@ -165,14 +150,14 @@ class ClipPPOLoss(_Proximal):
             self.clip_value = True
         self._finish(device)
 
-    def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
-        log_ratio = self._log_ratio(heads, batch, seen)
-        if seen is not None:
+    def _objective(self, heads: Heads, batch: TensorDictBase, metrics: Entries | None) -> Tensor:
+        log_ratio = self._log_ratio(heads, batch, metrics)
+        if metrics is not None:
             ratio = log_ratio.detach().exp()
             clipped = ((ratio - 1).abs() > self.clip_epsilon).to(ratio.dtype)
-            seen |= self._averages({"clip_fraction": clipped, "mean_ratio": ratio}, batch)
-            seen["ESS"] = seen["mean_ratio"].square() / self._average(ratio.square(), batch)
-            seen["max_ratio"] = self._largest(ratio, batch)
+            metrics |= self._averages({"clip_fraction": clipped, "mean_ratio": ratio}, batch)
+            metrics["ESS"] = metrics["mean_ratio"].square() / self._average(ratio.square(), batch)
+            metrics["max_ratio"] = self._largest(ratio, batch)
         advantage = self._advantage(log_ratio, batch)
         return self._term(clipped_surrogate(log_ratio, advantage, self.clip_epsilon), batch)
 
@@ -205,8 +190,8 @@ class KLPENPPOLoss(_Proximal):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any,
+        actor_network: Network,
+        critic_network: Network,
         *,
         dtarg: float = 0.01,
         beta: float = 1.0,
@@ -255,20 +240,20 @@ class KLPENPPOLoss(_Proximal):
             self.training = was_training
         _ranks.take_the_first([self.beta])
 
-    def _objective(self, heads: Heads, batch: TensorDictBase, seen: Entries | None) -> Tensor:
-        log_ratio = self._log_ratio(heads, batch, seen)
+    def _objective(self, heads: Heads, batch: TensorDictBase, metrics: Entries | None) -> Tensor:
+        log_ratio = self._log_ratio(heads, batch, metrics)
         kl = shaped(self._kl(heads, log_ratio, batch), log_ratio.shape, "kl")
         gain = log_ratio.exp() * self._advantage(log_ratio, batch)
         beta, mean = self.beta.clone(), self._average(kl, batch)
         # Once for each call: `forward` goes on to call a subclass's method, which comes back here.
-        if self.training and (seen is None or "loss_objective" not in self._overridden):
-            new = adapted(beta, mean, self.dtarg, self.increment, self.decrement)
+        if self.training and (metrics is None or "loss_objective" not in self._overridden):
+            new = adapted_kl_weight(beta, mean, self.dtarg, self.increment, self.decrement)
             if torch.compiler.is_compiling():  # its backward pass reads the buffer, not the clone
                 self._buffers["beta"] = new
             else:
                 self.beta.copy_(new)
-        if seen is not None:
-            seen["kl"] = mean
+        if metrics is not None:
+            metrics["kl"] = mean
         return self._term(beta * kl - gain, batch)
 
     def _kl(self, heads: Heads, log_ratio: Tensor, batch: TensorDictBase) -> Tensor:

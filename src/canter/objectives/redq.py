@@ -7,8 +7,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
-from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value, temperature_loss
+from canter.objectives._equations import (
+    soft_value,
+    temperature_loss,
+)
+from canter.objectives._networks import Critics, Network
+from canter.objectives._soft import SoftLoss, draw, skip_draw
 
 
 class REDQLoss(SoftLoss):
@@ -34,8 +40,8 @@ class REDQLoss(SoftLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: Network,
+        qvalue_network: Critics,
         *,
         num_qvalue_nets: int = 10,
         sub_sample_len: int = 2,
@@ -43,7 +49,7 @@ class REDQLoss(SoftLoss):
         alpha_init: float = 1.0,
         min_alpha: float | None = 0.1,
         max_alpha: float | None = 10.0,
-        action_spec: Any = None,
+        action_spec: TensorSpec | None = None,
         fixed_alpha: bool = False,
         target_entropy: float | str = "auto",
         delay_qvalue: bool = True,
@@ -65,12 +71,12 @@ class REDQLoss(SoftLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._filled(tensordict)
         action, log_prob = self._policy(self._dist(self.actor_network, batch), batch)
-        out, seen = {}, {"action_log_prob_actor": log_prob}
-        out["loss_actor"], seen["state_action_value_actor"] = self._mean(action, log_prob, batch)
+        out, metrics = {}, {"action_log_prob_actor": log_prob}
+        out["loss_actor"], metrics["state_action_value_actor"] = self._mean(action, log_prob, batch)
         critics = self._critics(batch, tensordict, alone=False)
-        out["loss_qvalue"], seen["next.state_value"], seen["target_value"] = critics
+        out["loss_qvalue"], metrics["next.state_value"], metrics["target_value"] = critics
         out["loss_alpha"] = self._temperature(log_prob, batch)
-        out |= self._averages(seen, batch)
+        out |= self._averages(metrics, batch)
         out |= {"alpha": self.alpha, "entropy": -out["action_log_prob_actor"]}
         return self._output(out, tensordict)
 
@@ -84,7 +90,7 @@ class REDQLoss(SoftLoss):
         self, action: Tensor, log_prob: Tensor, batch: TensorDictBase
     ) -> tuple[Tensor, Tensor]:
         """The actor's term, and the critics' mean."""
-        q = self._q(self.qvalue_network, batch, action, held=True).mean(0)
+        q = self._q(self.qvalue_network, batch, action, stop_gradient=True).mean(0)
         return self._term(-soft_value(q, log_prob, self.alpha), batch), q
 
     def _temperature(self, log_prob: Tensor, batch: TensorDictBase, target: Any = None) -> Tensor:
@@ -96,15 +102,15 @@ class REDQLoss(SoftLoss):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The term, the next step's soft value, and the target."""
         with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
-            after = self._following(batch)
-            dist = self._dist(self.actor_network, after)
+            next_batch = self._following(batch)
+            dist = self._dist(self.actor_network, next_batch)
             if alone:
                 skip_draw(dist)
             action, log_prob = draw(dist)
             order = torch.rand(self.num_qvalue_nets, device=action.device).argsort()
             few = order[: self.sub_sample_len]
-            later = self._q(self._target("qvalue_network"), after, action, among=few).amin(0)
-            later = soft_value(later, log_prob, self.alpha)
-            target = self._returns(batch, later)
+            next_q = self._q(self._target("qvalue_network"), next_batch, action, among=few).amin(0)
+            next_q = soft_value(next_q, log_prob, self.alpha)
+            target = self._returns(batch, next_q)
         q = self._stored_q(self.qvalue_network, batch)
-        return self._bellman(q, target, batch, out, kind="l2") / len(q), later, target
+        return self._bellman(q, target, batch, out) / len(q), next_q, target

@@ -10,6 +10,7 @@ from canter._errors import UsageError
 from canter._keys import as_path
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
+from canter.objectives._networks import Network
 from canter.objectives._on_policy import OnPolicyLoss
 from canter.objectives.common import ValueEstimators
 
@@ -33,8 +34,8 @@ class ReinforceLoss(OnPolicyLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        critic_network: Any = None,
+        actor_network: Network,
+        critic_network: Network | None = None,
         *,
         loss_critic_type: str = "smooth_l1",
         normalize_advantage: bool = False,
@@ -61,8 +62,8 @@ class ReinforceLoss(OnPolicyLoss):
         heads, start = self._heads(batch)
         out = {"loss_actor": self._policy_gradient(heads, batch)}
         if self.critic_network is not None:
-            out["loss_value"], seen = self._critic(start, tensordict)
-            out |= seen
+            out["loss_value"], metrics = self._critic(batch, start, tensordict)
+            out |= metrics
         return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:

@@ -1,13 +1,14 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al. 2019)."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
-from canter.objectives._soft import SoftLoss, draw, skip_draw, soft_value
+from canter.objectives._equations import soft_value
+from canter.objectives._networks import Critics, Network
+from canter.objectives._soft import SoftLoss, draw, skip_draw
 
 
 class SACLoss(SoftLoss):
@@ -30,10 +31,12 @@ class SACLoss(SoftLoss):
     ['loss_actor', 'loss_qvalue', 'loss_alpha', 'alpha', 'entropy']
     """
 
+    _td_error_power = 1
+
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: Network,
+        qvalue_network: Critics,
         value_network: None = None,
         *,
         num_qvalue_nets: int = 2,
@@ -41,7 +44,7 @@ class SACLoss(SoftLoss):
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
-        action_spec: Any = None,
+        action_spec: TensorSpec | None = None,
         fixed_alpha: bool = False,
         target_entropy: float | str = "auto",
         delay_actor: bool = False,
@@ -79,12 +82,12 @@ class SACLoss(SoftLoss):
     def _critics(self, batch: TensorDictBase, out: TensorDictBase, alone: bool) -> Tensor:
         """The soft Bellman error (eq. 5)."""
         with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
-            after = self._following(batch)
-            dist = self._dist(self._target("actor_network"), after)
+            next_batch = self._following(batch)
+            dist = self._dist(self._target("actor_network"), next_batch)
             if alone:
                 skip_draw(dist)
             action, log_prob = draw(dist)
-            later = self._q(self._target("qvalue_network"), after, action).amin(0)
-            target = self._returns(batch, soft_value(later, log_prob, self.alpha))
+            next_q = self._q(self._target("qvalue_network"), next_batch, action).amin(0)
+            target = self._returns(batch, soft_value(next_q, log_prob, self.alpha))
         q = self._stored_q(self.qvalue_network, batch)
-        return self._bellman(q, target, batch, out, kind="l1")
+        return self._bellman(q, target, batch, out)

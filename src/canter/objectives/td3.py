@@ -7,19 +7,16 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.modules.actors import action_spec_of, finite_bounds
+from canter.objectives._equations import (
+    smoothed_action,
+)
+from canter.objectives._networks import Critics, Network
 from canter.objectives._off_policy import OffPolicyLoss
 
 Term = tuple[Tensor, dict[str, Tensor]]  # with its diagnostics
-
-
-def smoothed(action: Tensor, scale: Tensor, limit: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """The action with clipped Gaussian noise, kept within its bounds (eq. 14)."""
-    out = (action + (scale * torch.randn_like(action)).clamp(-limit, limit)).clamp(low, high)
-    if out.shape != action.shape:
-        raise ValueError(f"the bounds do not fit actions of shape {list(action.shape)}")
-    return out
 
 
 class TD3Loss(OffPolicyLoss):
@@ -44,10 +41,10 @@ class TD3Loss(OffPolicyLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: Network,
+        qvalue_network: Critics,
         *,
-        action_spec: Any = None,
+        action_spec: TensorSpec | None = None,
         bounds: tuple[Any, Any] | None = None,
         num_qvalue_nets: int = 2,
         policy_noise: float = 0.2,
@@ -75,8 +72,8 @@ class TD3Loss(OffPolicyLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._filled(tensordict)
-        (actor, seen), (critics, more) = self._actor(batch), self._critics(batch, tensordict)
-        out = {"loss_actor": actor, "loss_qvalue": critics} | self._averages(seen | more, batch)
+        (actor, metrics), (critics, more) = self._actor(batch), self._critics(batch, tensordict)
+        out = {"loss_actor": actor, "loss_qvalue": critics} | self._averages(metrics | more, batch)
         return self._output(out, tensordict)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
@@ -87,26 +84,32 @@ class TD3Loss(OffPolicyLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> Term:
         """`loss_actor`, and a dict of its diagnostics."""
-        term, seen = self._actor(batch := self._filled(tensordict))
-        return term, self._averages(seen, batch)
+        term, metrics = self._actor(batch := self._filled(tensordict))
+        return term, self._averages(metrics, batch)
 
     def value_loss(self, tensordict: TensorDictBase) -> Term:
         """`loss_qvalue`, and a dict of its diagnostics."""
-        term, seen = self._critics(batch := self._filled(tensordict), tensordict)
-        return term, self._averages(seen, batch)
+        term, metrics = self._critics(batch := self._filled(tensordict), tensordict)
+        return term, self._averages(metrics, batch)
 
     def _actor(self, batch: TensorDictBase) -> Term:
-        q = self._q(self.qvalue_network[0], batch, self._act(self.actor_network, batch), held=True)
+        q = self._q(
+            self.qvalue_network[0], batch, self._act(self.actor_network, batch), stop_gradient=True
+        )
         return self._term(-q, batch), {"state_action_value_actor": q}
 
     def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Term:
         with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
-            after = self._following(batch)
-            action = self._act(self._target("actor_network"), after)
+            next_batch = self._following(batch)
+            action = self._act(self._target("actor_network"), next_batch)
             bounds = self.min_action.to(action), self.max_action.to(action)
-            action = smoothed(action, self.policy_noise, self.noise_clip, *bounds)
-            later = self._q(self._target("qvalue_network"), after, action).amin(0)
-            target = self._returns(batch, later)
+            action = smoothed_action(action, self.policy_noise, self.noise_clip, *bounds)
+            next_q = self._q(self._target("qvalue_network"), next_batch, action).amin(0)
+            target = self._returns(batch, next_q)
         q = self._stored_q(self.qvalue_network, batch)
-        seen = {"pred_value": q.detach().mean(0), "next_state_value": later, "target_value": target}
-        return self._bellman(q, target, batch, out, kind="l2"), seen
+        metrics = {
+            "pred_value": q.detach().mean(0),
+            "next_state_value": next_q,
+            "target_value": target,
+        }
+        return self._bellman(q, target, batch, out), metrics

@@ -93,7 +93,7 @@ class Witness:
     def __init__(
         self, trainer: Loop, data: DataSource, changers: list[Changer], is_users: bool
     ) -> None:
-        """`is_users` says whether code of the user's learns, which may read any entry of a batch."""
+        """`is_users` says whether the user's code learns, which may read any entry of a batch."""
         self.trainer, self.changers = trainer, changers
         modules = [*data.policy.modules(), *(x for own in data.algorithms for x in modules_in(own))]
         modules = list(dict.fromkeys(modules))

@@ -94,9 +94,9 @@ class AlphaZeroTrainer(_Named, algorithm=AlphaZero):
 class GRPOTrainer(_Named, algorithm=GRPO):
     """`Trainer(GRPO, prompts, ...)`, where `prompts` is a list, or the path of a JSON Lines file.
 
-    With `out`, the run can be resumed by `canter.trainers.resume`, and `out/policy` is a folder that
-    transformers or peft loads. `evaluate` answers the held-out prompts with no sampling; if none are
-    held out, the first training prompts stand in, as many as a batch has frames.
+    With `out`, the run can be resumed by `canter.trainers.resume`, and `out/policy` is a folder
+    that transformers or peft loads. `evaluate` answers the held-out prompts with no sampling; if
+    none are held out, the first training prompts stand in, as many as a batch has frames.
 
     >>> from canter.llm import GRPOTrainer
     >>> trainer = GRPOTrainer(

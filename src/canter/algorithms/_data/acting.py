@@ -220,7 +220,7 @@ class EnvData(DataSource):
         self._scale_learning_rates(
             schedules.lr_factor(self.config, frames - self.config.frames_per_batch)
         )
-        return {"lr": float(x.param_groups[0]["lr"]) for x in self._optimizers[:1]}
+        return {"lr": float(self._optimizers[0].param_groups[0]["lr"])} if self._optimizers else {}
 
     def _scale_learning_rates(self, factor: float) -> None:
         values = (x for own in self.algorithms for x in vars(own).values())

@@ -91,7 +91,7 @@ class SpaceAdapter(nn.Module):
     def adapted_specs(self) -> EnvSpecs:
         """What the algorithm sees."""
         action = Categorical(self.size) if self.discrete else Bounded(-1, 1, (self.size,))
-        masks = {ACTION: mask for mask in self.specs.action_masks.values()}
+        masks = dict(zip([ACTION], self.specs.action_masks.values(), strict=False))
         specs = EnvSpecs(self.specs.observations, {ACTION: action}, masks, is_adapted=True)
         specs.image_layout = self.specs.image_layout
         return specs
@@ -137,7 +137,7 @@ class SpaceAdapter(nn.Module):
 
 
 class AdaptedPolicy(TensorDictModuleBase):
-    """`actor` behind an adapter. It writes the env's actions and any recurrent state, and no more."""
+    """`actor` behind an adapter. It writes only the env's actions, and any recurrent state."""
 
     def __init__(self, adapter: SpaceAdapter, actor: TensorDictModuleBase) -> None:
         super().__init__()

@@ -129,9 +129,9 @@ class Replay(AdaptedData):
         needed = share(replay.capacity) * observation_bytes(env) * (1 if replay.compact else 2)
         if not replay.on_disk and needed > memory_room():
             raise UsageError(
-                f"replay.capacity={replay.capacity:,} cannot fit: it needs over {gigabytes(needed)} "
-                f"of memory, and this process may have {gigabytes(memory_room())}; lower it, or "
-                f"{_ON_DISK}"
+                f"replay.capacity={replay.capacity:,} cannot fit: it needs over "
+                f"{gigabytes(needed)} of memory, and this process may have "
+                f"{gigabytes(memory_room())}; lower it, or {_ON_DISK}"
             )
         self._decide_compile()
 
