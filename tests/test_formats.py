@@ -120,7 +120,8 @@ def as_version_1(trainer):
         parts["border"] = trainer.policy.border.state_dict()
         if algorithm.exploration_policy is not None:
             parts["explorer"] = algorithm.exploration_policy[-1].state_dict()
-        parts["target"] = trainer.learner.phases[-1].after.__self__.state_dict()
+        if hasattr(algorithm, "epsilon_greedy"):
+            parts["target"] = trainer.learner.phases[0].after.__self__.state_dict()
     if hasattr(algorithm, "advantages"):
         critic, loss = algorithm.critic, algorithm.loss
         features = next(x for x in critic.modules() if type(x).__name__ == "Features")

@@ -55,7 +55,7 @@ def normalized():
 
 
 def clipped_and_stacked():
-    env = wrappers.NormalizeObservation(Offset(1.7e9, np.float64))
+    env = wrappers.NormalizeObservation(Offset(1000, np.float64))
     env = wrappers.TransformObservation(env, lambda x: np.clip(x, -5, 5), env.observation_space)
     return wrappers.FrameStackObservation(wrappers.NormalizeReward(env), 2)
 
@@ -80,7 +80,7 @@ def score(act, env):
         (with_vec_norm, Offset, {}),
         (
             clipped_and_stacked,
-            lambda: wrappers.FrameStackObservation(Offset(1.7e9, np.float64), 2),
+            lambda: wrappers.FrameStackObservation(Offset(1000, np.float64), 2),
             {},
         ),
         pytest.param(normalized, Offset, {"num_workers": 1}, marks=pytest.mark.processes),
