@@ -79,10 +79,10 @@ def test_a_random_program_gives_what_torch_gives(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_number_of_threads_changes_no_bit(seed):
     found, _ = trace(random_function(seed, [130, 70]), [])
-    executable, held = Executable(found), [x.untyped_storage() for _, x in found.held]
-    first, results = [x.clone() for x in held], []
+    executable, captured = Executable(found), [x.untyped_storage() for _, x in found.captured]
+    first, results = [x.clone() for x in captured], []
     for count in (1, 2, 3, 5):
-        for storage, before in zip(held, first, strict=True):
+        for storage, before in zip(captured, first, strict=True):
             storage.copy_(before)
         outputs = [torch.zeros(x.shape, dtype=x.dtype) for x in found.outputs.values()]
         executable.bases[: len(outputs)] = [x.data_ptr() for x in outputs]
@@ -90,7 +90,7 @@ def test_the_number_of_threads_changes_no_bit(seed):
         with threads.helpers(True):
             made = threads.run_script(np.array([call] * 3), count, threads.Pace(alone=1.0), 1e3)
         assert made == (3, 0)
-        stored = [torch.empty(0, dtype=torch.uint8).set_(x) for x in held]
+        stored = [torch.empty(0, dtype=torch.uint8).set_(x) for x in captured]
         results.append([x.numpy().tobytes() for x in outputs + stored])
     assert all(len(steps) for steps in executable._schedule(2).threads)
     assert all(own == results[0] for own in results)

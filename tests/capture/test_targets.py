@@ -82,7 +82,7 @@ def test_an_update_for_neon_gives_what_torch_gives_under_an_emulator(tmp_path):
         flat = memory[starts[view.buffer] : starts[view.buffer + 1]].view(view.dtype)
         return flat.as_strided(view.shape, view.strides, flat.storage_offset() + view.offset)
 
-    for view, tensor in (*found.held, *found.constants):
+    for view, tensor in (*found.captured, *found.constants):
         within(view).copy_(tensor.detach())
     calls = []
     for name, task in zip(names, compiled.tasks, strict=False):
@@ -112,6 +112,6 @@ def test_the_route_of_other_devices_gives_what_torch_gives(monkeypatch):
     backend = inductor.Compiled(found, [])
     outputs = dict(zip(found.outputs, backend([]), strict=True))
     torch.testing.assert_close(results_of(found, [], outputs), eager)
-    found.held[0][1].detach().fill_(torch.nan)
+    found.captured[0][1].detach().fill_(torch.nan)
     with pytest.raises(ValueError, match="odd logits"):
         backend([])

@@ -10,7 +10,7 @@ from canter._errors import UsageError
 from canter.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from canter.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from canter.envs import GymEnv, SerialEnv
-from canter.envs.base import derive_seed
+from canter.envs._core import derive_seed
 
 pytestmark = pytest.mark.processes
 IDS, VERSION = ("collector", "traj_ids"), ("collector", "policy_version")

@@ -18,7 +18,7 @@ class TracedAdam:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._settings: dict[int, tuple[tuple[float, ...], Tensor]] = {}  # by group
-        self._held: list[Tensor] = []
+        self._state_tensors: list[Tensor] = []
 
     def prepare(self) -> Hashable | None:
         """Bring the settings up to date, and name the state. None if this is not plain Adam."""
@@ -26,7 +26,7 @@ class TracedAdam:
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         if type(optimizer) not in (Adam, AdamW) or hooked:
             return None
-        held, kinds = [], []
+        state_tensors, kinds = [], []
         for index, group in enumerate(optimizer.param_groups):
             if group["amsgrad"] or group["maximize"] or group["differentiable"]:
                 return None
@@ -40,7 +40,7 @@ class TracedAdam:
                     state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
                     state["exp_avg"] = torch.zeros_like(parameter)
                     state["exp_avg_sq"] = torch.zeros_like(parameter)
-                held += state.values()
+                state_tensors += state.values()
             numbers = tuple(
                 map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
             )
@@ -55,8 +55,8 @@ class TracedAdam:
                 )
             kinds.append((group["weight_decay"] != 0, group["decoupled_weight_decay"]))
         optimizer._opt_called = True  # or schedulers warn that they were stepped first
-        self._held = held
-        return tuple(kinds), tuple(map(id, held))
+        self._state_tensors = state_tensors
+        return tuple(kinds), tuple(map(id, state_tensors))
 
     def step(self, gradients: Mapping[Tensor, Tensor], ok: Tensor) -> None:
         """One update, which changes nothing unless `ok`."""

@@ -11,10 +11,10 @@ from torch import Tensor
 from canter._capture import program as programs
 from canter._capture import selfcheck
 from canter._capture.graph import Trace
+from canter._capture.guards import Guards, environment
 from canter._capture.program import Program
 from canter._capture.trace import Results, Step, trace
 from canter._capture.tracing import MODES, CannotCapture
-from canter._capture.watch import Watch, environment
 from canter._clock import counted_as
 from canter._errors import NonFiniteError, UsageError
 
@@ -33,7 +33,7 @@ class Capture:
         self.name, self._roots = name, roots
         self.reason: str | None = None  # why the step runs eagerly from now on
         self._programs: dict[Hashable, Program] = {}
-        self._watch: Watch | None = None
+        self._guards: Guards | None = None
         self._state = 0  # numbers the Python states seen so far
         self._states: dict[Hashable, int] = {}
         self._numbers: set[Hashable] = set()
@@ -68,10 +68,10 @@ class Capture:
             raise CannotCapture("it carries an entry that is not a tensor")
         if any(x.requires_grad for x in arguments):
             raise CannotCapture("its batch carries gradients; detach it if they are not meant")
-        if self._watch is None or not self._watch.untouched():
-            self._watch = Watch(self._roots)
-            self._state = self._states.setdefault(self._watch.fingerprint(), len(self._states))
-            self._numbers.add(self._watch.numbers())
+        if self._guards is None or not self._guards.untouched():
+            self._guards = Guards(self._roots)
+            self._state = self._states.setdefault(self._guards.fingerprint(), len(self._states))
+            self._numbers.add(self._guards.numbers())
         if self._variables != environment():  # the step may read any of them
             self._variables = environment().copy()
             for known in self._programs.values():
@@ -84,52 +84,52 @@ class Capture:
         if program is None or not program.still_fits():
             self.on_compiling(True)
             try:
-                program = self._programs[key] = self._compile(function, arguments, self._watch)
+                program = self._programs[key] = self._compile(function, arguments, self._guards)
             finally:
                 self.on_compiling(False)
         elif selfcheck.is_due(program):
-            self._check(program, function, arguments, self._watch)
+            self._check(program, function, arguments, self._guards)
         program.check_aliases(arguments)
-        program.watch = self._watch
+        program.guards = self._guards
         return program
 
     @counted_as("compiling")
-    def _compile(self, function: Step, arguments: Sequence[Tensor], watch: Watch) -> Program:
+    def _compile(self, function: Step, arguments: Sequence[Tensor], guards: Guards) -> Program:
         if len(self._numbers) > MAX_PYTHON_STATES:
             raise CannotCapture("a Python number in it keeps changing; hold that in a tensor")
         if self._traces == MAX_GRAPHS:
             raise CannotCapture(f"its shapes or its modules have changed {MAX_GRAPHS} times")
-        (first, _), (second, eager) = (self._trace(function, arguments, watch) for _ in range(2))
+        (first, _), (second, eager) = (self._trace(function, arguments, guards) for _ in range(2))
         if not first.same_as(second):
             raise CannotCapture("two traces of it differ")
         programs.written_spans(first)
         self._traces += 1
-        program = Program(first, programs.compile_trace(first, arguments), watch)
-        self._compare(program, function, arguments, watch, eager)
+        program = Program(first, programs.compile_trace(first, arguments), guards)
+        self._compare(program, function, arguments, guards, eager)
         return program
 
     @counted_as("checking")
     def _check(
-        self, program: Program, function: Step, arguments: Sequence[Tensor], watch: Watch
+        self, program: Program, function: Step, arguments: Sequence[Tensor], guards: Guards
     ) -> None:
-        again, eager = self._trace(function, arguments, watch)
+        again, eager = self._trace(function, arguments, guards)
         if not again.same_as(program.trace):
             raise CannotCapture(
                 "it depends on something that has changed and that a graph cannot follow, such as "
                 f"a file or an object written in C{_suspects(program)}; hold that in a tensor"
             )
-        self._compare(program, function, arguments, watch, eager)
+        self._compare(program, function, arguments, guards, eager)
 
     def _compare(
         self,
         program: Program,
         function: Step,
         arguments: Sequence[Tensor],
-        watch: Watch,
+        guards: Guards,
         eager: Results,
     ) -> None:
         def jittered(share: float) -> Results:
-            return self._trace(function, arguments, watch, share)[1]
+            return self._trace(function, arguments, guards, share)[1]
 
         if fault := selfcheck.disagreement(program, arguments, eager, jittered):
             raise CannotCapture(
@@ -139,9 +139,9 @@ class Capture:
         program.checked_at = program.calls
 
     def _trace(
-        self, function: Step, arguments: Sequence[Tensor], watch: Watch, jitter: float = 0
+        self, function: Step, arguments: Sequence[Tensor], guards: Guards, jitter: float = 0
     ) -> tuple[Trace, Results]:
-        before = watch.random_states()
+        before = guards.random_states()
         try:
             try:
                 out = trace(function, arguments, jitter)
@@ -149,14 +149,14 @@ class Capture:
                 if any(isinstance(cause, CannotCapture) for cause in _causes(error)):
                     raise
                 raise _StepFailed from error
-            if not watch.untouched() and Watch(self._roots).fingerprint() != watch.fingerprint():
+            if not guards.untouched() and Guards(self._roots).fingerprint() != guards.fingerprint():
                 raise CannotCapture("it changes Python state, such as a counter, when it is called")
-            if not watch.has_random_states(before):
+            if not guards.has_random_states(before):
                 raise CannotCapture("it draws random numbers outside torch")
         finally:
-            if not watch.untouched():
-                watch.restore()
-            watch.set_random_states(before)
+            if not guards.untouched():
+                guards.restore()
+            guards.set_random_states(before)
         return out
 
 

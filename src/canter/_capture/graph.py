@@ -111,7 +111,9 @@ class Trace:
     ops: list[Op] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # of each buffer, in bytes
     arguments: list[View] = field(default_factory=list)
-    held: list[tuple[View, Tensor]] = field(default_factory=list)  # weights, say. They stay live
+    captured: list[tuple[View, Tensor]] = field(
+        default_factory=list
+    )  # weights, say. They stay live
     constants: list[tuple[View, Tensor]] = field(default_factory=list)  # made by `torch.tensor`
     draws: list[Draw] = field(default_factory=list)  # in the order of eager code
     outputs: dict[Hashable, View] = field(default_factory=dict)
@@ -140,7 +142,7 @@ class Trace:
     def _sources(self) -> tuple[object, ...]:
         return (
             self.outputs,
-            {view.buffer: x.untyped_storage().data_ptr() for view, x in self.held},
+            {view.buffer: x.untyped_storage().data_ptr() for view, x in self.captured},
             [bytes_of(x) for _, x in self.constants],
             [(draw.view, draw.fill.func, draw.fill.args) for draw in self.draws],
             [generator._cdata for generator in self.generators],  # type: ignore[attr-defined]

@@ -20,13 +20,13 @@ Runner = Callable[..., Sequence[Tensor]]
 
 
 def as_module(trace: Trace) -> tuple[fx.GraphModule, list[Exception]]:
-    """It takes the arguments, the noise, the held tensors and the constants.
+    """It takes the arguments, the noise, the captured tensors and the constants.
 
     It gives the outputs, and then for each of the errors whether that was avoided.
     """
     graph = fx.Graph()
     views = [*trace.arguments, *(draw.view for draw in trace.draws)]
-    views += [view for view, _ in (*trace.held, *trace.constants)]
+    views += [view for view, _ in (*trace.captured, *trace.constants)]
     # Equal views are the same elements, so any tensor can stand for them all.
     nodes = {view: graph.placeholder(f"input_{i}") for i, view in enumerate(views)}
     checks: list[tuple[fx.Node, Exception]] = []
@@ -63,10 +63,10 @@ class Compiled:
         device, *others = trace.devices
         with Sandbox() as sandbox, torch.no_grad():
             sandbox.keep_generators(trace.generators, trace.devices)
-            for view, tensor in trace.held:
+            for view, tensor in trace.captured:
                 if view.buffer in trace.written:
                     sandbox.keep(tensor)
-            self._run(*self._inputs, *self._held)  # compiles, and tunes its kernels
+            self._run(*self._inputs, *self._captured)  # compiles, and tunes its kernels
             writes_inputs = any(view.buffer in trace.written for view in trace.arguments)
             if device.type == "cuda" and not (others or trace.unhoisted or writes_inputs):
                 self._record(device)
@@ -77,18 +77,18 @@ class Compiled:
             stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # libraries set a stream up when they first meet it
-                self._run(*self._inputs, *self._held)
+                self._run(*self._inputs, *self._captured)
             with torch.cuda.graph(self._graph, stream=stream):
-                self._outputs = self._run(*self._inputs, *self._held)
+                self._outputs = self._run(*self._inputs, *self._captured)
             torch.cuda.current_stream().wait_stream(stream)
 
     def follow(self) -> None:
-        self._held = [x.detach() for _, x in (*self._trace.held, *self._trace.constants)]
+        self._captured = [x.detach() for _, x in (*self._trace.captured, *self._trace.constants)]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), torch._C._DisableAutocast():  # the trace has its casts already
             if self._graph is None:
-                out = list(self._run(*inputs, *self._held))
+                out = list(self._run(*inputs, *self._captured))
             else:
                 for fixed, given in zip(self._inputs, inputs, strict=True):
                     fixed.copy_(given)

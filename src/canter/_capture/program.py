@@ -10,8 +10,8 @@ from torch import Tensor
 
 from canter._capture.cpu.executable import Executable
 from canter._capture.graph import Trace
+from canter._capture.guards import Guards
 from canter._capture.tracing import CannotCapture
-from canter._capture.watch import Watch
 
 _MARKS = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("requires_grad"))
 _HOOKS = attrgetter("_backward_hooks")
@@ -22,7 +22,7 @@ class Backend(Protocol):
         """From the arguments and the noise to the outputs."""
 
     def follow(self) -> None:
-        """The held tensors have other memory, in the same layout."""
+        """The captured tensors have other memory, in the same layout."""
 
 
 def compile_trace(trace: Trace, arguments: Sequence[Tensor]) -> Backend:
@@ -37,19 +37,19 @@ def compile_trace(trace: Trace, arguments: Sequence[Tensor]) -> Backend:
 class Program:
     """A compiled step. Call it with arguments shaped like those that it was asked for."""
 
-    def __init__(self, trace: Trace, backend: Backend, watch: Watch) -> None:
+    def __init__(self, trace: Trace, backend: Backend, guards: Guards) -> None:
         self.trace, self.backend = trace, backend
         self.keys: list[Any] = list(trace.outputs)
         self.calls = 0
         self.checked_at = -1  # the count of calls when it was last held to the eager step
-        self._held = [x for _, x in trace.held]
-        self._written = [x for view, x in trace.held if view.buffer in trace.written]
+        self._captured = [x for _, x in trace.captured]
+        self._written = [x for view, x in trace.captured if view.buffer in trace.written]
         self._written = [x for x in self._written if not x.is_inference()]
         self._changes = [i for i, x in enumerate(trace.arguments) if x.buffer in trace.written]
         self._marks, self._layouts = self._mark(), self._layout()
         self._spans = written_spans(trace)
-        self._first_watch = watch  # keeps alive the objects whose ids are in this program's key
-        self.watch = watch  # of the Python state when it was last asked for
+        self._first_watch = guards  # keeps alive the objects whose ids are in this program's key
+        self.guards = guards  # of the Python state when it was last asked for
 
     @functools.cached_property
     def executable(self) -> Executable | None:
@@ -77,7 +77,7 @@ class Program:
         """It was traced on copies of its arguments, which shared memory with nothing."""
         spans = [_span(x) for x in arguments]
         for i in self._changes:
-            _refuse_overlap([spans[i]], [*spans[:i], *spans[i + 1 :], *map(_span, self._held)])
+            _refuse_overlap([spans[i]], [*spans[:i], *spans[i + 1 :], *map(_span, self._captured)])
         _refuse_overlap(self._spans, spans)
 
     def still_fits(self) -> bool:
@@ -96,8 +96,11 @@ class Program:
         )
 
     def _mark(self) -> list[list[Any]]:
-        marks = [list(map(read, self._held)) for read in _MARKS]
-        return [*marks, list(map(_hooks, self._held)) if any(map(_HOOKS, self._held)) else []]
+        marks = [list(map(read, self._captured)) for read in _MARKS]
+        return [
+            *marks,
+            list(map(_hooks, self._captured)) if any(map(_HOOKS, self._captured)) else [],
+        ]
 
     def _layout(self) -> list[Hashable]:
         first: dict[int, int] = {}  # by storage, the first tensor that lies in it
@@ -107,7 +110,7 @@ class Program:
                 (x.requires_grad, _hooks(x), first.setdefault(x.untyped_storage()._cdata, i)),
                 x.is_cuda and x.data_ptr(),  # a CUDA graph holds addresses
             )
-            for i, x in enumerate(self._held)
+            for i, x in enumerate(self._captured)
         ]
 
 
@@ -128,7 +131,7 @@ def _span(x: Tensor) -> Span:
 def written_spans(trace: Trace) -> list[Span]:
     """The memory that the step writes. No other of its buffers may lie there too."""
     spans: dict[int, list[Span]] = {}
-    for view, tensor in (*trace.held, *trace.constants):
+    for view, tensor in (*trace.captured, *trace.constants):
         spans.setdefault(view.buffer, []).append(_span(tensor))
     written = {buffer: own for buffer, own in spans.items() if buffer in trace.written}
     for buffer, own in written.items():

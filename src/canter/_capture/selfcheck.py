@@ -48,7 +48,7 @@ def _rehearsed(program: Program, arguments: Sequence[Tensor]) -> Results:
     trace, own = program.trace, copies(arguments)
     with Sandbox() as sandbox:
         sandbox.keep_generators(trace.generators, trace.devices)
-        for view, tensor in trace.held:
+        for view, tensor in trace.captured:
             if view.buffer in trace.written:
                 sandbox.keep(tensor)
         outputs = program(own)

@@ -50,7 +50,7 @@ def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def results_of(trace: Trace, arguments: Sequence[Tensor], outputs: Mapping[Any, Tensor]) -> Results:
-    given = (*zip(trace.arguments, arguments, strict=True), *trace.held)
+    given = (*zip(trace.arguments, arguments, strict=True), *trace.captured)
     written = {view: x.detach().clone() for view, x in given if view.buffer in trace.written}
     return {**written, **outputs}
 
@@ -249,7 +249,7 @@ class _Recorder(TorchDispatchMode):
         if view.buffer == count:
             self.outer.add(count)
         if view.buffer in self.outer:
-            self.trace.held.append((view, tensor))
+            self.trace.captured.append((view, tensor))
         return view
 
     def _made(self, tensor: Tensor) -> View:

@@ -17,8 +17,8 @@ from canter.envs import transforms
 from canter.envs.transforms import Transform
 
 _NEEDLESS = {
-    "RewardSum": "a recipe logs returns itself, and a deployed policy sees no reward",
-    "InitTracker": "a recipe follows the starts of episodes itself",
+    "RewardSum": "a trainer logs returns itself, and a deployed policy sees no reward",
+    "InitTracker": "a trainer follows the starts of episodes itself",
 }
 _OWN = {
     name: getattr(transforms, name)

@@ -19,8 +19,8 @@ from canter._sources.rewards import metered, own_rewards
 from canter._storage.generators import forked, seed_all
 from canter.envs import EnvBase, ExplorationType, set_exploration_type
 from canter.envs._acting import Acting, Policy, device_of
+from canter.envs._core import derive_seed
 from canter.envs._stream import Stream
-from canter.envs.base import derive_seed
 from canter.envs.transforms.episodes import limited
 from canter.modules._modes import in_eval_mode
 from canter.search._base import Search

@@ -82,8 +82,8 @@ def normalizers_in(env: EnvBase) -> list[Normalizer]:
     if isinstance(env, Bridge):
         return normalizers_in(env.env)
     if isinstance(env, GymWrapper):
-        found, stacks = [], [members_of(env._env), [env._env]]
-        for group in stacks:
+        found: list[Normalizer] = []
+        for group in (members_of(env._env), [env._env]):
             first = _following(found)
             for stack in group:
                 own = [x for x in layers_of(stack) if isinstance(x, OBSERVATION_NORMALIZERS)]
@@ -94,9 +94,9 @@ def normalizers_in(env: EnvBase) -> list[Normalizer]:
     found = normalizers_in(env.base_env)
     for transform in [] if isinstance(env, Preprocessed) else chain_of(env):
         if isinstance(transform, VecNorm):
-            seen = transform.parent._step_layout.observations
+            observed = transform.parent._step_layout.observations
             for key, moments in zip(transform.in_keys, transform.moments, strict=True):
-                if as_path(key) in seen:
+                if as_path(key) in observed:
                     number = _following(found) if found else _count_in_batch(env)
                     found.append(Normalizer(number, transform, moments))
     return found

@@ -64,10 +64,10 @@ class Preprocessed(TransformedEnv):
         """Give each `ObservationNorm` that lacks them a loc and scale, from random actions."""
         for norm in self.chain:
             if isinstance(norm, ObservationNorm) and not norm.initialized:
-                seen = [
+                observed = [
                     as_path(key) in norm.parent._step_layout.observations for key in norm.in_keys
                 ]
-                if seen != [True]:
+                if observed != [True]:
                     raise UsageError("without loc and scale, ObservationNorm takes one observation")
                 with forked(0):
                     self.eval().set_seed(0)

@@ -63,7 +63,7 @@ def with_raw_reward(env: EnvBase, undo: contextlib.ExitStack | None = None) -> E
             [partial(_made_with_raw_reward, make) for make in env._make],
             device=env.device,
             num_processes=len(env._parts),
-            restart_workers=env._pool.restarts_left,
+            restart_workers=int(env._pool.restarts_left),
         )
         if undo is None:
             env.close()

@@ -1,4 +1,4 @@
-"""What a recipe puts around an env without changing what the policy sees."""
+"""What a trainer puts around an env without changing what the policy sees."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -51,7 +51,7 @@ def is_own(transform: Transform) -> bool:
 
 
 def chain_of(env: TransformedEnv) -> list[Transform]:
-    return [layer.transform for layer in env._layers[1:]]
+    return list(env._flat(env.transform))
 
 
 def parts_of(env: EnvBase) -> Iterator[EnvBase]:

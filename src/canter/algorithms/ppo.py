@@ -14,7 +14,7 @@ from canter.algorithms._configs import EnvDefaults, OnPolicyConfig
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics
-from canter.objectives import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+from canter.objectives import ClipPPOLoss, KLPENPPOLoss, LossModule, PPOLoss
 
 
 class PPO(Algorithm):
@@ -82,11 +82,12 @@ class PPO(Algorithm):
         self.advantages = Advantages(
             self.policy, self.critic, specs, config, config.lmbda, has_ratio=True
         )
-        objective, options = {
+        objectives: dict[str, tuple[type[LossModule], dict[str, float]]] = {
             "clip": (ClipPPOLoss, {"clip_epsilon": config.clip_epsilon}),  # eq. 7
             "kl": (KLPENPPOLoss, {"dtarg": config.target_kl}),  # eq. 8
             "plain": (PPOLoss, {}),  # eq. 6
-        }[config.objective]
+        }
+        objective, options = objectives[config.objective]
         self.loss = self.make_loss(
             objective,
             self.policy,

@@ -20,7 +20,7 @@ from canter.collectors.base import BaseCollector, Weights, steps_for, weights_of
 from canter.collectors.single import for_buffer, repays_capture
 from canter.data.specs.base import Device
 from canter.envs import ExplorationType, _inherit
-from canter.envs.base import checked_seed, derive_seed
+from canter.envs._core import checked_seed, derive_seed
 from canter.modules._modes import modes_of
 
 _IDS_PER_LIFE = 2**40  # a worker that replaces another numbers its trajectories from the next block

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from canter._devices import widest_float
 from canter._keys import Leaves, as_path, build, suffixed
 from canter.data import Binary, Bounded, MultiCategorical
-from canter.data.specs.discrete import Choice, MultiOneHot
+from canter.data.specs.discrete import Choice, Choices, MultiOneHot
 from canter.envs import EnvBase
 from canter.envs._acting import Acting, memory_of
 from canter.modules._sampling import PRE_TANH, Sampler, heads
@@ -48,7 +48,8 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
                 assert isinstance(head, TanhNormal)
                 data[pre_tanh] = head._unsquash(data[path])
             if (old := data.get(as_path(log_prob_key))) is not None:
-                mask = data.get(env._action_masks.get(path, ()))
+                legal = env._action_masks.get(path)
+                mask = None if legal is None else legal(data)
                 terms = _log_density(layout.actions[path], data[path], mask, ndim)
                 data[as_path(log_prob_key)] = terms.reshape(*old.shape, -1).sum(-1).to(old.dtype)
 
@@ -56,6 +57,10 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
 def _log_density(spec: Any, action: Tensor, mask: Tensor | None, time: int) -> Tensor:
     """Terms that add up to the log-probability of `spec.rand()` giving `action`."""
     one = torch.ones_like(action, dtype=widest_float(action.device))
+    if isinstance(spec, Choices) and mask is not None:
+        counts = spec._counts(time)
+        parts = mask.reshape(*mask.shape[: time + 1], -1, sum(counts)).bool().split(counts, -1)
+        return -torch.stack([x.sum(-1).clamp(min=1).log() for x in parts], -1)
     if isinstance(spec, Choice):
         if mask is not None:
             return -mask.bool().sum(-1).clamp(min=1).log()

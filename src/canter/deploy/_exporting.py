@@ -58,14 +58,17 @@ def export_policy(
     check_place(target)
     module, source, _ = open_run(Path(folder), env, best, trust_code, **objects)
     with forked(0), torch.no_grad(), source.sample() as sample:
-        notes, extras = [*_omissions.of_transforms(sample)], []
+        notes = [*_omissions.of_transforms(sample)]
+        extras: Any = []
         if isinstance(module, Search):
             if not isinstance(module := getattr(module, "network", None), nn.Module):  # type: ignore[assignment]
                 raise UsageError("this policy is a tree search with no network to export")
             extras = module.out_keys
             notes.append("the file holds the network alone, which plays worse than its search")
         step = step_of(module, source, sample).requires_grad_(False)
-        notes[:0] = _omissions.of_env(sample, step.normalization.held if step.normalization else [])
+        notes[:0] = _omissions.of_env(
+            sample, step.normalization.included if step.normalization else []
+        )
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             observations = _observations(step, sample)
             program = _Program(step, observations[0], extras)
@@ -87,25 +90,27 @@ class _Program(nn.Module):
         super().__init__()
         actions, state, _ = step(example, {})
         self.step, self.zeros = step, {path: torch.zeros_like(x) for path, x in state.items()}
-        self.seen = {port.path: _identifier(port.name) for port in step.ports}
+        self.observed = {port.path: _identifier(port.name) for port in step.ports}
         self.states = {path: _identifier(*path) for path in state}
         self.outputs = {port.path: _identifier(port.name) for port in step.env_ports.actions}
         self.outputs |= {p: _identifier(*p) for p in map(as_path, extras) if p not in actions}
         self.outputs |= {("next", *path): f"next_{name}" for path, name in self.states.items()}
-        names = [*self.seen.values(), *self.states.values(), *self.outputs.values()]
+        names = [*self.observed.values(), *self.states.values(), *self.outputs.values()]
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError(f'the export would have two arrays called "{twice[0]}": rename one')
 
     def forward(self, **inputs: Tensor) -> Tensors:
-        seen, state = ({p: inputs[name] for p, name in x.items()} for x in (self.seen, self.states))
-        actions, _, out = self.step(seen, state)
+        observed, state = (
+            {p: inputs[name] for p, name in x.items()} for x in (self.observed, self.states)
+        )
+        actions, _, out = self.step(observed, state)
         return {name: (out | actions)[path] for path, name in self.outputs.items()}
 
     def cases(self, observations: list[Leaves]) -> list[tuple[Tensors, Tensors]]:
         """Inputs and outputs of steps that follow each other, and of batches of other sizes."""
         cases, state = [], {self.states[path]: x for path, x in self.zeros.items()}
         for observation in observations:
-            inputs = {self.seen[path]: x for path, x in observation.items()} | state
+            inputs = {self.observed[path]: x for path, x in observation.items()} | state
             cases.append((inputs, out := self(**inputs)))
             state = {name: out[f"next_{name}"] for name in state}
         few = [{name: x[:count] for name, x in inputs.items()} for count in (1, 2, 3)]
@@ -123,8 +128,8 @@ def _observations(step: Step, env: EnvBase) -> list[Leaves]:
     env.set_seed(0)
     count = _ROWS * _STEPS
     data = env.rollout(-(-count // env.batch_size.numel()), break_when_any_done=False)
-    seen = leaves(data.cpu().reshape(-1)[:count])
-    raw = {port.path: port.outward(seen[port.path]) for port in step.ports}
+    observed = leaves(data.cpu().reshape(-1)[:count])
+    raw = {port.path: port.outward(observed[port.path]) for port in step.ports}
     return [{path: x[i::_STEPS].contiguous() for path, x in raw.items()} for i in range(_STEPS)]
 
 

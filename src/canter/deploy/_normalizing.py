@@ -18,6 +18,7 @@ from gymnasium.vector import VectorObservationWrapper
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from canter._devices import moved
 from canter._errors import UsageError
 from canter._keys import Leaves, Path, align, leaves
 from canter._sources.normalizers import Normalizer, Statistics, normalizers_in
@@ -82,11 +83,12 @@ class _Standardize(Stage):
         self.moments = RunningMoments(statistics["mean"].shape)
         self.moments.load_state_dict(statistics)
         is_gyms = like.moments is None
-        self.added, self.least = (like.owner.epsilon, 0) if is_gyms else (0, like.owner.eps)
+        self.added: float = like.owner.epsilon if is_gyms else 0
+        self.least: float = 0 if is_gyms else like.owner.eps
 
     def function(self, x: Tensor, pick: Function) -> Tensor:
-        var = (pick(self.moments.var) + self.added).clamp(min=self.least)
-        return (x.to(var.dtype) - pick(self.moments.mean)) / var.sqrt()
+        mean, var = (pick(moved(own, x.device)) for own in (self.moments.mean, self.moments.var))
+        return (x.to(var.dtype) - mean) / (var + self.added).clamp(min=self.least).sqrt()
 
 
 class _Line(Stage):
@@ -150,7 +152,7 @@ class Normalization(nn.Module):
             site.put(_unchanged)
         self.stages: list[Stage] = []
         self.normalizers, self.functions = nn.ModuleList(), nn.ModuleList()
-        self.held = [site.name for site in sites]
+        self.included = [site.name for site in sites]
         self.precise: set[Path] = set()  # entries that are float64 before they are normalised
         self.added: dict[Path, Path] = {}  # entries that the env no longer has, and their sources
         for site in sites:
@@ -168,8 +170,8 @@ class Normalization(nn.Module):
                 self.precise |= set(origins) if space.dtype == np.float64 else set()
             (self.functions if site.normalizer is None else self.normalizers).append(stage)
             self.stages.append(stage)
-        seen = env._step_layout.observations
-        self.dtypes = {path: seen[path].dtype for stage in self.stages for path in stage.paths}
+        observed = env._step_layout.observations
+        self.dtypes = {path: observed[path].dtype for stage in self.stages for path in stage.paths}
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         data = data.copy()

@@ -32,14 +32,14 @@ def of_transforms(env: EnvBase) -> Iterator[str]:
             yield f"the policy counts steps, but does not end an episode at {transform.max_steps}"
 
 
-def of_env(env: EnvBase, held: Collection[str]) -> Iterator[str]:
-    """`held` names the wrappers and transforms that the policy does hold."""
+def of_env(env: EnvBase, included: Collection[str]) -> Iterator[str]:
+    """`included` names the wrappers and transforms that the policy does hold."""
     own, simulator = innermost(env, past_transforms=False), innermost(env)
     if isinstance(simulator, MultiThreadedEnv):
         yield "the policy reads EnvPool's observations, and holds none of its preprocessing"
     elif isinstance(own, TransformedEnv):
         found = dict.fromkeys(type(part).__name__ for part in own._flat(own.transform))
-        if names := [name for name in found if name not in held]:
+        if names := [name for name in found if name not in included]:
             yield f"the policy does not hold the env's own transforms: {', '.join(names)}"
     if isinstance(simulator, PettingZooWrapper):
         yield f"each array has a row for each agent of its group: {simulator.group_map}"
@@ -59,7 +59,7 @@ def of_env(env: EnvBase, held: Collection[str]) -> Iterator[str]:
             yield _repeat(layer._count)
         elif isinstance(layer, wrappers.AddRenderObservation):
             yield 'the policy does not draw: its image is env.render(), in the mode "rgb_array"'
-        elif type(layer).__name__ not in held:
+        elif type(layer).__name__ not in included:
             yield f"the policy does not hold the env's wrapper {type(layer).__name__}"
 
 

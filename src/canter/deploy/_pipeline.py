@@ -128,15 +128,15 @@ def check_pipeline(pipeline: Pipeline, env: Preprocessed) -> None:
     state: Leaves = {}
     env.insert_transform(0, tap).eval().set_seed(0)
     size, groups = env.batch_size, env._step_layout.groups
-    seen = [
+    observed = [
         path
         for path in map(as_path, pipeline.module.in_keys)
         if path in env._step_layout.observations
     ]
     root = env.reset()
     for _ in range(_CHECKED_STEPS):
-        ours = pipeline.preprocessed(build(tap.seen | state, size, groups))
-        _same(leaves(ours), leaves(root), seen, env.chain)
+        ours = pipeline.preprocessed(build(tap.observed | state, size, groups))
+        _same(leaves(ours), leaves(root), observed, env.chain)
         root, tap.acted = env.rand_action(root), None
         inverted = leaves(pipeline.inverted(root.copy()))
         step, root = env.step_and_maybe_reset(root)
@@ -168,13 +168,13 @@ class _Tap(Transform):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: Leaves = {}
+        self.observed: Leaves = {}
         self.acted: Leaves | None = None
 
     def _keep(self, out: TensorDictBase, rows: Tensor | None) -> TensorDictBase:
         for path in self.parent._step_layout.observations:
             new = out.get(path).clone()
-            self.seen[path] = new if rows is None else select(rows, new, self.seen[path])
+            self.observed[path] = new if rows is None else select(rows, new, self.observed[path])
         return out
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:

@@ -98,22 +98,24 @@ class Ports:
     def __init__(self, env: EnvBase) -> None:
         bare = beneath(env)
         layout, first = bare._step_layout, (0,) * len(bare.batch_size)
-        seen, acts = (
+        observed, acts = (
             {path: spec[first].to("cpu") for path, spec in specs.items() if spec.dtype is not None}
             for specs in (layout.observations, layout.actions)
         )
         self.groups = layout.groups
         driver: Any = getattr(innermost(env, past_transforms=False), "_driver", None)
         if (own := getattr(driver, "spaces", None)) is None:
-            self.observations = _of_specs(seen, "observation")
+            self.observations = _of_specs(observed, "observation")
             self.actions, self._action_space = _of_specs(acts, "action"), None
             return
         hot, self._action_space = not own.categorical, own.action
         self.observations = [
-            *_of_space(own.observation, own._observed_at, "observation", seen, hot)
+            *_of_space(own.observation, own._observed_at, "observation", observed, hot)
         ]
         self.actions = [*_of_space(own.action, own._acts_at, "action", acts, hot)]
-        in_info = {path: seen[path] for path in getattr(driver, "info_paths", ()) if path in seen}
+        in_info = {
+            path: observed[path] for path in getattr(driver, "info_paths", ()) if path in observed
+        }
         for port in _of_specs(in_info, None):
             dtype = port.dtype
             if port.path == ACTION_MASK:  # canter makes it boolean

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -11,30 +11,15 @@ from torch import Tensor, nn
 
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key, build, groups, leaves, show
+from canter.envs._core import EnvCore, draw_actions
 from canter.envs._frame import check_shape
-
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
 
 Policy: TypeAlias = Callable[..., object]  # usually from a TensorDict to one with actions
 
 _DRAWN_AT_ONCE = 256  # steps of random actions
 
 
-def draw_actions(env: "EnvBase", shape: torch.Size, root: Leaves) -> Leaves:
-    """Random actions with `shape` in front. `root` holds the masks, if there are any."""
-    actions: Leaves = {}
-    for path, spec in env._step_layout.actions.items():
-        mask = env._action_masks.get(path)
-        if mask is None or mask.paths[0] not in root:
-            actions[path] = spec.rand(shape)
-        else:
-            like = spec.expand(shape + spec.shape) if shape else spec
-            actions[path] = like._rand(torch.Size(), like._fit(mask(root)))
-    return actions
-
-
-def action_chunks(env: "EnvBase", shape: torch.Size, steps: int) -> Iterator[Leaves]:
+def action_chunks(env: EnvCore, shape: torch.Size, steps: int) -> Iterator[Leaves]:
     """Unmasked random actions for `steps` steps, many steps at a time, time first."""
     for done in range(0, steps, _DRAWN_AT_ONCE):
         yield draw_actions(env, torch.Size([min(_DRAWN_AT_ONCE, steps - done), *shape]), {})
@@ -44,7 +29,7 @@ class Acting:
     """Calls a policy on flat entries, and returns what it wrote."""
 
     def __init__(
-        self, env: "EnvBase", policy: Callable[..., Any], device: torch.device | None
+        self, env: EnvCore, policy: Callable[..., Any], device: torch.device | None
     ) -> None:
         self.policy = _on_tensordicts(env, policy)
         self.layout = env._step_layout
@@ -110,7 +95,7 @@ def device_of(policy: object) -> torch.device | None:
     return next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
 
 
-def _on_tensordicts(env: "EnvBase", policy: Callable[..., Any]) -> Callable[..., Any]:
+def _on_tensordicts(env: EnvCore, policy: Callable[..., Any]) -> Callable[..., Any]:
     """Let a network that takes tensors read the observations and write the actions."""
     if not callable(policy):
         raise TypeError(f"a policy must be callable, got a {type(policy).__name__}")

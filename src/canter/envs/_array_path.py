@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,24 +13,22 @@ from torch import Tensor
 from canter._capture import Capture, Tape
 from canter._clock import CLOCK, counted_as
 from canter._keys import Leaves, Path
-from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
+from canter.envs._acting import Acting, action_chunks, carry_over, memory_of
+from canter.envs._core import EnvCore, draw_actions
 from canter.envs._frame import Frame, Rows, read, to_entry, write
 from canter.envs._layout import any_row
 from canter.envs._masks import mask_paths
 from canter.envs._path import STEP, BasePath, copies
 
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
-
 
 class ArrayPath(BasePath):
     """The env writes into one frame, of which a copy is kept after each step."""
 
-    def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
+    def __init__(self, env: EnvCore, capture: Capture | None) -> None:
         super().__init__(env, capture)
         self.frame = frame = Frame(self.layout)
         self.stepper = env._bind(frame.now, frame.next)
-        self.seen = {path: frame.now[path] for path in self.layout.carried}
+        self.observed = {path: frame.now[path] for path in self.layout.carried}
         self.actions = [(path, frame.now[path]) for path in self.layout.actions]
         self.ends = [frame.next[path] for path in self.layout.ends]
         self.none_ended = bytes(sum(done.size for done in self.ends))
@@ -121,12 +119,12 @@ class ArrayPath(BasePath):
                 self.carry = dict(zip(self.carried, self.tape.following(), strict=True))
 
     def root(self) -> Leaves:
-        return read(self.seen) | self.carry
+        return read(self.observed) | self.carry
 
     def load(self, root: Leaves) -> None:
-        for path, array in self.seen.items():
+        for path, array in self.observed.items():
             write(array, root[path], path)
-        self.carry = {path: value for path, value in root.items() if path not in self.seen}
+        self.carry = {path: value for path, value in root.items() if path not in self.observed}
 
     def _random(self, steps: int) -> Iterator[None]:
         for chunk in action_chunks(self.env, torch.Size(), steps):
@@ -137,7 +135,7 @@ class ArrayPath(BasePath):
                 yield
 
     def _act_legally(self) -> None:
-        masks = {path: to_entry(self.seen[path]) for path in mask_paths(self.env._action_masks)}
+        masks = {path: to_entry(self.observed[path]) for path in mask_paths(self.env._action_masks)}
         drawn = draw_actions(self.env, torch.Size(), masks)
         for path, array in self.actions:
             write(array, drawn[path], path)
@@ -145,7 +143,7 @@ class ArrayPath(BasePath):
     @counted_as("policy")
     def _act_eagerly(self) -> None:
         assert self.acting is not None
-        written = self.acting(read(self.seen) | copies(self.carry), self.batch_size)
+        written = self.acting(read(self.observed) | copies(self.carry), self.batch_size)
         for path, array in self.actions:
             write(array, written[path], path)
         self.memory, self.acted = memory_of(written), True
@@ -193,7 +191,7 @@ class ArrayPath(BasePath):
 
     def _traced(self, *carry: Tensor) -> Leaves:
         assert self.acting is not None
-        root = {path: self.tensors[path].clone() for path in self.seen if path in self.tensors}
+        root = {path: self.tensors[path].clone() for path in self.observed if path in self.tensors}
         root.update((path, value.clone()) for path, value in zip(self.carried, carry, strict=True))
         written = self.acting(root, self.batch_size)
         for path, _ in self.actions:

@@ -5,8 +5,8 @@ from tensordict import TensorDictBase
 
 from canter._errors import SpecError
 from canter._keys import leaves, show
+from canter.envs._core import EnvCore
 from canter.envs._layout import strict
-from canter.envs.base import EnvBase
 
 _STEPS = 200
 
@@ -16,7 +16,7 @@ class SpecMismatch(SpecError, AssertionError):
 
 
 def check_env_specs(
-    env: EnvBase,
+    env: EnvCore,
     return_contiguous: bool | None = None,
     check_dtype: bool = True,
     seed: int | None = None,
@@ -30,7 +30,7 @@ def check_env_specs(
     >>> from canter.envs import GymEnv, check_env_specs
     >>> check_env_specs(GymEnv("CartPole-v1"))
     """
-    if not isinstance(env, EnvBase):
+    if not isinstance(env, EnvCore):
         raise TypeError(
             f"check_env_specs takes a canter env, not a {type(env).__name__}; "
             "wrap a Gymnasium env in GymWrapper"
@@ -53,7 +53,7 @@ def check_env_specs(
 
 
 def _compare(
-    env: EnvBase, td: TensorDictBase, given: set[tuple[str, ...]], when: str, *, stepped: bool
+    env: EnvCore, td: TensorDictBase, given: set[tuple[str, ...]], when: str, *, stepped: bool
 ) -> None:
     layout = env._step_layout
     required = layout.carried | (layout.rewards if stepped else {})

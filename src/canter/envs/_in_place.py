@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from canter._errors import SpecError
 from canter._keys import Leaves, build, leaves, show
 from canter._storage.state import from_state, to_state
+from canter.envs._core import overrides
 from canter.envs._frame import (
     Arrays,
     Frame,
@@ -24,7 +25,7 @@ from canter.envs._frame import (
 from canter.envs._layout import chosen
 from canter.envs._plain_data.modules import ModuleData
 from canter.envs._specs import ROLES
-from canter.envs.base import EnvBase, overrides
+from canter.envs.base import EnvBase
 
 STEPPING_METHODS = ("_step", "_reset", "step", "reset")
 

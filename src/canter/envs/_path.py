@@ -1,7 +1,5 @@
 """How the stepping loop moves data. `ArrayPath` and `TensorDictPath` are the two ways."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -10,11 +8,8 @@ from torch import Tensor
 from canter._capture import Capture, Program, Tape
 from canter._keys import Leaves, Path, align
 from canter.envs._acting import Acting
+from canter.envs._core import EnvCore
 from canter.envs._frame import Rows
-
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
-
 
 STEP = ("_step",)
 
@@ -22,7 +17,7 @@ STEP = ("_step",)
 class BasePath:
     """Holds the root of the coming step, and the steps taken since `begin`."""
 
-    def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
+    def __init__(self, env: EnvCore, capture: Capture | None) -> None:
         self.env, self.layout, self.capture = env, env._step_layout, capture
         self.batch_size = env.batch_size
         self.groups = dict(self.layout.step_groups)

@@ -1,20 +1,18 @@
 """`EnvBase.rollout`: one run of the stepping loop."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensordict import TensorDictBase
 
 from canter.envs._acting import Acting, device_of
+from canter.envs._core import EnvCore
 from canter.envs._stream import Stream, Until
 from canter.envs._tensordict_path import TensorDictPath
 
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
-
 
 def rollout(
-    env: "EnvBase",
+    env: EnvCore,
     max_steps: int,
     policy: Callable[..., Any] | None,
     callback: Callable[[Any, TensorDictBase], Any] | None,

@@ -1,7 +1,7 @@
 """The one stepping loop. Rollouts, collectors and evaluation all run it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,13 +14,11 @@ from canter._keys import MASK, Leaves, Path, align, build, show, with_time
 from canter._storage.state import from_state, to_state
 from canter.envs._acting import Acting
 from canter.envs._array_path import ArrayPath
+from canter.envs._core import EnvCore
 from canter.envs._frame import Rows, check_whole
 from canter.envs._layout import LOST, any_row
 from canter.envs._path import STEP, BasePath
 from canter.envs._tensordict_path import TensorDictPath
-
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
 
 Until = Literal["any", "all"] | None
 
@@ -29,7 +27,7 @@ class Stream:
     """An endless stream of real transitions from one env, taken a batch at a time."""
 
     def __init__(
-        self, env: "EnvBase", *, general: bool = False, capture: Capture | None = None
+        self, env: EnvCore, *, general: bool = False, capture: Capture | None = None
     ) -> None:
         self.env, self.layout = env, env._step_layout
         in_place = env._in_place and not general and not (capture and env._traceable)

@@ -1,7 +1,6 @@
 """The general path: stepping through TensorDicts."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,13 +10,11 @@ from torch import Tensor
 from canter._capture import Capture, Tape
 from canter._clock import CLOCK, counted_as
 from canter._keys import Leaves, Path, build, groups, leaves
-from canter.envs._acting import Acting, action_chunks, carry_over, draw_actions, memory_of
+from canter.envs._acting import Acting, action_chunks, carry_over, memory_of
+from canter.envs._core import EnvCore, draw_actions
 from canter.envs._frame import Rows
 from canter.envs._layout import any_row
 from canter.envs._path import STEP, BasePath, copies
-
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
 
 _CLEARED = "_cleared"  # among a graph's outputs: the policy's memory, zero where an episode ended
 
@@ -25,7 +22,7 @@ _CLEARED = "_cleared"  # among a graph's outputs: the policy's memory, zero wher
 class TensorDictPath(BasePath):
     """Each step is a call of `env.step`. It serves every env, and is the reference."""
 
-    def __init__(self, env: "EnvBase", capture: Capture | None) -> None:
+    def __init__(self, env: EnvCore, capture: Capture | None) -> None:
         super().__init__(env, capture)
         self.now: Leaves = {}
         self.traced_with: set[Path] = set()  # the root's entries when the policy was captured

@@ -10,11 +10,12 @@ from canter._errors import SpecError
 from canter._keys import leaves, show
 from canter.data import Composite
 from canter.data.specs.base import Device
+from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, Rows, Stepper, row_of
 from canter.envs._in_place import Bridge, InPlaceEnv, in_place
 from canter.envs._layout import chosen
 from canter.envs._specs import ROLES
-from canter.envs.base import EnvBase, derive_seed
+from canter.envs.base import EnvBase
 
 Factory = Callable[..., EnvBase]
 MAX_ENVS = 65_536

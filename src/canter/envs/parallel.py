@@ -14,9 +14,9 @@ from canter._workers.supervision import Ticket
 from canter.data import Categorical
 from canter.data.specs.base import Device
 from canter.envs import _inherit
+from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, Frame, Rows, Stepper, row_of, widen
 from canter.envs._layout import LOST, Layout
-from canter.envs.base import derive_seed
 from canter.envs.batched import (
     BatchedEnv,
     EnvCreator,

@@ -122,7 +122,7 @@ def _fresh_copy(critic: nn.Module, actor: nn.Module) -> nn.Module:
             own = list(layer.parameters(recurse=False))
             free = [weight for weight in own if weight.requires_grad and id(weight) not in kept]
             if own and len(free) == len(own) and hasattr(type(layer), "reset_parameters"):
-                layer.reset_parameters()
+                layer.reset_parameters()  # type: ignore[operator]
                 continue
             for weight in free:
                 if weight.ndim > 1:  # shuffling keeps a distribution that we cannot know

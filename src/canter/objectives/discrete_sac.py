@@ -14,6 +14,7 @@ from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules.actors import action_spec_of
 from canter.modules.qvalue import action_space_of
+from canter.objectives._ensemble import Ensemble
 from canter.objectives._equations import (
     expectation,
     expected_soft_value,
@@ -126,7 +127,7 @@ class DiscreteSACLoss(SoftLoss):
         return dist.logits
 
     def _values(
-        self, critics: Critics, batch: TensorDictBase, stop_gradient: Frozen = None
+        self, critics: Ensemble, batch: TensorDictBase, stop_gradient: Frozen = None
     ) -> Tensor:
         return critics.read(batch, self.tensor_keys.action_value, stop_gradient=stop_gradient)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from canter._keys import Leaves
 from canter.envs import EnvBase
-from canter.envs.base import overrides
+from canter.envs._core import overrides
 from canter.envs.native.games import InARow
 from canter.search._base import Choice, Search, whole, within
 from canter.search._models import EnvModel, LearnedModel, Outcome

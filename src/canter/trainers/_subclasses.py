@@ -42,7 +42,7 @@ def settings_of(
     """
     if not is_users(kind):
         return {}
-    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
     positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
     given = dict(zip(positional, arguments, strict=False)) | dict(keywords)
     usual = {*_USUAL, *positional[:1], *algorithm.Config.model_fields}

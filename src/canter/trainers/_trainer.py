@@ -63,6 +63,7 @@ class Trainer(Loop):
     config: Any  # that of the algorithm, with nothing left to decide
     algorithm: Algorithm
     policy: nn.Module
+    _arguments: tuple[tuple[object, ...], dict[str, object]]
     _data: DataSource | None = None
     _witness: _hooks.Witness | None = None
 

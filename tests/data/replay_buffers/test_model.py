@@ -29,17 +29,17 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         storage=st.sampled_from(list(STORAGES)),
         sampler=st.sampled_from(["uniform", "prioritized", "slices", "prioritized slices"]),
-        lanes=st.integers(1, 3),
+        num_envs=st.integers(1, 3),
         steps=st.integers(1, 12),
         strict=st.booleans(),
         compact=st.booleans(),
         n_steps=st.integers(1, 3),
     )
-    def start(self, storage, sampler, lanes, steps, strict, compact, n_steps):
-        self.lanes = lanes if storage in ("tensor", "memmap") else 1
+    def start(self, storage, sampler, num_envs, steps, strict, compact, n_steps):
+        self.num_envs = num_envs if storage in ("tensor", "memmap") else 1
         self.steps, self.strict, self.n_steps = steps, strict, n_steps
         self.slicing, self.weighted = "slices" in sampler, "prioritized" in sampler
-        size = steps * self.lanes
+        size = steps * self.num_envs
         cut = {"num_slices": 1000, "strict_length": strict, "pad_output": True}
         samplers = {
             "uniform": cd.RandomSampler,
@@ -51,35 +51,35 @@ class Machine(RuleBasedStateMachine):
             size,
             storage,
             samplers[sampler](),
-            ndim=1 if self.lanes == 1 else 2,
+            ndim=1 if self.num_envs == 1 else 2,
             multi_step=cd.MultiStep(1.0, n_steps) if n_steps > 1 else None,
             compact=compact,
             frame_stacks={"frames": 3} if compact else None,
         )
         self.buffer, self.held, self.code = self.new(), None, 0
-        self.stacks = [None] * self.lanes  # None between episodes
+        self.stacks = [None] * self.num_envs  # None between episodes
         self.forget()
 
     def forget(self):
-        self.rows, self.time, self.largest = [[] for _ in range(self.lanes)], 0, 1.0
+        self.rows, self.time, self.largest = [[] for _ in range(self.num_envs)], 0, 1.0
 
-    def step(self, lane, time, done):
+    def step(self, env, time, done):
         self.code += 1
-        episode, before = self.stacks[lane] or (self.code, [-self.code] * 3)
+        episode, before = self.stacks[env] or (self.code, [-self.code] * 3)
         after = [*before[1:], self.code]
-        self.stacks[lane] = None if done else (episode, after)
-        slot = time % self.steps * self.lanes + lane
+        self.stacks[env] = None if done else (episode, after)
+        slot = time % self.steps * self.num_envs + env
         return Row(self.code, slot, episode, before, after, self.largest)
 
     def batch(self, ends):
-        dones = [[end >> lane & 1 == 1 for end in ends] for lane in range(self.lanes)]
+        dones = [[end >> env & 1 == 1 for end in ends] for env in range(self.num_envs)]
         rows = [
-            [self.step(lane, self.time + t, done) for t, done in enumerate(flags)]
-            for lane, flags in enumerate(dones)
+            [self.step(env, self.time + t, done) for t, done in enumerate(flags)]
+            for env, flags in enumerate(dones)
         ]
 
         def column(name):
-            return torch.tensor([[getattr(row, name) for row in lane] for lane in rows])
+            return torch.tensor([[getattr(row, name) for row in env] for env in rows])
 
         outcome = {
             "frames": column("after"),
@@ -87,8 +87,8 @@ class Machine(RuleBasedStateMachine):
             "done": torch.tensor(dones)[..., None],
         }
         data = {"code": column("code"), "episode": column("episode"), "frames": column("before")}
-        data = TensorDict(data | {"next": outcome}, [self.lanes, len(ends)])
-        return rows, data if self.lanes > 1 else data[0]
+        data = TensorDict(data | {"next": outcome}, [self.num_envs, len(ends)])
+        return rows, data if self.num_envs > 1 else data[0]
 
     ends = st.lists(st.sampled_from([0, 0, 0, 0, 0, 1, 2, 5, 7]), min_size=1, max_size=15)
 
@@ -100,7 +100,7 @@ class Machine(RuleBasedStateMachine):
                 self.buffer.add(step)
         else:
             index = self.buffer.extend(data)
-            assert index.flatten().tolist() == [row.slot for lane in rows for row in lane]
+            assert index.flatten().tolist() == [row.slot for env in rows for row in env]
         self.rows = [(old + new)[-self.steps :] for old, new in zip(self.rows, rows, strict=True)]
         self.time += len(ends)
 
@@ -114,8 +114,8 @@ class Machine(RuleBasedStateMachine):
             pytest.raises(KeyboardInterrupt),
         ):
             self.buffer.extend(self.batch(ends)[1])
-        self.rows = [lane[max(0, len(lane) + len(ends) - self.steps) :] for lane in self.rows]
-        self.stacks = [None] * self.lanes
+        self.rows = [env[max(0, len(env) + len(ends) - self.steps) :] for env in self.rows]
+        self.stacks = [None] * self.num_envs
 
     @rule()
     def empty(self):
@@ -136,20 +136,20 @@ class Machine(RuleBasedStateMachine):
         errors = (sample["code"] % 3 + 1) * scale
         self.buffer.update_tensordict_priority(sample.set("td_error", errors))
         priorities = dict(zip(sample["code"].tolist(), errors.tolist(), strict=True))
-        for row in (row for lane in self.rows for row in lane if row.code in priorities):
+        for row in (row for env in self.rows for row in env if row.code in priorities):
             row.priority = priorities[row.code]
             self.largest = max(self.largest, row.priority)
 
-    def window(self, lane, start, length):
-        return [row for row in lane[start : start + length] if row.episode == lane[start].episode]
+    def window(self, env, start, length):
+        return [row for row in env[start : start + length] if row.episode == env[start].episode]
 
     def possible(self, length):
         """Every slice that may be drawn, padded, with the priority of its first row."""
         found = {}
-        for lane in self.rows:
-            for start, row in enumerate(lane):
-                codes = [each.code for each in self.window(lane, start, length)]
-                begins = start == 0 or lane[start - 1].episode != row.episode
+        for env in self.rows:
+            for start, row in enumerate(env):
+                codes = [each.code for each in self.window(env, start, length)]
+                begins = start == 0 or env[start - 1].episode != row.episode
                 if len(codes) == length or (begins and not self.strict):
                     found[(*codes, *codes[-1:] * (length - len(codes)))] = row.priority
         return found
@@ -168,9 +168,9 @@ class Machine(RuleBasedStateMachine):
             weights = [min(possible.values()) / possible[codes] for codes in drawn]
             assert sample["priority_weight"][::length].tolist() == pytest.approx(weights)
         expected = set()
-        for lane in self.rows:
-            for start, row in enumerate(lane):
-                steps = self.window(lane, start, self.n_steps)
+        for env in self.rows:
+            for start, row in enumerate(env):
+                steps = self.window(env, start, self.n_steps)
                 total = sum(step.code for step in steps)
                 expected.add((row.code, row.slot, *row.before, *steps[-1].after, total))
         keys = "code", "index", "frames", ("next", "frames"), ("next", "reward")
@@ -180,10 +180,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def holds_the_models_rows(self):
         assert len(self.buffer) == sum(map(len, self.rows))
-        assert self.buffer.write_count == self.time * self.lanes
+        assert self.buffer.write_count == self.time * self.num_envs
         if self.rows[0]:
             stored = self.buffer[:].reshape(-1)
-            rows = [row for lane in self.rows for row in sorted(lane, key=lambda row: row.slot)]
+            rows = [row for env in self.rows for row in sorted(env, key=lambda row: row.slot)]
             assert stored["index"].tolist() == [row.slot for row in rows]
             assert stored["frames"].tolist() == [row.before for row in rows]
             assert stored["next", "frames"].tolist() == [row.after for row in rows]

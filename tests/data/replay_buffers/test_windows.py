@@ -79,17 +79,17 @@ def test_a_window_never_passes_the_newest_row_of_a_ring():
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    lanes=st.integers(1, 3),
+    num_envs=st.integers(1, 3),
     depth=st.integers(1, 12),
     writes=st.lists(st.integers(1, 12), min_size=1, max_size=5),
     length=st.integers(1, 15),
     seed=st.integers(0, 100),
 )
-def test_runs_and_windows_in_numpy_equal_the_kernels(lanes, depth, writes, length, seed):
-    rng, size, written = np.random.default_rng(seed), depth * lanes, 0
-    runs, twin = Runs(size, lanes, 2), NumpyRuns(size, lanes, 2)
+def test_runs_and_windows_in_numpy_equal_the_kernels(num_envs, depth, writes, length, seed):
+    rng, size, written = np.random.default_rng(seed), depth * num_envs, 0
+    runs, twin = Runs(size, num_envs, 2), NumpyRuns(size, num_envs, 2)
     for steps in writes:
-        count = min(steps, depth) * lanes
+        count = min(steps, depth) * num_envs
         evidence = *(rng.random((2, count, 2)) < 0.03).astype(np.uint8), rng.random(count) < 0.1
         assert twin.extend(written, *evidence) == runs.extend(written, *evidence)
         written += count

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 
 from canter._errors import UsageError
 from canter.envs import GymWrapper, MultiThreadedEnv, check_env_specs
-from canter.envs.base import derive_seed
+from canter.envs._core import derive_seed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 

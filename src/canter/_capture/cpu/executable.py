@@ -54,7 +54,7 @@ def compile_trace(trace: Trace, target: Target) -> Compiled:
 def _outer_buffers(trace: Trace) -> list[int]:
     """Those of the caller. The ones that change from call to call come first."""
     views = [*trace.arguments, *(draw.view for draw in trace.draws), *trace.outputs.values()]
-    views += [view for view, _ in (*trace.held, *trace.constants)]
+    views += [view for view, _ in (*trace.captured, *trace.constants)]
     return list(dict.fromkeys(view.buffer for view in views))
 
 
@@ -95,9 +95,9 @@ class Executable:
         self.follow()
 
     def follow(self) -> None:
-        """Take up the memory that the held tensors have now."""
-        held = (*self._trace.held, *self._trace.constants)
-        self.storages = {view.buffer: x.untyped_storage() for view, x in held}
+        """Take up the memory that the captured tensors have now."""
+        captured = (*self._trace.captured, *self._trace.constants)
+        self.storages = {view.buffer: x.untyped_storage() for view, x in captured}
         for buffer, storage in self.storages.items():
             self._bases[self._slots[buffer]] = storage.data_ptr()
 

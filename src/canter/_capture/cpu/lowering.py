@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -144,7 +144,6 @@ def _formula(name: str, dtype: torch.dtype, last: object) -> Formula:
 
 def _promoted(operands: Sequence[Input]) -> torch.dtype:
     """torch's rule: tensors with dimensions count most, then those without, then numbers."""
-    kinds: tuple[Hashable, ...]
     kinds = tuple((x.dtype, bool(x.shape)) if isinstance(x, View) else type(x) for x in operands)
     return _result_type(kinds, torch.get_default_dtype())
 

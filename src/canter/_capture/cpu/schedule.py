@@ -142,7 +142,8 @@ def with_waits(schedule: Schedule, tasks: range) -> list[list[Step | Wait]]:
     firsts = tuple(sum(step.task < tasks.start for step in own) for own in schedule.threads)
     lists: list[list[Step | Wait]] = []
     for me, steps in enumerate(schedule.threads):
-        lists.append(own := [])
+        own: list[Step | Wait] = []
+        lists.append(own)
         known = firsts
         for step in (step for step in steps if step.task in tasks):
             own += [Wait(t, n) for t, n in enumerate(step.after) if t != me and n > known[t]]

@@ -160,9 +160,9 @@ def run_script(script: np.ndarray, threads: int, pace: Pace, nanoseconds: float)
 def helpers(wanted: bool) -> Iterator[bool]:
     """Whether the helper threads are wanted and free. They then belong to the caller."""
     busy = _HELPERS.busy
-    held = wanted and busy.acquire(blocking=False)
+    acquired = wanted and busy.acquire(blocking=False)
     try:
-        yield held
+        yield acquired
     finally:
-        if held:
+        if acquired:
             busy.release()

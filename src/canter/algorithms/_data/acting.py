@@ -51,6 +51,7 @@ class EnvData(DataSource):
     takes_ranks = True
     config: AlgorithmConfig
     groups: list[EnvSpecs]
+    _own_collector: BaseCollector  # without the other ranks' frames
 
     def __init__(self, kind: type[Algorithm], env: Env, config: AlgorithmConfig) -> None:
         super().__init__(kind, env, config)

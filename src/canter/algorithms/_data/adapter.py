@@ -8,13 +8,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from canter._errors import UsageError
-from canter._keys import Leaves, as_key, as_path, build, leaves
+from canter._keys import Leaves, Path, as_key, as_path, build, leaves
 from canter.algorithms._specs import EnvSpecs, is_number
 from canter.algorithms.networks._features import Normalized
 from canter.algorithms.networks._heads import Heads
 from canter.data import Bounded, Categorical, OneHot
 
-ACTION = ("action",)
+ACTION: Path = ("action",)
 _NEEDS = {"discrete": "one Discrete action", "continuous": "Box actions with finite bounds"}
 
 

@@ -107,7 +107,7 @@ class Conversations(DataSource):
     policy: ChatPolicy
     collector: "_Collector"
 
-    def __init__(self, kind: type[Algorithm], env: Prompts, config: RunConfig) -> None:  # type: ignore[override]
+    def __init__(self, kind: type[Algorithm], env: Prompts, config: RunConfig) -> None:
         super().__init__(kind, "", config)
         self.rows, self.env_name = read_rows(env), None
         if isinstance(env, str | os.PathLike):

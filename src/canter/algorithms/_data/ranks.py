@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from canter import _ranks
 from canter._sources.episodes import EpisodeLog
 from canter.collectors.base import BaseCollector
-from canter.envs.base import derive_seed
+from canter.envs._core import derive_seed
 
 
 def share(size: int) -> int:

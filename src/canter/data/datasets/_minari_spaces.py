@@ -1,6 +1,7 @@
 """From canter's encodings to the values of Gymnasium's spaces, which is what Minari keeps."""
 
-from typing import TypeAlias
+import contextlib
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +15,7 @@ Values: TypeAlias = "np.ndarray | dict[str, Values] | tuple[Values, ...]"  # [st
 def spaces_of(env_id: str) -> tuple[gym.Space, gym.Space]:
     """The observation and the action space of a Gymnasium env."""
     try:
-        with gym.make(env_id) as env:
+        with contextlib.closing(gym.make(env_id)) as env:
             return env.observation_space, env.action_space
     except (gym.error.Error, ImportError, TypeError) as error:
         raise UsageError(
@@ -45,7 +46,9 @@ def fits(values: Values, space: gym.Space) -> bool:
 def in_space(values: Values, space: gym.Space, label: str) -> Values:
     """`values` as an env with `space` gives or takes them."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        own = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+        own: dict[Any, gym.Space] = dict(
+            space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        )
         if isinstance(values, dict) and values.keys() == set(map(str, own)):
             parts = {key: in_space(values[str(key)], part, label) for key, part in own.items()}
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())

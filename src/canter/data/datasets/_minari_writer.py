@@ -114,21 +114,21 @@ def _episodes(
             raise UsageError(f"the rollouts lack {', '.join(missing)}")
         if not batch.ndim:
             raise UsageError("a rollout needs a batch_size whose last dimension is time")
-        lanes = batch.reshape(math.prod(batch.shape[:-1]), batch.shape[-1])
-        for env, lane in enumerate(lanes.unbind(0)):
-            if (real := lane.get(MASK, None)) is not None:
-                lane = lane[real.reshape(-1)]
-            if not len(lane):
+        streams = batch.reshape(math.prod(batch.shape[:-1]), batch.shape[-1])
+        for env, stream in enumerate(streams.unbind(0)):
+            if (real := stream.get(MASK, None)) is not None:
+                stream = stream[real.reshape(-1)]
+            if not len(stream):
                 continue
-            ids = lane.get(TRAJ_IDS, lane.get("episode", torch.full((len(lane),), env)))
-            ids = to_numpy(ids).reshape(len(lane))
-            done = to_numpy(lane[DONE]).reshape(len(lane))
-            lane = lane.select(*needed, TERMINATED, TRUNCATED, strict=False).cpu().clone()
-            layout = layout or Layout.of(lane, flatten(lane), 1)
-            layout.check(flatten(lane), tuple(lane.shape))
+            ids = stream.get(TRAJ_IDS, stream.get("episode", torch.full((len(stream),), env)))
+            ids = to_numpy(ids).reshape(len(stream))
+            done = to_numpy(stream[DONE]).reshape(len(stream))
+            stream = stream.select(*needed, TERMINATED, TRUNCATED, strict=False).cpu().clone()
+            layout = layout or Layout.of(stream, flatten(stream), 1)
+            layout.check(flatten(stream), tuple(stream.shape))
             stops = np.flatnonzero(np.logical_or(done, np.append(ids[1:] != ids[:-1], True))) + 1
             for start, stop in zip([0, *stops[:-1].tolist()], stops.tolist(), strict=True):
-                unfinished.setdefault(ids[start], []).append(lane[start:stop])
+                unfinished.setdefault(ids[start], []).append(stream[start:stop])
                 if done[stop - 1]:
                     yield _to_minari(unfinished.pop(ids[start]), seen, actions)
     for pieces in unfinished.values():

@@ -204,7 +204,7 @@ class ReplayBuffer:
         else:
             slots = table.ring.span(first, first + count)
             if not single and self._storage.ndim == 2:
-                slots = slots.reshape(-1, table.ring.lanes).T.copy()
+                slots = slots.reshape(-1, table.ring.num_envs).T.copy()
             index = torch.from_numpy(slots)
         if self._prioritized:
             table.issued.wrote(index, table.ring.first_stamp + first + count - 1)

@@ -69,9 +69,11 @@ class Frames:
     def __init__(self, stack: Stack, ring: Ring, column: Callable[[Field, int], Column]) -> None:
         self.stack = stack
         self._ring = ring
-        self._size = ring.capacity + stack.count * ring.lanes  # the oldest rows look further back
+        self._size = (
+            ring.capacity + stack.count * ring.num_envs
+        )  # the oldest rows look further back
         self.column = column(stack.frame, self._size)
-        self._runs = Runs(self._size, ring.lanes, stack.field.nbytes)
+        self._runs = Runs(self._size, ring.num_envs, stack.field.nbytes)
         self._heads: OrderedDict[int, bytes] = OrderedDict()  # by row, less leading repeats
 
     def prepare(self, rows: Mapping[Path, Rows]) -> list[Any]:
@@ -112,7 +114,7 @@ class Frames:
         missing = stack.count + 1 - shift - real  # leading frames that only the head has
         if len(short := np.flatnonzero(missing > 0)):
             step, parts = stack.frame.nbytes, []
-            starts = rows[short] - (real[short] - 1) * ring.lanes
+            starts = rows[short] - (real[short] - 1) * ring.num_envs
             for start, count in zip(starts.tolist(), missing[short].tolist(), strict=True):
                 head = self._heads[start]
                 parts += [head[:step]] * (count - len(head) // step) + [head[-count * step :]]

@@ -26,16 +26,16 @@ def select(ring: Ring, ndim: int, index: Any) -> np.ndarray:
     if len(parts) > ndim:
         raise IndexError(f"{len(parts)} indices for a storage with ndim={ndim}")
     parts = (*(slice(None) if part is ... else part for part in parts), slice(None))[:ndim]
-    times = _along(parts[-1], ring.used // ring.lanes)
+    times = _along(parts[-1], ring.used // ring.num_envs)
     if isinstance(parts[-1], slice) and len(ring) < ring.used:
-        times = times[ring.holds(times * ring.lanes)]
+        times = times[ring.holds(times * ring.num_envs)]
     if ndim == 1:
         slots = times
     else:
-        envs = _along(parts[0], ring.lanes)
+        envs = _along(parts[0], ring.num_envs)
         if any(isinstance(part, slice) for part in parts):
             envs = envs.reshape(envs.shape + (1,) * times.ndim)
-        slots = np.asarray(times * ring.lanes + envs)
+        slots = np.asarray(times * ring.num_envs + envs)
     ring.check_held(slots)
     return slots
 

@@ -1,4 +1,4 @@
-"""The loops over rows and tree nodes. See `_ring` for rows, slots and lanes.
+"""The loops over rows and tree nodes. See `_ring` for rows, slots and envs.
 
 `age[row % len(age)]` counts the earlier rows of the same run: 0 where an episode begins.
 """
@@ -18,14 +18,14 @@ def link(
 ) -> int:
     """Set the ages of new rows, and count those that break a run which had not ended.
 
-    A row continues its lane's run if its `before` equals the `after` of the row before it.
-    `last` [lanes, bytes] and `is_open` [lanes] carry that row from one call to the next.
+    A row continues its env's run if its `before` equals the `after` of the row before it.
+    `last` [num_envs, bytes] and `is_open` [num_envs] carry that row from one call to the next.
     """
-    lanes, size, count = len(last), len(age), len(before)
+    num_envs, size, count = len(last), len(age), len(before)
     breaks = 0
     for i in range(count):
-        previous = last[i] if i < lanes else after[i - lanes]
-        continues = is_open[i] if i < lanes else not ended[i - lanes]
+        previous = last[i] if i < num_envs else after[i - num_envs]
+        continues = is_open[i] if i < num_envs else not ended[i - num_envs]
         if continues:
             current, difference = before[i], np.uint8(0)
             for j in range(len(current)):
@@ -34,18 +34,18 @@ def link(
                 continues = False
                 breaks += 1
         row = first + i
-        age[row % size] = min(age[(row - lanes) % size], _MAX_AGE) + 1 if continues else 0
-    for lane in range(lanes):
-        source, target = after[count - lanes + lane], last[lane]
+        age[row % size] = min(age[(row - num_envs) % size], _MAX_AGE) + 1 if continues else 0
+    for env in range(num_envs):
+        source, target = after[count - num_envs + env], last[env]
         for j in range(len(source)):
             target[j] = source[j]
-        is_open[lane] = not ended[count - lanes + lane]
+        is_open[env] = not ended[count - num_envs + env]
     return breaks
 
 
 @kernel
 def window(
-    age: Array, lanes: int, written: int, rows: Array, back: int, ahead: int
+    age: Array, num_envs: int, written: int, rows: Array, back: int, ahead: int
 ) -> tuple[Array, Array]:
     """The slots of the steps from `back` before each row to `ahead` after it, and how many exist.
 
@@ -58,12 +58,12 @@ def window(
         slot = row % size
         behind = min(back, age[slot])
         for step in range(back + 1):
-            earlier = slot - min(step, behind) * lanes
+            earlier = slot - min(step, behind) * num_envs
             slots[i, back - step] = earlier + size if earlier < 0 else earlier
         steps = 0
         for step in range(1, ahead + 1):
-            later = slot + lanes - size if slot + lanes >= size else slot + lanes
-            if steps == step - 1 and row + step * lanes < written and age[later] > 0:
+            later = slot + num_envs - size if slot + num_envs >= size else slot + num_envs
+            if steps == step - 1 and row + step * num_envs < written and age[later] > 0:
                 steps, slot = step, later
             slots[i, back + step] = slot
         real[i] = behind + 1 + steps
@@ -82,18 +82,25 @@ def places(real: Array, length: int) -> Array:
 
 @kernel
 def list_ends(
-    ends: Array, span: Array, age: Array, lanes: int, oldest: int, first: int, stop: int, need: int
+    ends: Array,
+    span: Array,
+    age: Array,
+    num_envs: int,
+    oldest: int,
+    first: int,
+    stop: int,
+    need: int,
 ) -> None:
     """Keep a queue of the last rows of the finished runs that still have `need` rows stored.
 
     Runs lose rows in the order in which they ended, so they leave by the queue's front.
     """
-    size, room, reach = len(age), len(age) // need + 1, (need - 1) * lanes
+    size, room, reach = len(age), len(age) // need + 1, (need - 1) * num_envs
     while span[0] < span[1] and ends[span[0] % room] - reach < oldest:
         span[0] += 1
-    for row in range(max(first, oldest + reach + lanes), stop):
-        if age[row % size] == 0 and age[(row - lanes) % size] + 1 >= need:
-            ends[span[1] % room] = row - lanes
+    for row in range(max(first, oldest + reach + num_envs), stop):
+        if age[row % size] == 0 and age[(row - num_envs) % size] + 1 >= need:
+            ends[span[1] % room] = row - num_envs
             span[1] += 1
 
 
@@ -102,7 +109,7 @@ def draw_starts(
     ends: Array,
     span: Array,
     age: Array,
-    lanes: int,
+    num_envs: int,
     oldest: int,
     written: int,
     need: int,
@@ -113,7 +120,7 @@ def draw_starts(
     size, room, finished = len(age), len(age) // need + 1, span[1] - span[0]
     current = [
         row
-        for row in range(max(written - lanes, oldest + (need - 1) * lanes), written)
+        for row in range(max(written - num_envs, oldest + (need - 1) * num_envs), written)
         if age[row % size] + 1 >= need
     ]
     runs = finished + len(current)
@@ -121,23 +128,23 @@ def draw_starts(
     for i in range(len(starts)):
         run = int(noise[2 * i] * runs)
         end = ends[(span[0] + run) % room] if run < finished else current[run - finished]
-        stored = min(age[end % size], (end - oldest) // lanes) + 1
+        stored = min(age[end % size], (end - oldest) // num_envs) + 1
         offset = int(noise[2 * i + 1] * max(stored - length + 1, 1))
-        starts[i] = end - (stored - 1 - offset) * lanes
+        starts[i] = end - (stored - 1 - offset) * num_envs
     return starts
 
 
 @kernel
 def can_start(
-    age: Array, lanes: int, oldest: int, written: int, rows: Array, length: int, strict: bool
+    age: Array, num_envs: int, oldest: int, written: int, rows: Array, length: int, strict: bool
 ) -> Array:
     """Whether a whole slice begins at each row, or, unless `strict`, a run that is too short."""
     size = len(age)
     allowed = np.empty(len(rows), np.bool_)
     for i, row in enumerate(rows):
-        end = row + (length - 1) * lanes
+        end = row + (length - 1) * num_envs
         whole = end < written and age[end % size] + 1 >= length
-        allowed[i] = whole or (not strict and (age[row % size] == 0 or row - lanes < oldest))
+        allowed[i] = whole or (not strict and (age[row % size] == 0 or row - num_envs < oldest))
     return allowed
 
 

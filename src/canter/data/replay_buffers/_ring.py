@@ -1,7 +1,7 @@
 """Which slots hold rows.
 
 Rows are numbered from 0 as they are written, and row r lives in slot r % capacity. With several
-envs the rows of one time step are adjacent, so an env's next step is `lanes` rows later.
+envs the rows of one time step are adjacent, so an env's next step is `num_envs` rows later.
 """
 
 from collections.abc import Iterable
@@ -26,9 +26,9 @@ class Ring:
     short, the slots in between are a gap that the next writes fill.
     """
 
-    def __init__(self, capacity: int, lanes: int) -> None:
+    def __init__(self, capacity: int, num_envs: int) -> None:
         self.capacity = capacity
-        self.lanes = lanes
+        self.num_envs = num_envs
         self.block = Block((5,), np.int64)
 
     @property
@@ -124,10 +124,10 @@ class Ring:
     def restored(self, saved: dict[str, Any]) -> "Ring":
         """A ring of this size with the saved counters."""
         written, oldest, stamp, count = (saved[key] for key in self.state())
-        aligned = written % self.lanes == oldest % self.lanes == 0
+        aligned = written % self.num_envs == oldest % self.num_envs == 0
         if not (aligned and 0 <= oldest <= written <= oldest + self.capacity):
             raise ValueError(f"the saved cursor is impossible: {saved}")
-        ring = Ring(self.capacity, self.lanes)
+        ring = Ring(self.capacity, self.num_envs)
         ring.block.array[:] = written, oldest, stamp, written + stamp - count, 1
         return ring
 

@@ -29,15 +29,15 @@ def kernels() -> Any:
 
 
 class Runs:
-    """Each row's age within its run, for the newest `size` rows of `lanes` envs."""
+    """Each row's age within its run, for the newest `size` rows of `num_envs` envs."""
 
     BYTES_PER_ROW = 4
 
-    def __init__(self, size: int, lanes: int, width: int) -> None:
-        self.lanes = lanes
+    def __init__(self, size: int, num_envs: int, width: int) -> None:
+        self.num_envs = num_envs
         self.age = Block((size,), np.int32)
-        self._last = Block((lanes, width), np.uint8)
-        self._open = Block((lanes,), np.bool_)
+        self._last = Block((num_envs, width), np.uint8)
+        self._open = Block((num_envs,), np.bool_)
 
     def blocks(self) -> list[Block]:
         return [self.age, self._last, self._open]
@@ -48,21 +48,21 @@ class Runs:
         return kernels().link(*state, first, before, after, ended)
 
     def cut(self) -> None:
-        """Make the next row of every lane begin a run."""
+        """Make the next row of every env begin a run."""
         self._open.array[:] = False
 
     def window(
         self, rows: np.ndarray, written: int, *, back: int = 0, ahead: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         """Slots [rows, back + 1 + ahead] around each row, and how many of each are real."""
-        return kernels().window(self.age.array, self.lanes, written, rows, back, ahead)
+        return kernels().window(self.age.array, self.num_envs, written, rows, back, ahead)
 
     def following(
         self, slots: np.ndarray, written: int, length: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """`window` for `length` steps from each of `slots`, without numba."""
         age, steps = self.age.array, np.arange(length)
-        size, offsets = len(age), steps * self.lanes
+        size, offsets = len(age), steps * self.num_envs
         window, real = slots[:, None] + offsets, np.full(len(slots), length)
         newer = (written - 1 - slots) % size  # how many rows were written after each
         # A step is in the run if it is written, and has that many steps of its run before it.
@@ -73,7 +73,7 @@ class Runs:
             starts, offsets = slots[others], offsets[:, None]  # time first, for long inner loops
             inside = age.take(starts + offsets, mode="wrap") >= steps[:, None]
             real[others] = counts = (inside & (newer[others] >= offsets)).sum(0)
-            window[others] = ((starts + np.minimum(offsets, (counts - 1) * self.lanes)) % size).T
+            window[others] = ((starts + np.minimum(offsets, (counts - 1) * self.num_envs)) % size).T
         return window, real
 
     def _arrays(self, written: int) -> dict[str, np.ndarray]:
@@ -83,7 +83,7 @@ class Runs:
         return {key: torch.from_numpy(array) for key, array in self._arrays(written).items()}
 
     def resume_after(self, after: np.ndarray) -> None:
-        """Set what the next row of each lane must have, [lanes, bytes], to continue its run."""
+        """Set what the next row of each env must have, [num_envs, bytes], to continue its run."""
         self._last.array[:] = after
 
     def loaders(self, saved: dict[str, Any], written: int, with_last: bool = True) -> list[Commit]:
@@ -102,20 +102,25 @@ class NumpyRuns(Runs):
     """
 
     def extend(self, first: int, before: np.ndarray, after: np.ndarray, ended: np.ndarray) -> int:
-        age, last, is_open, lanes = self.age.array, self._last.array, self._open.array, self.lanes
-        continues, breaks = np.concatenate((is_open, ~ended[:-lanes])), 0
-        previous = np.concatenate((last, after[:-lanes]))
+        age, last, is_open, num_envs = (
+            self.age.array,
+            self._last.array,
+            self._open.array,
+            self.num_envs,
+        )
+        continues, breaks = np.concatenate((is_open, ~ended[:-num_envs])), 0
+        previous = np.concatenate((last, after[:-num_envs]))
         if before.tobytes() != previous.tobytes():
             broken = continues & (before != previous).any(1)
             continues, breaks = continues ^ broken, int(np.count_nonzero(broken))
-        last[:], is_open[:] = after[-lanes:], ~ended[-lanes:]
+        last[:], is_open[:] = after[-num_envs:], ~ended[-num_envs:]
 
-        start, newest = first % len(age), (first - lanes) % len(age)
-        steps = np.arange(len(before) // lanes)[:, None]
-        began = ~age[newest : newest + lanes]  # -1 - age: the step at which each run began
+        start, newest = first % len(age), (first - num_envs) % len(age)
+        steps = np.arange(len(before) // num_envs)[:, None]
+        began = ~age[newest : newest + num_envs]  # -1 - age: the step at which each run began
         if np.count_nonzero(continues) < len(continues):
-            began = np.maximum.accumulate(np.where(continues.reshape(-1, lanes), began, steps))
-        ages = np.minimum(steps - began, _MAX_AGE).ravel()  # [time * lanes]
+            began = np.maximum.accumulate(np.where(continues.reshape(-1, num_envs), began, steps))
+        ages = np.minimum(steps - began, _MAX_AGE).ravel()  # [time * num_envs]
         room = len(age) - start
         age[start : start + len(ages)] = ages[:room]
         if len(ages) > room:

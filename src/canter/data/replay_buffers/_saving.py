@@ -36,7 +36,7 @@ def table_state(table: Table) -> dict[str, Any]:
     ring = table.ring
     return state | {
         "layout": json.dumps(table.layout.to_json()),
-        "lanes": ring.lanes,
+        "lanes": ring.num_envs,
         "ring": ring.state(),
         "columns": {_label(path): c.state(ring.used) for path, c in table.columns.items()},
         "frames": {_label(frames.stack.path): frames.state() for frames in table.frames},
@@ -61,13 +61,15 @@ def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
             raise UsageError(f"the saved buffer has {key} = {theirs}, but this one has {value}")
     if saved["layout"] is None:
         return lambda: table.empty(keep_count=False)
-    layout, lanes = Layout.from_json(json.loads(saved["layout"])), saved["lanes"]
+    layout, num_envs = Layout.from_json(json.loads(saved["layout"])), saved["lanes"]
     if table.layout is None:
-        table.lay_out(layout, lanes, CPU)
+        table.lay_out(layout, num_envs, CPU)
     else:
         _check_same(table.layout, layout)
-    if lanes != table.ring.lanes:
-        raise UsageError(f"the saved buffer has {lanes} envs, but this one has {table.ring.lanes}")
+    if num_envs != table.ring.num_envs:
+        raise UsageError(
+            f"the saved buffer has {num_envs} envs, but this one has {table.ring.num_envs}"
+        )
 
     ring = table.ring.restored(saved["ring"])
     commits = table.sampler._loaders(saved.get("sampler", {}), ring)
@@ -88,8 +90,8 @@ def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
         if table.runs and table._rule:  # from the rows: a save may have compared other entries
             newest = None
             if len(ring):
-                newest = table._read(ring.span(ring.written - lanes, ring.written))
-                table.runs.resume_after(table._rule.evidence(newest, lanes)[1])
+                newest = table._read(ring.span(ring.written - num_envs, ring.written))
+                table.runs.resume_after(table._rule.evidence(newest, num_envs)[1])
             if table.successors and "successors" not in saved:
                 table.successors.adopt(table.runs.age.array, newest)
         table.issued = Issued()

@@ -12,7 +12,14 @@ import torch
 from canter._errors import UsageError
 from canter._keys import Leaves, Path
 from canter._storage.memory import ProcessLock
-from canter.data.replay_buffers._columns import ArrayColumn, Column, ObjectColumn, RowColumn
+from canter.data.replay_buffers._columns import (
+    ArrayColumn,
+    CodecColumn,
+    Column,
+    ObjectColumn,
+    RowColumn,
+    ZstdColumn,
+)
 from canter.data.replay_buffers._compact import Frames, find_stacks
 from canter.data.replay_buffers._indexing import select
 from canter.data.replay_buffers._issued import Issued
@@ -91,16 +98,26 @@ class Table:
     def is_shared(self) -> bool:
         return isinstance(self.lock, ProcessLock)
 
+    def stored_bytes(self) -> int:
+        total = 0
+        with self.lock:
+            for column in self.all_columns():
+                if isinstance(column, ArrayColumn):
+                    total += column.tensor[: self.ring.used].nbytes
+                elif isinstance(column, ZstdColumn | CodecColumn):
+                    total += sum(getattr(v, "nbytes", None) or len(v) for v in column.items)
+        return total
+
     def all_columns(self) -> list[Column]:
         if self.layout is None:
             return []
         return [*self.columns.values(), *(frames.column for frames in self.frames)]
 
-    def lay_out(self, layout: Layout, lanes: int, device: torch.device) -> None:
+    def lay_out(self, layout: Layout, num_envs: int, device: torch.device) -> None:
         storage, fields = self.storage, dict(layout.fields)
         self.device = storage.device or device
         self._on_cpu = self.device == CPU
-        self.ring = ring = Ring(-(-storage.max_size // lanes) * lanes, lanes)
+        self.ring = ring = Ring(-(-storage.max_size // num_envs) * num_envs, num_envs)
         if layout.row_shape and (self.episode_keys or self.frame_stacks is not None):
             raise UsageError(
                 f"each row would have batch shape {list(layout.row_shape)}, but slices, multi_step "
@@ -130,7 +147,7 @@ class Table:
         self.columns = {path: column(field, ring.capacity) for path, field in fields.items()}
         self.frames = [Frames(each, ring, column) for each in stacks]
         kind = Runs if self.sampler._episode_keys or stacks else NumpyRuns  # they need numba anyway
-        self.runs = kind(ring.capacity, lanes, self._rule.width) if self._rule else None
+        self.runs = kind(ring.capacity, num_envs, self._rule.width) if self._rule else None
         self.successors = None
         if is_flat_stream and self._rule:
             self.successors = Successors(ring, layout.fields, self._rule)
@@ -146,11 +163,11 @@ class Table:
         else:
             entries = {p: value for p, value in entries.items() if p not in self._never_stored}
             layout = Layout.of(data, entries, len(batch))
-        lanes = batch[0] if self.storage.ndim == 2 else 1
-        if not lanes:
+        num_envs = batch[0] if self.storage.ndim == 2 else 1
+        if not num_envs:
             raise UsageError("the batch has no envs")
         devices = (value.device for value in entries.values() if isinstance(value, torch.Tensor))
-        self.lay_out(layout, lanes, next(devices, CPU))
+        self.lay_out(layout, num_envs, next(devices, CPU))
 
     def _take_apart(self, data: Any, single: bool) -> tuple[Leaves, tuple[int, ...]]:
         if self.any_object:
@@ -164,9 +181,9 @@ class Table:
         assert self.layout is not None
         if self.any_object:
             return entries
-        if self.storage.ndim == 2 and batch[0] != self.ring.lanes:
+        if self.storage.ndim == 2 and batch[0] != self.ring.num_envs:
             raise UsageError(
-                f"the storage holds {self.ring.lanes} envs, but the batch has shape {list(batch)}"
+                f"the storage holds {self.ring.num_envs} envs, but the batch has shape {list(batch)}"
             )
         rows = self.layout.check(entries, batch, self.optional)
         if not batch:

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,9 +24,6 @@ from canter.data.replay_buffers._columns import (
 from canter.data.replay_buffers._layout import Field
 from canter.data.specs.base import Device
 
-if TYPE_CHECKING:
-    from canter.data.replay_buffers._table import Table
-
 __all__ = ["CompressedListStorage", "LazyMemmapStorage", "LazyTensorStorage", "ListStorage"]
 
 UNBOUNDED = 2**62
@@ -43,6 +40,16 @@ def positive(name: str, value: Any) -> int:
     raise UsageError(f"{name} must be a positive whole number, not {value!r}")
 
 
+class _Rows(Protocol):
+    """A buffer's table, which holds what a storage describes."""
+
+    def __len__(self) -> int: ...
+
+    def get(self, index: Any) -> Any: ...
+
+    def stored_bytes(self) -> int: ...
+
+
 class Storage(abc.ABC):
     """A capacity and a choice of columns. The buffer that is given it does the rest."""
 
@@ -56,7 +63,7 @@ class Storage(abc.ABC):
             raise UsageError(f"ndim is 1 for flat rows or 2 for [envs, time], not {ndim!r}")
         self.ndim = ndim
         self.device = None if device is None or device == "auto" else torch.device(device)
-        self._table: Table | None = None
+        self._table: _Rows | None = None
 
     def __len__(self) -> int:
         return 0 if self._table is None else len(self._table)
@@ -224,13 +231,4 @@ class CompressedListStorage(Storage):
 
     def bytes(self) -> int:
         """The size of the stored tensors after compression."""
-        if self._table is None:
-            return 0
-        total = 0
-        with self._table.lock:
-            for column in self._table.all_columns():
-                if isinstance(column, ArrayColumn):
-                    total += column.tensor[: self._table.ring.used].nbytes
-                elif isinstance(column, ZstdColumn | CodecColumn):
-                    total += sum(getattr(v, "nbytes", None) or len(v) for v in column.items)
-        return total
+        return 0 if self._table is None else self._table.stored_bytes()

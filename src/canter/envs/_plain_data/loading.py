@@ -32,7 +32,9 @@ class LostError(Exception):
 
 
 _ABSENT: Any = object()
-_CONTAINERS = {x.__name__: x for x in (list, tuple, set, frozenset, deque, bytearray, dict)}
+_CONTAINERS: dict[str, type] = {
+    x.__name__: x for x in (list, tuple, set, frozenset, deque, bytearray, dict)
+}
 _CONTAINERS |= {x.__name__: x for x in (OrderedDict, Counter)}
 
 

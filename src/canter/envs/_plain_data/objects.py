@@ -8,7 +8,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Collection, Sequence
-from functools import cache, partial
+from functools import partial
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -31,7 +31,15 @@ Node: TypeAlias = Any
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 # Nothing in these decides what an env does next.
-IDLE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, np.ufunc, partial)
+IDLE: tuple[type, ...] = (
+    type,
+    FunctionType,
+    BuiltinFunctionType,
+    MethodType,
+    ModuleType,
+    np.ufunc,
+    partial,
+)
 IDLE += (io.IOBase, logging.Logger, type(threading.Lock()), type(threading.RLock()))
 IDLE += (np.dtype, torch.dtype, torch.device, range, slice, TensorSpec)
 _DESCRIPTIONS = {"spec", "_cached_spec", "metadata", "_metadata", "_saved_kwargs"}
@@ -109,7 +117,6 @@ def package_of(code: Any) -> str:
     return (getattr(code, "__module__", None) or "builtins").partition(".")[0]
 
 
-@cache
 def is_users(kind: type) -> bool:
     return package_of(kind) not in _LIBRARIES
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from canter._capture.watch import environment
+from canter._capture.guards import environment
 from canter._errors import WorkerError
 from canter._workers.load import LoadMeter
 from canter.data import NonTensor

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from canter._capture.watch import environment
+from canter._capture.guards import environment
 from canter._errors import WorkerError
 from canter._workers.memory import Shared
 from canter._workers.pool import DEFAULT_TIMEOUT, Pool

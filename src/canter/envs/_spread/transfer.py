@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter._capture.watch import Watch, comparable
+from canter._capture.guards import Guards, comparable
 from canter.envs._in_place import in_place
 from canter.envs._spread.copies import (
     CODE,
@@ -83,16 +83,16 @@ class ByValue(Transfer):
     def __init__(self, factory: Any, first: EnvBase) -> None:
         code = [x for x in reachable(first).values() if isinstance(x, type)]
         constructors = [vars(base).get("__init__") for kind in code for base in kind.__mro__]
-        self._watch = _SharedState([factory, *code, *constructors])
+        self._guards = _SharedState([factory, *code, *constructors])
         self.shared: list[Any] = []
 
     def check_made(self) -> None:
-        if not self._watch.untouched():  # other code may now hold a part of an env
+        if not self._guards.untouched():  # other code may now hold a part of an env
             raise NotTransferableError("making an env changes state outside it")
 
     def prepare(self, envs: Sequence[EnvBase]) -> None:
         self.shared = shared_objects(envs)
-        self._watch = _SharedState([self.shared])
+        self._guards = _SharedState([self.shared])
         self.save(envs[-1:])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class ByValue(Transfer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.shared = state["shared"]
-        self._watch = _SharedState([self.shared])
+        self._guards = _SharedState([self.shared])
         if self._values_in_code() != state["values"]:
             raise NotTransferableError("a global or a class has other values in a new process")
 
@@ -121,26 +121,26 @@ class ByValue(Transfer):
     def is_unchanged(self) -> bool:
         # In the main process the policy and the first envs may draw numbers, in the usual order.
         before = self._generators
-        return self._watch.untouched() and (before is None or before == self._random_states())
+        return self._guards.untouched() and (before is None or before == self._random_states())
 
     @contextlib.contextmanager
     def as_before(self) -> Iterator[None]:
-        if self._watch.untouched():
+        if self._guards.untouched():
             yield
             return
         present = _SharedState([self.shared])
-        self._watch.restore()
+        self._guards.restore()
         try:
             yield
         finally:
             present.restore()
 
     def _random_states(self) -> list[Any]:
-        states = self._watch.random_states()
+        states = self._guards.random_states()
         return [torch.get_rng_state().numpy().tobytes(), *map(comparable, states)]
 
 
-class _SharedState(Watch):
+class _SharedState(Guards):
     """A snapshot of what envs share, and of all that it leads to outside the libraries."""
 
     def _visit(self, thing: Any) -> Iterable[Any]:
@@ -152,8 +152,8 @@ class _SharedState(Watch):
         return found
 
 
-def _plain_values(watch: Watch) -> Any:
+def _plain_values(guards: Guards) -> Any:
     """The numbers and strings in a snapshot. Sorted, since a copied class has another order."""
     kinds = (int, float, complex, str, bytes, np.generic, type(None))
-    values = [repr(x) for x in watch._values if isinstance(x, kinds)]
-    return sorted(values), sorted(array.tobytes() for _, array in watch._arrays)
+    values = [repr(x) for x in guards._values if isinstance(x, kinds)]
+    return sorted(values), sorted(array.tobytes() for _, array in guards._arrays)

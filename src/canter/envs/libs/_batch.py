@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from canter._errors import UsageError
+from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, writer
 from canter.envs._layout import FLAGS, Layout
-from canter.envs.base import derive_seed
 from canter.envs.libs._adapter import Driver
 
 

@@ -77,7 +77,7 @@ def info_specs(samples: Sequence[Info], actions: Specs | None = None) -> dict[Pa
     for sample in samples:
         for path, value in flat(sample, masks).items():
             values.setdefault(path, []).append(value)
-    specs = {path: _spec_of(seen) for path, seen in values.items()}
+    specs = {path: _spec_of(observed) for path, observed in values.items()}
     for path, spec in specs.items():
         if path[:1] in masks and isinstance(spec, Unbounded):
             specs[path] = (
@@ -171,7 +171,9 @@ def _for_sampling(space: Any, mask: Any) -> Any:
         mask = np.asarray(mask, np.int8)  # switching on whatever may be on is legal in each form
         return mask if mask.shape == space.shape else mask.reshape(*space.shape, 2)[..., 1]
     if isinstance(space, spaces.MultiDiscrete):
-        parts = dict(enumerate(space[i] for i in range(len(space.nvec))))
+        parts: dict[object, spaces.Space] = dict(
+            enumerate(space[i] for i in range(len(space.nvec)))
+        )
     else:
         parts = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
     if isinstance(mask, Mapping) or (_is_sequence(mask) and not np.isscalar(mask[0])):

@@ -10,8 +10,8 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from canter._storage.generators import forked
+from canter.envs._core import derive_seed
 from canter.envs._plain_data import PlainData
-from canter.envs.base import derive_seed
 
 Layer: TypeAlias = gymnasium.Env | VectorEnv
 

@@ -15,10 +15,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from canter._errors import UsageError
 from canter._keys import Path
+from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, Rows, Stepper, row_of, scratch
 from canter.envs._layout import Layout
 from canter.envs._plain_data import warn_of
-from canter.envs.base import derive_seed
 from canter.envs.libs._batch import BatchDriver, outcome_writer
 from canter.envs.libs._gym_info import Info, info_of, info_writer, some_action
 from canter.envs.libs._gym_layers import (

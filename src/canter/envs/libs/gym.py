@@ -14,7 +14,7 @@ from canter._keys import Key, Path, as_path, show
 from canter.data import Composite
 from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
-from canter.envs.base import checked_seed
+from canter.envs._core import checked_seed
 from canter.envs.libs._adapter import RESERVED, Adapter, allow_headless
 from canter.envs.libs._atari import AtariDriver, is_atari, preprocessed, silence_ale
 from canter.envs.libs._gym_info import ACTION_MASK, info_specs

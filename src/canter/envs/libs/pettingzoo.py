@@ -130,14 +130,14 @@ class _ZooDriver(ReplayDriver):
         writers = [self._agent_observer(agent, own) for agent, own in self._rows(arrays).items()]
         write_state = writer(arrays["state",], ("state",)) if ("state",) in arrays else None
 
-        def write(seen: tuple[Any, Any]) -> None:
+        def write(observed: tuple[Any, Any]) -> None:
             acting = set(env.agents)
             if not acting <= possible:
                 raise SpecError(
                     f"the agent {(acting - possible).pop()!r} is not in possible_agents"
                 )
             for write_agent in writers:
-                write_agent(*seen, acting)
+                write_agent(*observed, acting)
             if write_state is not None:
                 write_state(env.state())
 
@@ -216,10 +216,10 @@ class _ZooDriver(ReplayDriver):
                 self.seeder = np.random.default_rng(seed)
             elif self._generator() is self.seeder:
                 seed = int(self.seeder.integers(2**31))
-            seen = env.reset(seed=seed)
+            observed = env.reset(seed=seed)
             self.flags, self.running = {}, True
-            write_first(seen)
-            return seen
+            write_first(observed)
+            return observed
 
         return step, reset
 

@@ -1,4 +1,4 @@
-"""Envs by name, as the recipes and the command line know them."""
+"""Envs by name, as the trainers and the command line know them."""
 
 import importlib
 from collections.abc import Iterable

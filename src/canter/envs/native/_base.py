@@ -14,10 +14,10 @@ from canter._devices import widest_float
 from canter._errors import SpecError, UsageError
 from canter._keys import align, build
 from canter.data.specs.base import Device
+from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, Rows, Stepper, check_shape
 from canter.envs._in_place import InPlaceEnv
 from canter.envs._layout import FLAGS, chosen
-from canter.envs.base import derive_seed
 
 Array: TypeAlias = Any  # a tensor or a numpy array; `xp` is then torch or numpy
 _WORD = 2**32 - 1

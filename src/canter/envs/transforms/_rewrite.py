@@ -14,6 +14,7 @@ from canter.data import Bounded, Composite, NonTensor, Unbounded
 from canter.data.specs import Categorical, MultiCategorical, TensorSpec
 from canter.envs._frame import Arrays, Rows, Stepper, scratch, widen
 from canter.envs._layout import LOST, chosen
+from canter.envs._masks import Mask, mask_paths
 from canter.envs.transforms.base import Keys, Transform
 
 
@@ -117,8 +118,8 @@ class Rewrite(Transform):
     def transform_state_spec(self, state_spec: Composite) -> Composite:
         return Rewrite.transform_action_spec(self, state_spec)
 
-    def _masks(self, masks: dict[Path, Path]) -> dict[Path, Path]:
-        if lost := [mask for mask in masks.values() if mask in self._removed]:
+    def _masks(self, masks: dict[Path, Mask]) -> dict[Path, Mask]:
+        if lost := [path for path in mask_paths(masks) if path in self._removed]:
             raise UsageError(f"{type(self).__name__} would remove the action mask {show(lost[0])}")
         return masks
 

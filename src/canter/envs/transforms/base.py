@@ -12,6 +12,7 @@ from canter._errors import UsageError
 from canter._keys import Key, Path, as_key, as_keys, leaves, show
 from canter.data import Composite
 from canter.envs._frame import Arrays, Stepper
+from canter.envs._masks import Mask
 from canter.envs.base import EnvBase
 
 Keys: TypeAlias = Key | Sequence[Key] | None
@@ -162,7 +163,7 @@ class Transform(nn.Module):
     def _attach(self) -> None:
         """Called once `parent` is known, before the specs are asked for."""
 
-    def _masks(self, masks: dict[Path, Path]) -> dict[Path, Path]:
+    def _masks(self, masks: dict[Path, Mask]) -> dict[Path, Mask]:
         return masks
 
     def _around_step(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -8,10 +8,11 @@ from tensordict import TensorDictBase
 
 from canter._errors import UsageError
 from canter.data.specs.base import Device
+from canter.envs._core import derive_seed, overrides
 from canter.envs._frame import Arrays, Stepper, has_numpy_dtype
 from canter.envs._in_place import STEPPING_METHODS
 from canter.envs._specs import ROLES
-from canter.envs.base import EnvBase, derive_seed, overrides
+from canter.envs.base import EnvBase
 from canter.envs.transforms.base import Compose, Transform, as_transform
 
 
@@ -213,3 +214,6 @@ class TransformedEnv(EnvBase):
 
     def __repr__(self) -> str:
         return f"TransformedEnv({self.base_env!r}, {self.transform!r})"
+
+
+EnvBase._transformed = TransformedEnv

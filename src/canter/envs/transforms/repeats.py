@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._keys import leaves
+from canter.envs._core import derive_seed
 from canter.envs._layout import chosen
-from canter.envs.base import derive_seed
 from canter.envs.transforms.base import Transform
 
 

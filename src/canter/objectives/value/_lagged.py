@@ -24,7 +24,7 @@ class LaggedGAE(GAE):
     The advantage is rho A. For a loss that has a ratio of its own, as PPO's has, it is A.
     """
 
-    _unwatched = ("rho",)  # a new tensor for each batch, which no captured update reads
+    _unguarded = ("rho",)  # a new tensor for each batch, which no captured update reads
 
     lmbda: Tensor
     rho: Tensor  # for the next batch

@@ -123,9 +123,11 @@ def _with_torch(
         )
 
     linked = ~(done | terminated) & ahead(torch.ones_like(done), 1)
-    later = bootstrap(gamma, next_value, terminated)
+    bootstrapped = bootstrap(gamma, next_value, terminated)
     a = reward + (
-        torch.where(linked, later * (1 - lmbda), later) if value is None else later - value
+        torch.where(linked, bootstrapped * (1 - lmbda), bootstrapped)
+        if value is None
+        else bootstrapped - value
     )
     b = torch.ones_like(a) * gamma * lmbda
     by = 1

@@ -63,7 +63,7 @@ class ValueEstimator(Keyed):
     gamma: Tensor
     lmbda: Tensor | None
     _default_gamma: float | None = None  # set while `gamma` is only a loss's default
-    _trusts_order = False  # set by a recipe, whose batches come straight from its collector
+    _trusts_order = False  # set by a trainer, whose batches come straight from its collector
 
     def __init__(
         self,

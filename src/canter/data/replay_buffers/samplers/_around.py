@@ -21,9 +21,9 @@ class SlicesAround(_Slicer):
     def _around(self, rows: np.ndarray, length: int, noise: Noise) -> tuple[Draw, np.ndarray]:
         ring = self._ring
         age = self._runs.age.array[rows % ring.capacity]
-        stored = np.minimum(age, (rows - ring.oldest) // ring.lanes)  # steps before each row
+        stored = np.minimum(age, (rows - ring.oldest) // ring.num_envs)  # steps before each row
         back = np.minimum((noise(len(rows)) * length).astype(np.int64), stored)
-        return self._cut(rows - back * ring.lanes, length)
+        return self._cut(rows - back * ring.num_envs, length)
 
     def _draw(self, batch_size: int, noise: Noise) -> Draw:
         (count, length), ring = self._shape(batch_size), self._ring

@@ -82,7 +82,7 @@ class _Slicer(Sampler):
         ring = self._ring
         rows = np.arange(ring.oldest, ring.written)
         ages = self._runs.age.array[rows % ring.capacity]
-        return int(np.minimum(ages, (rows - ring.oldest) // ring.lanes).max()) + 1
+        return int(np.minimum(ages, (rows - ring.oldest) // ring.num_envs).max()) + 1
 
     def _too_short(self, length: int) -> RuntimeError:
         return RuntimeError(
@@ -187,7 +187,7 @@ class SliceSampler(_Slicer):
 
     def _queue(self) -> tuple[Any, ...]:
         ring = self._ring
-        return self._ends.array, self._span.array, self._runs.age.array, ring.lanes, ring.oldest
+        return self._ends.array, self._span.array, self._runs.age.array, ring.num_envs, ring.oldest
 
     def _wrote(self, first: int, stop: int, priorities: np.ndarray | None) -> None:
         if need := self._indexed.array.item():
@@ -271,7 +271,7 @@ class PrioritizedSliceSampler(_Slicer, PrioritizedSampler):
         if length := self._indexed.array.item():
             ring, age = self._ring, self._runs.age.array
             can = kernels().can_start(
-                age, ring.lanes, ring.oldest, stop, rows, length, self._strict
+                age, ring.num_envs, ring.oldest, stop, rows, length, self._strict
             )
             slots = rows % ring.capacity
             self._tree.set(slots, self._masses.array[slots] * can)
@@ -279,10 +279,10 @@ class PrioritizedSliceSampler(_Slicer, PrioritizedSampler):
     def _wrote(self, first: int, stop: int, priorities: np.ndarray | None) -> None:
         super()._wrote(first, stop, priorities)
         ring = self._ring
-        reach = (self._indexed.array.item() - 1) * ring.lanes
+        reach = (self._indexed.array.item() - 1) * ring.num_envs
         self._refresh(np.arange(max(ring.oldest, first - reach), first), stop)  # slices now whole
         if not self._strict:  # what is left of an overwritten episode now begins here
-            self._refresh(np.arange(ring.oldest, ring.oldest + ring.lanes), stop)
+            self._refresh(np.arange(ring.oldest, ring.oldest + ring.num_envs), stop)
 
     def _draw(self, batch_size: int, noise: Noise) -> Draw:
         count, length = self._shape(batch_size)

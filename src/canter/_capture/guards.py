@@ -84,7 +84,7 @@ class _Unchanged:
         )
 
 
-class Watch:
+class Guards:
     """A snapshot of what `roots` lead to: attributes, containers, closures and named globals."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -142,7 +142,7 @@ class Watch:
                 now[...] = then
 
     def _visit(self, thing: Any) -> Iterable[Any]:
-        """Watch `thing`, and return what it leads to."""
+        """Guard `thing`, and return what it leads to."""
         if isinstance(thing, dict):
             saved = dict(thing)
             self._views.append(_Values(thing))
@@ -165,7 +165,7 @@ class Watch:
             )
         if isinstance(thing, np.ndarray):
             if thing.nbytes + sum(array.nbytes for array, _ in self._arrays) > _MAX_ARRAY_BYTES:
-                raise CannotCapture("it refers to over 1 MiB of numpy arrays, too much to watch")
+                raise CannotCapture("it refers to over 1 MiB of numpy arrays, too much to guards")
             self._arrays.append((thing, thing.copy()))
             return ()
         if type(thing) in (random.Random, np.random.RandomState, np.random.Generator):
@@ -203,7 +203,7 @@ class Watch:
             library in sys.stdlib_module_names and library not in ("types", "argparse", "__main__")
         ):
             return ()
-        if skipped := getattr(type(thing), "_unwatched", None):
+        if skipped := getattr(type(thing), "_unguarded", None):
             names = [name for name in space if name not in skipped]
             return (*self._add(_Slots(names, space.get, space.__setitem__)), type(thing))
         return space, type(thing)
