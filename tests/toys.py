@@ -1,5 +1,6 @@
 """Small envs and networks that the tests share. Worker processes import them too."""
 
+import itertools
 import os
 import signal
 import threading
@@ -54,6 +55,17 @@ class Counting(gymnasium.Env):
     def set_length(self, length):
         self.length = length
         return length
+
+
+_RESETS = itertools.count()
+
+
+class Unrepeatable(Counting):
+    """Shows a count from outside itself, and holds an object that only a replay could restore."""
+
+    def reset(self, *, seed=None, options=None):
+        self.resets, self.simulator = next(_RESETS) % 1000, gymnasium.spec("CartPole-v1")
+        return super().reset(seed=seed)
 
 
 def counting(length=5, truncate=False):

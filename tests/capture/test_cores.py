@@ -49,7 +49,7 @@ def test_the_weights_do_not_depend_on_the_cores(monkeypatch, kind, env, settings
             return trainer.learner.state_dict()["loss"]
 
     alone = weights(1)
-    assert used == {1}
+    assert used <= {1}  # a graph with regions runs without a script on one core
     for cores in (2, 4):
         torch.testing.assert_close(weights(cores), alone, atol=0, rtol=0)
     assert max(used) > 1

@@ -86,7 +86,7 @@ def test_the_number_of_threads_changes_no_bit(seed):
             storage.copy_(before)
         outputs = [torch.zeros(x.shape, dtype=x.dtype) for x in found.outputs.values()]
         executable.bases[: len(outputs)] = [x.data_ptr() for x in outputs]
-        call = [executable.plan(count).address, executable.bases.ctypes.data, ALWAYS]
+        call = [executable.plan(count).regions[0], executable.bases.ctypes.data, ALWAYS]
         with threads.helpers(True):
             made = threads.run_script(np.array([call] * 3), count, threads.Pace(alone=1.0), 1e3)
         assert made == (3, 0)

@@ -141,12 +141,20 @@ def test_runs_that_start_in_the_same_second_get_their_own_folders(tmp_path, monk
 
 @pytest.mark.parametrize("seeds", ["seed=0", "seeds=[0,1]"])
 def test_a_false_start_does_not_block_the_corrected_command(canter, tmp_path, seeds):
-    words = ["train", "ppo", "Pendulum-v1", *SMALL, "epochs=1", "eval_episodes=1", seeds]
+    words = [
+        "train",
+        "ppo",
+        f"{ROOT}/tests/toys.py:Faulty",
+        *SMALL,
+        "epochs=1",
+        "eval_episodes=1",
+        seeds,
+    ]
     for out in ([], ["--out", "run"]):
-        with pytest.raises(TypeError):
-            canter(*words, "env_kwargs.g=abc", *out)
+        with pytest.raises(ZeroDivisionError):
+            canter(*words, "env_kwargs.fault=raise", *out)
     assert not (tmp_path / "runs").exists()
-    assert canter(*words, "env_kwargs.g=9", "--out", "run")[0] == 0
+    assert canter(*words, "env_kwargs.fault=none", "--out", "run")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from canter._errors import UsageError
 from canter.objectives.value import GAE
 from canter.objectives.value._lagged import LaggedGAE, truncated_ratio
 from canter.objectives.value.functional import vtrace_advantage_estimate
-from canter.trainers import IQLConfig, PPOConfig, PPOTrainer, load_policy, resume
+from canter.trainers import PPOConfig, PPOTrainer, Trainer, load_policy, resume
 
 
 def steps():
@@ -64,8 +64,14 @@ def test_rho_compares_the_present_policy_with_the_one_that_acted():
 def test_bad_settings(settings, message):
     with pytest.raises(UsageError, match=message):
         PPOConfig(**settings)
-    with pytest.raises(UsageError, match='unknown key "ray"'):
-        IQLConfig(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "env"), [("iql", "Pendulum-v1"), ("alphazero", "native/TicTacToe")]
+)
+def test_what_has_no_use_for_ray_refuses_it(name, env):
+    with pytest.raises(UsageError, match=r"takes no num_workers|does not run on Ray"):
+        Trainer(name, env, num_workers=1, ray={"address": "auto"})
 
 
 def test_a_run_joins_the_cluster_that_it_names_only_if_trusted(tmp_path, reserved):

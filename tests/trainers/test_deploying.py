@@ -17,6 +17,7 @@ from without_canter import EPISODES, SEED, make, open_export, play
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter._sources.env_source import EnvSource
 from canter._sources.evaluation import evaluation_seed
+from canter.algorithms import Rollouts
 from canter.deploy import _formats as formats
 from canter.deploy import _omissions as omissions
 from canter.envs import GymEnv, GymWrapper, Transform
@@ -179,7 +180,7 @@ def test_a_normaliser_stays_as_it_was_saved(tmp_path, monkeypatch):
     transforms = "[{name: VecNorm, in_keys: [observation], decay: 1}]"
     small_run(tmp_path / "here", EightTwelve, transforms=transforms)
     run = (tmp_path / "here").rename(tmp_path / "elsewhere")
-    monkeypatch.setattr(PPOTrainer, "_make_policy", lambda *_: Echo())
+    monkeypatch.setattr(Rollouts, "_deployed", lambda *_: Echo())
     policy, fourteen = load_policy(run, env=EightTwelve).train(), np.float32([[14]])
     found = [policy.act(fourteen) for _ in range(100)]
     for file in (f"{run}.onnx", f"{run}.pt2"):
@@ -198,6 +199,9 @@ class Difference(Transform):
     def _step(self, tensordict, next_tensordict):
         change = next_tensordict["observation"] - tensordict["observation"]
         return next_tensordict.set("observation", change)
+
+    def _reset(self, tensordict, tensordict_reset):
+        return tensordict_reset
 
 
 def test_a_users_transform_is_trusted_and_carried_or_refused(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import gymnasium
 import pytest
@@ -33,18 +34,19 @@ def wait_for_ever():
             threading.Event().wait()
 
 
-class Sticky(gymnasium.Wrapper):
-    """Hangs in the method that `where` names."""
+HANG = types.SimpleNamespace(where="nowhere", signalled=False)  # outside the env's saved state
 
-    where, signalled = "nowhere", False
+
+class Sticky(gymnasium.Wrapper):
+    """Hangs in the method that `HANG.where` names."""
 
     def __init__(self):
         super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=4))
 
     @staticmethod
     def at(place):
-        if Sticky.where == place:
-            if Sticky.signalled:
+        if HANG.where == place:
+            if HANG.signalled:
                 os.kill(os.getpid(), signal.SIGTERM)
             wait_for_ever()
 
@@ -61,10 +63,10 @@ def sticking(out, monkeypatch, where, **settings):
     """It hangs after its first checkpoint: in the second batch, or in an evaluation after it."""
     trainer = PPOTrainer(Sticky, out=out, **TINY | settings)
     if where == "hook":
-        trainer.add_hook("update", lambda t: t.frames == 16 and Sticky.at(Sticky.where))
+        trainer.add_hook("update", lambda t: t.frames == 16 and Sticky.at(HANG.where))
     else:
         event, every = ("batch", 16) if "eval_every" in settings else ("update", 8)
-        trainer.add_hook(event, lambda t: monkeypatch.setattr(Sticky, "where", where), every=every)
+        trainer.add_hook(event, lambda t: monkeypatch.setattr(HANG, "where", where), every=every)
     return trainer
 
 
@@ -73,11 +75,11 @@ def sticking(out, monkeypatch, where, **settings):
 )
 def test_sigterm_ends_a_run_that_hangs(tmp_path, monkeypatch, capfd, where, settings):
     trainer = sticking(tmp_path, monkeypatch, where, **settings)
-    trainer.add_hook("start", lambda t: monkeypatch.setattr(Sticky, "signalled", True))
+    trainer.add_hook("start", lambda t: monkeypatch.setattr(HANG, "signalled", True))
     with trainer, pytest.raises(SystemExit, match="143"):
         trainer.train()
     assert "in wait_for_ever" in capfd.readouterr().err
-    monkeypatch.setattr(Sticky, "where", "nowhere")
+    monkeypatch.setattr(HANG, "where", "nowhere")
     with resume(tmp_path, env=Sticky, progress=False) as resumed:
         assert (resumed.frames, resumed.train()["frames"]) == (8, 24)
 

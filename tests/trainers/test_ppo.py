@@ -243,5 +243,5 @@ def test_defaults_fit_the_env_and_give_way_to_choices():
     assert config("CartPole-v1", total_frames=1e7).compile is True
     with pytest.raises(UsageError, match="multiple of num_envs=3"):
         config("CartPole-v1", num_envs=3, frames_per_batch=100)
-    with pytest.raises(UsageError, match="no recipe can choose the action"):
+    with pytest.raises(UsageError, match="no algorithm can choose the action"):
         config(lambda: Mimic(BIT[0], spaces.Box(0, np.inf, (1,)), BIT[1], None))

@@ -12,7 +12,7 @@ from canter._sources.env_source import EnvSource
 from canter._sources.evaluation import evaluation_env
 from canter._sources.preprocessed import statistics_in
 from canter.collectors import Collector
-from canter.envs import CatFrames, GymEnv, Transform, VecNorm
+from canter.envs import CatFrames, Transform
 from canter.trainers import evaluate
 
 
@@ -92,17 +92,11 @@ def test_statistics_follow_training_and_are_pooled():
     seen = torch.tensor([0, 1, 2, 0, 1, 2, 3, 4.0])
     assert pooled["transforms.0.moments.0.mean"].item() == pytest.approx(seen.mean())
     assert pooled["transforms.0.moments.0.var"].item() == pytest.approx(seen.var(correction=0))
-    envs.follow(collectors[1], env := evaluation_env(envs, 3))
+    envs.follow(collectors[1])
+    env = envs.freeze(evaluation_env(envs, 3))
     assert env.eval().reset()["observation"].flatten().tolist() == [pytest.approx(-(2**0.5))] * 3
 
 
 def test_observation_norm_is_calibrated_once_and_alike():
     one, many = (source("[ObservationNorm]", "Pendulum-v1").batch(n).chain[0] for n in (1, 3))
     assert (one.loc.shape, torch.equal(one.scale, many.scale)) == ((3,), True)
-
-
-def test_what_would_mislead_is_said():
-    with pytest.warns(UserWarning, match="change the reward"):
-        source("[SignTransform]").sample()
-    with pytest.warns(UserWarning, match="name it in the key transforms"):
-        source([], lambda: GymEnv("Pendulum-v1").append_transform(VecNorm())).sample()

@@ -79,9 +79,6 @@ def _datasets(tmp_path_factory):
             torch.manual_seed(0)
             legal = (lambda td: td.set("action", torch.randint(3, ()))) if task is Choose else None
             batch = Collector(env, legal, frames_per_batch=300).next()
-            batch["goal"] += 3
-            batch["next", "goal"] += 3
-            batch["action"] -= int(task is Choose)
             write_minari(
                 f"{task.__name__.lower()}-v0",
                 batch,

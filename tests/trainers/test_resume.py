@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from toys import ROOT, TRAINERS, Counting, Drift
+from toys import ROOT, TRAINERS, Drift, Unrepeatable
 
 from canter._errors import UsageError
 from canter._runs import checkpoints
@@ -478,12 +478,12 @@ def test_another_machine_gives_a_warning(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.processes)])
 def test_an_env_that_cannot_be_replayed_starts_fresh_episodes(tmp_path, workers):
-    """This one observes the count of its resets. Every whole episode returns 5."""
-    kill(new(tmp_path, env=Counting, num_workers=workers), at=192)
+    """Every whole episode returns 5."""
+    kill(new(tmp_path, env=Unrepeatable, num_workers=workers), at=192)
     with pytest.raises(UsageError, match=r"would import .*toys\.py"):
         again(tmp_path)
     with pytest.warns(UserWarning, match="could not be replayed|starts new ones"):
-        trainer = again(tmp_path, env=Counting)
+        trainer = again(tmp_path, env=Unrepeatable)
     finish(trainer)
     assert [row["frames"] for row in rows(tmp_path)] == [str(64 * n) for n in range(1, 7)]
     assert {row["return"] for row in rows(tmp_path)} == {"5"}

@@ -13,7 +13,7 @@ from canter._runs.run_folder import CUSTOM, RunFolder, read_config, refuse_links
 from canter._runs.trust import refuse_code, single_values
 from canter._sources.env_source import Env
 from canter.algorithms._configs import RunConfig
-from canter.algorithms._registry import algorithm_named, is_code, reference_of
+from canter.algorithms._registry import ALGORITHMS, algorithm_named, is_code, reference_of
 from canter.algorithms.base import Algorithm, name_of
 
 
@@ -32,13 +32,13 @@ def open_config(
     which the caller will not follow, get their defaults.
     """
     saved = read_config(folder := folder.expanduser())
-    named = saved.values["algorithm"]
+    named = str(saved.values["algorithm"])
     kind = (
         _algorithm(folder, saved, env, trust_code)
         if algorithm is None
         else algorithm_named(algorithm)
     )
-    if not (is_code(named) or named == UNNAMED) and named != reference_of(kind):
+    if named in ALGORITHMS and ALGORITHMS[named] is not kind:
         raise UsageError(f"{folder} is a run of {named}, not of {name_of(kind)}")
     objects = {key: value for key, value in objects.items() if value is not None}
     if unknown := objects.keys() - (keys := kind.Config.model_fields):

@@ -12,7 +12,7 @@ from canter import _ranks
 from canter._config.transforms import make_transform
 from canter._config.user_code import Reference, load, reference_of
 from canter._errors import MissingExtraError, UsageError
-from canter._keys import show, sibling
+from canter._keys import show
 from canter._sources.normalizers import (
     Normalizing,
     Statistics,
@@ -26,12 +26,13 @@ from canter._sources.rewards import through, with_raw_reward
 from canter._sources.views import View, is_own, parts_of, remembering
 from canter._storage.generators import forked
 from canter.collectors.base import BaseCollector
-from canter.data.specs.discrete import Choice
-from canter.envs import ActionMask, DoubleToFloat, EnvBase, GymWrapper, SerialEnv, TransformedEnv
+from canter.envs import DoubleToFloat, EnvBase, GymWrapper, SerialEnv
 from canter.envs._spread.env import SpreadEnv
 from canter.envs._spread.transfer import ByReplay, ByValue, Transfer
 from canter.envs.libs import registry
+from canter.envs.libs._gym_info import Info
 from canter.envs.transforms import ObservationNorm
+from canter.envs.transforms.keys import with_masks
 
 # Nothing but a generator carries over from one of their episodes to the next.
 _REPLAYED = (
@@ -66,7 +67,11 @@ class EnvSource:
             raise UsageError("env_kwargs takes no device: set the key device instead")
         self._statistics: Statistics | None = None if transforms else {}
         self.normalizes = False  # whether the env has normalisers of its own; `sample` finds out
+        self._probed: list[Info] | None = None  # the `info` of a reset and a step
         self.float32 = False  # whether float64 entries are rounded, for a device that lacks them
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_probed": None}
 
     @property
     def name(self) -> str | None:
@@ -198,7 +203,7 @@ class EnvSource:
             with self._blaming_arguments():
                 env = registry.make_batched(name, count, device=device, **arguments)
             if env is not None:
-                return with_raw_reward(_with_masks(env)) if metered else _with_masks(env)
+                return with_raw_reward(with_masks(env)) if metered else with_masks(env)
         first = one()
         if first.batch_size == (count,) or (first.batch_size and not exactly):
             return remembering(first)
@@ -233,37 +238,22 @@ class EnvSource:
     def _one(self) -> EnvBase:
         with self._blaming_arguments():
             if (name := self.simulator) is not None:
-                return _with_masks(registry.make_env(name, **self.arguments))
+                return with_masks(registry.make_env(name, **self.arguments))
             env = load(self.env)(**self.arguments)
         if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             env = GymWrapper(cast(Any, env), categorical_action_encoding=True)
-            if isinstance(env.action_spec, Choice) and "action_mask" not in env.observation_spec:
-                env._observe_action_mask()
+            self._probed = env._driver.probed = self._probed or env._driver.probe()
+            env._observe_action_mask()
+            env._driver.probed = None
         if not isinstance(env, EnvBase):
             raise UsageError(
                 f"{self.name or 'the env function'} made a {type(env).__name__}, "
                 "which is neither a gymnasium.Env nor a canter.envs.EnvBase"
             )
-        return _with_masks(env)
+        return with_masks(env)
 
 
 def _is_code(name: str) -> bool:
     """Gymnasium has the form `module:Env-v0`, of which the end is no name in Python."""
     place, _, last = name.rpartition(":")
     return place.endswith(".py") or (bool(place) and last.isidentifier())
-
-
-def _with_masks(env: EnvBase) -> EnvBase:
-    """An observation called "action_mask" masks the action beside it."""
-    layout = env._step_layout
-    for path, spec in layout.actions.items():
-        names = [sibling(path, f"{path[-1]}_mask"), sibling(path, "action_mask")]
-        mask = next(
-            (key for key in names[: 1 + (len(layout.actions) == 1)] if key in env.observation_spec),
-            None,
-        )
-        if mask is not None and path not in env._action_masks:
-            if not isinstance(spec, Choice):
-                raise UsageError(f"an action mask needs a Discrete action, but the env's is {spec}")
-            env = TransformedEnv(env, ActionMask(path, mask))
-    return env

@@ -24,7 +24,7 @@ from canter.algorithms.td3 import TD3
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     name_of(kind): kind
-    for kind in (DQN, SAC, TD3, DDPG, REDQ, PPO, A2C, Reinforce, IQL, CQL, AlphaZero, GRPO)
+    for kind in (PPO, A2C, Reinforce, DQN, SAC, TD3, DDPG, REDQ, IQL, CQL, AlphaZero, GRPO)
 }
 
 
@@ -74,8 +74,9 @@ def resolved_data(kind: type[Algorithm], env: Env, config: RunConfig) -> DataSou
         sources = (Dataset,) if issubclass(kind.data, Dataset) else (Replay, Rollouts)
         able = [
             name
+            for source in sources
             for name, other in ALGORITHMS.items()
-            if other.data in sources and (other.data is Rollouts or error.kind in other.actions)
+            if other.data is source and (source is Rollouts or error.kind in other.actions)
         ]
         hint = f"; these can handle it: {', '.join(able)}" if able else ""
         raise UsageError(f"{error}{hint}") from None

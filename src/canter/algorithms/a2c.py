@@ -34,6 +34,8 @@ class A2C(Algorithm):
     """
 
     class Config(OnPolicyConfig):
+        """A2C's settings."""
+
         total_frames: int = 200_000
         frames_per_batch: int = 256
         lmbda: Number = Field(0.95, ge=0, le=1)

@@ -42,6 +42,8 @@ class AlphaZero(Algorithm):
     """
 
     class Config(SelfPlayConfig):
+        """AlphaZero's settings."""
+
         search: Literal["puct", "gumbel"] = "puct"
         """The search that plays."""
         lmbda: Number = Field(0.7, ge=0, le=1)

@@ -218,7 +218,7 @@ class DataSource:
     def forget_episodes(self) -> None:
         """The open episodes will not go on, so sums over them must not."""
 
-    def evaluate(self, episodes: int | None, seed: int) -> Evaluation:
+    def evaluate(self, policy: nn.Module, episodes: int | None, seed: int) -> Evaluation:
         raise NotImplementedError
 
     def weights(self) -> dict[str, Tensor]:

@@ -40,6 +40,8 @@ class CQL(Algorithm):
     """
 
     class Config(OfflineConfig):
+        """CQL's settings."""
+
         minibatch_size: int = 128
         penalty: Number = Field(1.0, ge=0)
         """The weight of the penalty on the values of actions that the dataset does not show."""

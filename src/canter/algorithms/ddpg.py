@@ -34,6 +34,8 @@ class DDPG(Algorithm):
     """
 
     class Config(OffPolicyConfig):
+        """DDPG's settings."""
+
         exploration_noise: Number = Field(0.1, ge=0)
         """The deviation of the noise on collected actions, in halves of their range."""
 

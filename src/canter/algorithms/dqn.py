@@ -46,6 +46,8 @@ class DQN(Algorithm):
     """
 
     class Config(RecurrentKeys, OffPolicyConfig):
+        """DQN's settings."""
+
         total_frames: int = 300_000
         num_envs: int = 8
         frames_per_batch: int = 64

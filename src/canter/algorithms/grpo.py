@@ -31,6 +31,8 @@ class GRPO(Algorithm):
     """
 
     class Config(ConversationsConfig):
+        """GRPO's settings."""
+
         max_grad_norm: Number = Field(1.0, gt=0)
         """Gradients are scaled down to this norm."""
         epochs: Count = Field(1, ge=1, le=1000)

@@ -43,6 +43,8 @@ class IQL(Algorithm):
     """
 
     class Config(OfflineConfig):
+        """IQL's settings."""
+
         schedule: Schedule = Schedule(lr="cosine")
         expectile: Number = Field(0.7, gt=0, lt=1)
         """How far a state's value leans from the dataset's mean action, 0.5, to its best, 1."""

@@ -34,6 +34,8 @@ class PPO(Algorithm):
     """
 
     class Config(OnPolicyConfig):
+        """PPO's settings."""
+
         gamma: float = 0.999
         minibatch_size: Count = Field(256, ge=1)
         """Frames in each gradient step."""

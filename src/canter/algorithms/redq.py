@@ -39,6 +39,8 @@ class REDQ(Algorithm):
     """
 
     class Config(OffPolicyConfig):
+        """REDQ's settings."""
+
         updates_per_frame: float = 20.0
         frames_per_batch: int = 8
         lr: float = 3e-4

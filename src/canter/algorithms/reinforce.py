@@ -34,6 +34,8 @@ class Reinforce(Algorithm):
     """
 
     class Config(OnPolicyConfig):
+        """Reinforce's settings."""
+
         total_frames: int = 250_000
         frames_per_batch: int = 4096
         lr: float = 5e-3

@@ -47,6 +47,8 @@ class SAC(Algorithm):
     """
 
     class Config(OffPolicyConfig):
+        """SAC's settings."""
+
         num_critics: Count = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
         alpha: Number = Field(1.0, gt=0)

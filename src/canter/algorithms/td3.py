@@ -35,6 +35,8 @@ class TD3(Algorithm):
     """
 
     class Config(OffPolicyConfig):
+        """TD3's settings."""
+
         exploration_noise: Number = Field(0.1, ge=0)
         """The deviation of the noise on collected actions, in halves of their range."""
         policy_noise: Number = Field(0.2, ge=0)

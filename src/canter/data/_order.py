@@ -120,19 +120,18 @@ def order_of(
         excused = excused | earlier(flag(path)) if path in entries else excused
     if STEPS in entries:  # "next" is further on
         excused = excused | earlier(entries[STEPS].reshape(batch.shape) > 1)
-    if settled is not None:
-        excused = excused | earlier(settled)
     expected = ~(marked | excused)
 
     paths = witnesses(_paired(entries), reads, ignored)
     for path in paths:
         jumps = jumps | differs(later(entries[path]), earlier(entries[("next", *path)]), ndim)
-    broken = jumps = jumps & expected
+    compared = expected if settled is None else expected & ~earlier(settled)
+    broken = jumps = jumps & compared
     if TRAJ_IDS in entries:
         changes = differs(later(entries[TRAJ_IDS]), earlier(entries[TRAJ_IDS]), ndim)
-        marked, broken = marked | changes, broken | (changes & expected)
+        marked, broken = marked | changes, broken | (changes & compared)
     if needs_proof and not paths:
-        broken = expected
+        broken = compared
 
     shuffled = mostly = 2 * broken.sum() > expected.sum()
     if trusted or not (needs_proof or paths or is_recorded(entries)):

@@ -32,7 +32,7 @@ def of_transforms(env: EnvBase) -> Iterator[str]:
             yield f"the policy counts steps, but does not end an episode at {transform.max_steps}"
 
 
-def of_env(env: EnvBase, included: Collection[str]) -> Iterator[str]:
+def of_env(env: EnvBase, included: Collection[str] = ()) -> Iterator[str]:
     """`included` names the wrappers and transforms that the policy does hold."""
     own, simulator = innermost(env, past_transforms=False), innermost(env)
     if isinstance(simulator, MultiThreadedEnv):

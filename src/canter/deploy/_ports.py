@@ -15,7 +15,8 @@ from canter._keys import Path
 from canter._sources.preprocessed import beneath, innermost
 from canter.data.specs import TensorSpec
 from canter.envs import EnvBase
-from canter.envs.libs._gym_info import ACTION_MASK
+from canter.envs._masks import mask_paths
+from canter.envs.libs._gym_info import entry
 
 Route = tuple[Any, ...]  # the keys and indices that lead to a leaf of a Dict or Tuple
 
@@ -63,7 +64,9 @@ class Port:
         """A checked copy of this port's part of one observation, or of a batch of them."""
         value, where = (info, "info") if self.in_info else (observation, "the observation")
         try:
-            for key in self.route:
+            if self.in_info and (value := entry(value, self.route)) is None:
+                raise KeyError
+            for key in () if self.in_info else self.route:
                 value = value[key]
         except (LookupError, TypeError):
             hint = ": call act(observation, info)" if self.in_info else ""
@@ -118,8 +121,9 @@ class Ports:
         }
         for port in _of_specs(in_info, None):
             dtype = port.dtype
-            if port.path == ACTION_MASK:  # canter makes it boolean
-                dtype = np.asarray(driver.probe()[0].get(port.name, True)).dtype
+            if port.path in mask_paths(bare._action_masks):  # canter makes it boolean
+                given = entry(driver.probe()[0], port.path)
+                dtype = dtype if given is None else np.asarray(given).dtype
             self.observations.append(dataclasses.replace(port, dtype=dtype, in_info=True))
 
     def action_of(self, arrays: Mapping[Path, np.ndarray]) -> Any:

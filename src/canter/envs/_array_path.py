@@ -172,8 +172,8 @@ class ArrayPath(BasePath):
             if self.tape is not None:
                 self._act = self._act_on_tape
         act = self._act
-        if program is not None and program.watch.has_users_state:
-            self._act = partial(self._act_if_untouched, act, program.watch.users_state_untouched)
+        if program is not None and program.guards.has_users_state:
+            self._act = partial(self._act_if_untouched, act, program.guards.users_state_untouched)
         act()
 
     def _act_on_tape(self) -> None:

@@ -98,7 +98,7 @@ class TensorDictPath(BasePath):
         if self.program is not None:
             arguments = [root[path] for path in self.carried]
             fits = root.keys() <= self.traced_with and self.program.takes(arguments)
-            if fits and self.program.watch.users_state_untouched():
+            if fits and self.program.guards.users_state_untouched():
                 return self.program(arguments)
             self.program, self.tried_capture = None, False
         return self.acting(copies(root), self.batch_size)

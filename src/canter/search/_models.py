@@ -179,7 +179,6 @@ class LatentModel:
         if not isinstance(state, Tensor) or state.shape[:1] != inputs[0].shape[:1]:
             raise SpecError("the representation must return one tensor, with a row for each root")
         self.dynamics = self.model.dynamics
-        self.passes = torch.ones(len(state), dtype=torch.bool) if self.players == 2 else None
         return {STATE: state}
 
     def step(self, state: Leaves, action: Tensor) -> Outcome:
@@ -201,7 +200,8 @@ class LatentModel:
         ended = out[2] if len(out) == 3 else None
         if ended is not None and getattr(ended, "dtype", None) != torch.bool:
             raise SpecError("the dynamics must give terminated as booleans, such as chance > 0.5")
-        return Outcome({STATE: out[0]}, out[1], ended, ended, self.passes)
+        passes = torch.ones_like(action, dtype=torch.bool) if self.players == 2 else None
+        return Outcome({STATE: out[0]}, out[1], ended, ended, passes)
 
     def encode(self, index: Tensor) -> Tensor:
         return index

@@ -60,9 +60,9 @@ class Trainer(Loop):
     """
 
     out: Path | None = None
-    config: Any  # that of the algorithm, with nothing left to decide
-    algorithm: Algorithm
-    policy: nn.Module
+    config: Any  # the algorithm's, with nothing left to decide
+    algorithm: Algorithm  # with several groups of agents, that of the first
+    policy: nn.Module  # from the env's own observations to its actions
     _arguments: tuple[tuple[object, ...], dict[str, object]]
     _data: DataSource | None = None
     _witness: _hooks.Witness | None = None
@@ -135,6 +135,7 @@ class Trainer(Loop):
             Loop.__init__(
                 self, data.collector, self._learn, {**data.parts, "best": self._recorder.best}
             )
+        self.config, self.algorithm, self.policy = data.config, data.algorithms[0], data.policy
         self._names = {"algorithm": reference_of(kind), "env": data.env_name}
         self._subclass = _subclasses.settings_of(type(self), kind, *vars(self).pop("_arguments"))
         self._shows_progress = progress and not _ranks.rank()
@@ -157,11 +158,9 @@ class Trainer(Loop):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and (data := self._data) is not None:
-            if name in ("config", "policy", "algorithms", "replay") and name in vars(data):
-                return vars(data)[name]
-            algorithm = data.algorithms[0]
-            if name == "algorithm" or name in vars(algorithm):
-                return vars(algorithm).get(name, algorithm)
+            owner = data if name in ("algorithms", "replay") else data.algorithms[0]
+            if name in vars(owner):
+                return vars(owner)[name]
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def train(self) -> dict[str, float]:
@@ -211,7 +210,7 @@ class Trainer(Loop):
         """Evaluate the policy on envs of its own, with the same seed each time."""
         seed = evaluation_seed(self._run.config.seed)
         with forked(seed), _setup.threads(self._run.config):
-            return self._run.evaluate(episodes, seed)
+            return self._run.evaluate(self.policy, episodes, seed)
 
     def _settings(self) -> dict[str, Any]:
         return {**self._names, **plain(self._run.config)}

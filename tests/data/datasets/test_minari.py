@@ -134,7 +134,7 @@ def test_minari_reads_batches_that_we_wrote(ids):
 def test_images_several_keys_and_padding_round_trip(tmp_path):
     data, pixels = rollout(4, end=None), torch.randint(256, (5, 40, 40, 3), dtype=torch.uint8)
     data.update({"pixels": pixels[:-1], "next": {"pixels": pixels[1:]}})
-    data["collector", "mask"] = torch.arange(4) < 3
+    data["collector", "mask"], data["action"] = torch.arange(4) < 3, data["action"] % 2
     root, keys = tmp_path / "elsewhere", ["observation", "pixels"]
     cd.write_minari(ID, data, root=root, observation_keys=keys, env_id="CartPole-v1")
     dataset = cd.MinariExperienceReplay(ID, root=root)

@@ -19,6 +19,7 @@ from adapter_checks import (
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from tensordict import TensorDict
+from toys import Unrepeatable
 
 from canter._errors import NonFiniteError, SpecError, UsageError
 from canter.data import Unbounded
@@ -198,8 +199,8 @@ def test_reset_options_are_saved_if_they_are_json(low, restored, recwarn):
 
 
 def test_an_episode_that_does_not_replay_is_reported():
-    env, twin = GymWrapper(Counting()), GymWrapper(Counting())
-    run(env, 7)  # its episode count is state that no generator holds
+    env, twin = GymWrapper(Unrepeatable()), GymWrapper(Unrepeatable())
+    run(env, 7)
     with pytest.warns(UserWarning, match="must be reset"):
         twin.load_state_dict(env.state_dict())
     assert not twin._restored

@@ -186,7 +186,9 @@ def test_wrappers_outside_a_vector_env_see_which_envs_are_reset(kind):
     assert lengths.tolist() == [[0, 0, 0, 0, 5] * 2, [0, 0, 3] * 3 + [0]]
 
 
-@pytest.mark.parametrize("wrapper", [NormalizeObservation, NormalizeReward])
-def test_wrappers_that_a_partial_reset_would_upset_are_refused(wrapper):
-    with pytest.raises(UsageError, match="VecNorm"):
-        GymWrapper(RecordEpisodeStatistics(wrapper(SyncVectorEnv([Counting]))))
+def test_normalisers_outside_a_vector_env_see_only_the_envs_that_are_reset():
+    counted = NormalizeObservation(SyncVectorEnv([partial(Counting, n) for n in (5, 3)]))
+    with GymWrapper(paid := NormalizeReward(counted, gamma=1)) as env:
+        run(env, 4)
+        assert counted.obs_rms.count == pytest.approx(2 + 2 * 4 + 1, abs=1e-3)
+        assert paid.accumulated_reward.tolist() == [4, 1]

@@ -14,7 +14,6 @@ from canter._errors import UsageError
 from canter.collectors import Collector
 from canter.data import MinariExperienceReplay, write_minari
 from canter.envs import ExcludeTransform, GymEnv, GymWrapper, PettingZooWrapper
-from canter.envs.libs.gym import default_info_dict_reader
 from canter.trainers import IQLTrainer, PPOTrainer, load_policy
 
 
@@ -65,8 +64,7 @@ def test_the_env_that_minari_recovers_takes_one_hot_data():
 
 
 def test_integer_keys_in_info_keep_their_values():
-    env = GymWrapper(Echo(info={"scores": {0: 1.5, 1: 2.5}}))
-    env.set_info_dict_reader(default_info_dict_reader(["scores"]))
+    env = GymWrapper(Echo(info={"scores": {0: 1.5, 1: 2.5}}), info_keys=["scores"])
     scores = env.rollout(2)["next", "scores"]
     assert (scores["0"].flatten().tolist(), scores["1"].flatten().tolist()) == (
         [1.5] * 2,
@@ -78,7 +76,7 @@ def test_a_uint64_that_int64_cannot_hold_is_refused():
     small = spaces.Box(0, 2**62, (1,), np.uint64)
     assert GymWrapper(Echo(observation_space=small)).reset()["observation"].item() == 2**62
     whole = spaces.Box(0, np.iinfo(np.uint64).max, (1,), np.uint64)
-    with pytest.raises(UsageError, match="uint64"):
+    with pytest.raises(UsageError, match="int64 cannot hold"):
         GymWrapper(Echo(observation_space=whole)).reset()
 
 

@@ -256,12 +256,12 @@ class EnvData(DataSource):
             if isinstance(part, EpisodeLog | ReturnScaler):
                 part.carry.zero_()
 
-    def evaluate(self, episodes: int | None, seed: int) -> Evaluation:
+    def evaluate(self, policy: nn.Module, episodes: int | None, seed: int) -> Evaluation:
         if self._eval_env is None:
             self._eval_env = evaluation_env(self.source, self.config.eval_episodes)
         self.source.follow(self.collector)
         count = self.config.eval_episodes if episodes is None else episodes
-        return evaluate(self.policy, self.source.freeze(self._eval_env), count, seed=seed)
+        return evaluate(policy, self.source.freeze(self._eval_env), count, seed=seed)
 
     def weights(self) -> dict[str, Tensor]:
         self.source.follow(self.collector)

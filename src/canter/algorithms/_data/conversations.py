@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, SupportsFloat
 import torch
 from pydantic import BeforeValidator, Field
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter._config.base import Code, Count, Number
 from canter._config.user_code import load
@@ -186,7 +186,7 @@ class Conversations(DataSource):
         progress = min(frames / self.config.total_frames, 1)
         return self._description | metrics | metrics_of(algorithm.anneal(progress))
 
-    def evaluate(self, episodes: int | None, seed: int) -> Evaluation:
+    def evaluate(self, policy: nn.Module, episodes: int | None, seed: int) -> Evaluation:
         """Answer the held-out prompts, or the first `episodes` of them, with no sampling."""
         env, count = self._eval_env, len(self._eval_env._rows)
         count = count if episodes is None else counted("episodes", episodes, count)
@@ -195,7 +195,7 @@ class Conversations(DataSource):
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             env.set_seed(0)  # back to the first prompt
             while len(returns) < count:
-                batch = env.rollout(env.max_turns, self.policy, break_when_all_done=True)
+                batch = env.rollout(env.max_turns, policy, break_when_all_done=True)
                 returns += batch["next", "reward"].sum((1, 2)).tolist()
                 lengths += batch[MASK].sum(1).tolist()
         return Evaluation(statistics.fmean(returns[:count]), returns[:count], lengths[:count])

@@ -183,7 +183,7 @@ class Table:
             return entries
         if self.storage.ndim == 2 and batch[0] != self.ring.num_envs:
             raise UsageError(
-                f"the storage holds {self.ring.num_envs} envs, but the batch has shape {list(batch)}"
+                f"the storage holds {self.ring.num_envs} envs, but the batch is {list(batch)}"
             )
         rows = self.layout.check(entries, batch, self.optional)
         if not batch:

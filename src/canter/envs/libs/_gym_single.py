@@ -98,8 +98,9 @@ class GymDriver(ReplayDriver):
             return self.probed
         random, self.start = self.get_random(), None
         with without_trace(self.data):
-            first = copied(self._reset({"seed": 0})[1])
-            second = copied(self.env.step(some_action(self.spaces.action, first))[-1])
+            observation, info = self._reset({"seed": 0})
+            action = some_action(self.spaces.action, first := copied(info), observation)
+            second = copied(self.env.step(action)[-1])
         self.set_random(random)
         return [first, second]
 

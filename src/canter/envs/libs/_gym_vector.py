@@ -11,7 +11,7 @@ from gymnasium import wrappers
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from canter._errors import UsageError
 from canter._keys import Path
@@ -193,10 +193,11 @@ class VectorDriver(BatchDriver):
         space, seeds = self.spaces.action, self.seeds.copy()
         with without_trace(self.data):
             self.seeds[:] = range(self.count)
-            infos = copied(self._reset(np.ones(self.count, bool), seeded=True)[1])
-            first = [info_of(infos, row) for row in range(self.count)]
+            observations, infos = self._reset(np.ones(self.count, bool), seeded=True)
+            first = [info_of(copied(infos), row) for row in range(self.count)]
+            pairs = zip(first, iterate(self.env.observation_space, observations), strict=True)
             room: Any = create_empty_array(space, self.count)
-            actions = concatenate(space, [some_action(space, info) for info in first], room)
+            actions = concatenate(space, [some_action(space, *pair) for pair in pairs], room)
             infos = copied(self.env.step(actions)[-1])
         # An env that nobody seeds must not go on with the probe's stream.
         unseen = [derive_seed(self.last_seed, index) for index in range(self.count)]

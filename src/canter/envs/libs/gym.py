@@ -10,14 +10,14 @@ from gymnasium.wrappers import AddRenderObservation
 from tensordict import TensorDictBase
 
 from canter._errors import MissingExtraError, UsageError, install_hint, nearest
-from canter._keys import Key, Path, as_path, show
+from canter._keys import Key, Path, show
 from canter.data import Composite
 from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.envs._core import checked_seed
 from canter.envs.libs._adapter import RESERVED, Adapter, allow_headless
 from canter.envs.libs._atari import AtariDriver, is_atari, preprocessed, silence_ale
-from canter.envs.libs._gym_info import ACTION_MASK, info_specs
+from canter.envs.libs._gym_info import info_path, info_specs, mask_specs
 from canter.envs.libs._gym_single import FrameSkip, GymDriver
 from canter.envs.libs._gym_spaces import root_path
 from canter.envs.libs._gym_vector import VectorDriver
@@ -82,9 +82,9 @@ class GymWrapper(Adapter):
         if isinstance(info_keys, Mapping):
             self._observe_info(Composite(info_keys).leaves())
         elif info_keys:
-            found = info_specs(self._driver.probe())
+            found = info_specs(self._driver.probe(), self._driver.spaces.actions)
             for key in [info_keys] if isinstance(info_keys, str) else info_keys:
-                self._observe_info(_below(as_path(key), found))
+                self._observe_info(_below(info_path(key), found))
 
     def _driver_for(self, env: gymnasium.Env) -> type[GymDriver]:
         return AtariDriver if hasattr(env.unwrapped, "ale") else GymDriver
@@ -94,7 +94,7 @@ class GymWrapper(Adapter):
 
         Call it before adding transforms, and reset the env afterwards.
         """
-        found = info_specs(self._driver.probe())
+        found = info_specs(self._driver.probe(), self._driver.spaces.actions)
         self._observe_info(
             {
                 path: spec
@@ -105,10 +105,10 @@ class GymWrapper(Adapter):
         return self
 
     def _observe_action_mask(self) -> None:
-        """Observe the `"action_mask"` of `info`, if there is one."""
-        found = info_specs(self._driver.probe())
-        if ACTION_MASK in found and self._is_free(ACTION_MASK):
-            self._observe_info({ACTION_MASK: found[ACTION_MASK]})
+        """Observe the action masks in `info`, if there are any."""
+        found = mask_specs(self._driver.probe(), self._driver.spaces.actions)
+        if free := {path: spec for path, spec in found.items() if self._is_free(path)}:
+            self._observe_info(free)
 
     def _is_free(self, path: Path) -> bool:
         spaces = self._driver.spaces

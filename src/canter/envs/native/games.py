@@ -133,16 +133,15 @@ def _lines_of(height: int, width: int, length: int) -> Tensor:
 class TicTacToe(InARow):
     """`num_envs` games of tic-tac-toe. An action is a cell, from 0 at the top left to 8.
 
-        `"observation"` has two planes: the stones of the `"player"` to move, then the other's.
-        `"action_mask"` marks the legal moves. The reward is the mover's: 1 for a winning move.
+    `"observation"` has two planes: the stones of the `"player"` to move, then the other's.
+    `"action_mask"` marks the legal moves. The reward is the mover's: 1 for a winning move.
 
-        >>> import torch
-    from canter.envs._masks import Mask
-        >>> from canter.envs.native import TicTacToe
-        >>> game, moves = TicTacToe(), iter([0, 3, 1, 4, 2])
-        >>> played = game.rollout(9, lambda td: td.set("action", torch.tensor(next(moves))))
-        >>> played["player"], played["next", "reward"].flatten()
-        (tensor([0, 1, 0, 1, 0]), tensor([0., 0., 0., 0., 1.]))
+    >>> import torch
+    >>> from canter.envs.native import TicTacToe
+    >>> game, moves = TicTacToe(), iter([0, 3, 1, 4, 2])
+    >>> played = game.rollout(9, lambda td: td.set("action", torch.tensor(next(moves))))
+    >>> played["player"], played["next", "reward"].flatten()
+    (tensor([0, 1, 0, 1, 0]), tensor([0., 0., 0., 0., 1.]))
     """
 
     def __init__(self, num_envs: int | None = None, *, device: Device = None) -> None:
