@@ -396,7 +396,7 @@ class Broken(Steer):
     ("case", "changes", "message"),
     [
         ("dqn", {"env": Steer}, "needs one Discrete action, .* handle it: sac, td3, .*, ppo"),
-        ("td3", {"env": Choose}, "has discrete actions; these can handle it: dqn, sac, iql, ppo"),
+        ("td3", {"env": Choose}, "has discrete actions; these can handle it: dqn, sac, ppo"),
         ("sac", {"env": Both}, "Categorical action and a Bounded action; .*: ppo, a2c, reinforce"),
         ("dqn", {"env": Squad}, "has several agents; these can handle it: ppo"),
         ("sac", {"warmup_frames": 400}, "leaves nothing"),

@@ -30,7 +30,6 @@ from canter.envs import DoubleToFloat, EnvBase, GymWrapper, SerialEnv
 from canter.envs._spread.env import SpreadEnv
 from canter.envs._spread.transfer import ByReplay, ByValue, Transfer
 from canter.envs.libs import registry
-from canter.envs.libs._gym_info import Info
 from canter.envs.transforms import ObservationNorm
 from canter.envs.transforms.keys import with_masks
 
@@ -67,11 +66,7 @@ class EnvSource:
             raise UsageError("env_kwargs takes no device: set the key device instead")
         self._statistics: Statistics | None = None if transforms else {}
         self.normalizes = False  # whether the env has normalisers of its own; `sample` finds out
-        self._probed: list[Info] | None = None  # the `info` of a reset and a step
         self.float32 = False  # whether float64 entries are rounded, for a device that lacks them
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_probed": None}
 
     @property
     def name(self) -> str | None:
@@ -242,9 +237,7 @@ class EnvSource:
             env = load(self.env)(**self.arguments)
         if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             env = GymWrapper(cast(Any, env), categorical_action_encoding=True)
-            self._probed = env._driver.probed = self._probed or env._driver.probe()
             env._observe_action_mask()
-            env._driver.probed = None
         if not isinstance(env, EnvBase):
             raise UsageError(
                 f"{self.name or 'the env function'} made a {type(env).__name__}, "

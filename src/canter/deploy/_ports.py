@@ -122,7 +122,7 @@ class Ports:
         for port in _of_specs(in_info, None):
             dtype = port.dtype
             if port.path in mask_paths(bare._action_masks):  # canter makes it boolean
-                given = entry(driver.probe()[0], port.path)
+                given = entry(driver.probe(step=False)[0], port.path)
                 dtype = dtype if given is None else np.asarray(given).dtype
             self.observations.append(dataclasses.replace(port, dtype=dtype, in_info=True))
 

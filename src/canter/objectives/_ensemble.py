@@ -80,9 +80,8 @@ class Ensemble(nn.ModuleList):
 
     def _are_twins(self) -> bool:
         """Whether the first member can stand for any, given its parameters."""
-        layers = [layer for member in self for layer in member.modules()]
-        is_plain = all(is_bare(layer) and layer.training == self[0].training for layer in layers)
-        return is_plain and tuple(self) == self._twins
+        modes = {tuple(layer.training for layer in member.modules()) for member in self}
+        return len(modes) == 1 and all(map(is_bare, self.modules())) and tuple(self) == self._twins
 
     def _read_among(self, among: Tensor, batch: TensorDictBase, key: Key) -> Tensor:
         """A graph cannot read the indices, so it picks the members' weights by them."""

@@ -191,4 +191,4 @@ def test_normalisers_outside_a_vector_env_see_only_the_envs_that_are_reset():
     with GymWrapper(paid := NormalizeReward(counted, gamma=1)) as env:
         run(env, 4)
         assert counted.obs_rms.count == pytest.approx(2 + 2 * 4 + 1, abs=1e-3)
-        assert paid.accumulated_reward.tolist() == [4, 1]
+        assert paid.accumulated_reward.tolist() == [1 + 2 + 3 + 4, 1]

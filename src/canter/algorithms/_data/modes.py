@@ -21,14 +21,18 @@ _ALWAYS_ALIKE = (
 
 def set_to_eval(modules: Mapping[nn.Module, str]) -> list[nn.Module]:
     """Of these modules, with their paths, returns those that were training, apart from targets."""
-    training = []
-    for module, path in modules.items():
-        kind = type(module)
-        is_ours = kind.__module__.startswith(("canter.", "tensordict."))
-        if not (is_ours or kind in _ALWAYS_ALIKE or isinstance(module, LossModule)):
-            is_target = any(name.startswith("target_") for name in path.split("."))
-            training += [module] if module.training and not is_target else []
-            module.training = False
+    own = {
+        module: path
+        for module, path in modules.items()
+        if not type(module).__module__.startswith(("canter.", "tensordict."))
+        and not isinstance(module, LossModule)
+    }
+    if all(type(module) in _ALWAYS_ALIKE for module in own):
+        return []
+    is_target = {x: any(name.startswith("target_") for name in own[x].split(".")) for x in own}
+    training = [module for module in own if module.training and not is_target[module]]
+    for module in own:
+        module.training = False
     return training
 
 

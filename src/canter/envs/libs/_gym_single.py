@@ -26,7 +26,7 @@ class GymDriver(ReplayDriver):
                 raise SpecError(f"a Gymnasium env must set self.{name} in its __init__")
         self.spaces = Spaces(env.observation_space, env.action_space, categorical)
         self.info_paths: list[Path] = []
-        self.probed: list[Info] | None = None  # what `probe` found in another env of this kind
+
         self.data = data = data_of(env)
         self.remembering = [layer for layer in data.roots if not is_stock(layer)] if data else []
 
@@ -92,17 +92,17 @@ class GymDriver(ReplayDriver):
             raise SpecError("a Gymnasium env's reset must return (observation, info)")
         return out
 
-    def probe(self) -> list[Info]:
-        """The `info` of a reset and of a step. The env must be reset afterwards."""
-        if self.probed is not None:
-            return self.probed
+    def probe(self, *, step: bool = True) -> list[Info]:
+        """The `info` of a reset, and of a `step`. The env must be reset afterwards."""
         random, self.start = self.get_random(), None
         with without_trace(self.data):
             observation, info = self._reset({"seed": 0})
-            action = some_action(self.spaces.action, first := copied(info), observation)
-            second = copied(self.env.step(action)[-1])
+            infos = [copied(info)]
+            if step:
+                action = some_action(self.spaces.action, infos[0], observation)
+                infos.append(copied(self.env.step(action)[-1]))
         self.set_random(random)
-        return [first, second]
+        return infos
 
     def observer(self, arrays: Arrays) -> Callable[[Any], None]:
         return self.spaces.writer(arrays)

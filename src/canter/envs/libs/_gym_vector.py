@@ -56,7 +56,7 @@ class VectorDriver(BatchDriver):
         self.copies = np.zeros(self.count, bool)  # envs known to keep their final observation
         if self.mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
             base.envs = [wrappers.TransformObservation(e, copy.deepcopy, None) for e in base.envs]
-        self.probed: list[Info] | None = None  # what `probe` found in another env of this kind
+
         self.data = data_of(env)
 
     def bind(self, layout: Layout, now: Arrays, next: Arrays) -> Stepper:
@@ -186,10 +186,8 @@ class VectorDriver(BatchDriver):
             "once; reset it first, or use SerialEnv or ParallelEnv"
         )
 
-    def probe(self) -> list[Info]:
+    def probe(self, *, step: bool = True) -> list[Info]:
         """The `info` of a reset and of a step in each env, which must all be reset afterwards."""
-        if self.probed is not None:
-            return self.probed
         space, seeds = self.spaces.action, self.seeds.copy()
         with without_trace(self.data):
             self.seeds[:] = range(self.count)
@@ -198,7 +196,7 @@ class VectorDriver(BatchDriver):
             pairs = zip(first, iterate(self.env.observation_space, observations), strict=True)
             room: Any = create_empty_array(space, self.count)
             actions = concatenate(space, [some_action(space, *pair) for pair in pairs], room)
-            infos = copied(self.env.step(actions)[-1])
+            infos = copied(self.env.step(actions)[-1] if step else infos)
         # An env that nobody seeds must not go on with the probe's stream.
         unseen = [derive_seed(self.last_seed, index) for index in range(self.count)]
         self.seeds[:] = np.where(seeds < 0, unseen, seeds)

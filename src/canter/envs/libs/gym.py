@@ -106,7 +106,8 @@ class GymWrapper(Adapter):
 
     def _observe_action_mask(self) -> None:
         """Observe the action masks in `info`, if there are any."""
-        found = mask_specs(self._driver.probe(), self._driver.spaces.actions)
+        actions = self._driver.spaces.actions
+        found = mask_specs(self._driver.probe(step=False), actions)
         if free := {path: spec for path, spec in found.items() if self._is_free(path)}:
             self._observe_info(free)
 
