@@ -327,7 +327,7 @@ def test_off_policy_only_updates_are_in_training_mode():
     nets = [module for module in loss.modules() if isinstance(module, Noisy)]
     assert [net[0].num_batches_tracked for net in nets] == [0] * 5
     assert not any(module.training for net in nets for module in net)
-    assert nets[0][1].num_batches_tracked == 2 * trainer.learner.updates  # this step and the next
+    assert nets[0][1].num_batches_tracked == trainer.learner.updates  # a target's pass is not one
     assert all((net[3].bias == 0.5).all() for net in nets)
 
 
