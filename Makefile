@@ -10,7 +10,7 @@ ARGS ?= -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs stress
-.PHONY: bench bench-peers bench-page bench-training bench-commands bench-compare peers rltools
+.PHONY: bench bench-peers bench-page bench-training bench-commands bench-peak bench-compare peers rltools
 
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -18,7 +18,10 @@ demo: $(VENV)/.core
 # With `make -j2 test`, the other checks run beside pytest.
 test: lint docs pytest
 
-.PHONY: pytest
+quick: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS) -m "not (processes or ray or llm or slow)"
+
+.PHONY: pytest quick
 pytest: $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
@@ -36,7 +39,7 @@ docs: $(VENV)/.dev
 stress: $(VENV)/.dev
 	for round in $$(seq 20); do $(BIN)/pytest -q -n 4 -m processes || exit 1; done
 
-# docs/benchmarks.md describes these. `set -f` keeps the shell from expanding a * in ROWS.
+# docs/benchmark-tables.md describes these. `set -f` keeps the shell from expanding a * in ROWS.
 DEVICE ?= cpu
 BASE ?= main
 CHOICE = --device $(DEVICE) --rows $(ROWS) --skip $(SKIP) $(OPTIONS)
@@ -57,6 +60,9 @@ bench-training: bench-peers
 
 bench-commands: peers
 	$(PEERS)/bin/python benchmarks/command.py $(OPTIONS)
+
+bench-peak: $(VENV)/.dev
+	$(BIN)/python benchmarks/peak.py $(OPTIONS)
 
 bench-compare: $(VENV)/.dev
 	set -f; $(BIN)/python benchmarks/compare.py '$(BASE)' --out benchmarks/report.md $(CHOICE)

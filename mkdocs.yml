@@ -14,7 +14,7 @@ extra_css: [style.css]
 hooks: [docs/hooks/generated.py]
 exclude_docs: hooks/
 not_in_nav: source/
-watch: [README.md, CONTRIBUTING.md, examples]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, examples]
 
 markdown_extensions:
   - attr_list
@@ -34,6 +34,7 @@ nav:
       - first-steps.md
       - own-env.md
       - own-loss.md
+      - own-algorithm.md
       - torchrl.md
       - sb3.md
   - Training:
@@ -60,9 +61,11 @@ nav:
       - forest.md
   - Results and limits:
       - benchmarks.md
+      - benchmark-tables.md
       - learning.md
       - limits.md
       - gpu.md
+      - changelog.md
   - API:  # the hook adds a page for each package
       - api.md
   - Working on canter:

@@ -106,10 +106,10 @@ def scaling(args):
                 row(mode, actors, f"{STEPS / wall:,.0f}", efficiency, f"{cpu * 1e3:.1f} ms")
 
 
-def learning_cost(recipe, **settings):
+def learning_cost(algorithm, **settings):
     """CPU seconds that the learner spends on a frame, after the first batches."""
     marks = []
-    with recipe(lambda: Simulator(0), progress=False, compile=False, **settings) as trainer:
+    with algorithm(lambda: Simulator(0), progress=False, compile=False, **settings) as trainer:
         for event in ("batch", "update"):
             trainer.add_hook(event, lambda _: marks.append(time.process_time()))
         trainer.train()
@@ -136,7 +136,7 @@ def cost(args):
 
 def learn(args):
     header(
-        "Recipe", "Env", "Frames", "ray.max_lag", "Episodes cut off", "Return", packages=PACKAGES
+        "Algorithm", "Env", "Frames", "ray.max_lag", "Episodes cut off", "Return", packages=PACKAGES
     )
     runs = [
         (PPOTrainer, "CartPole-v1", 100_000, 0),
@@ -148,14 +148,14 @@ def learn(args):
             row(run[0].__name__.removesuffix("Trainer"), *run[1:], *survive(cluster, *run))
 
 
-def survive(cluster, recipe, env, frames, lag):
+def survive(cluster, algorithm, env, frames, lag):
     import ray
 
     held = ray.util.placement_group([{"CPU": 1}])  # so that the head has room for only one worker
     held.wait(60)
     nodes, padding = [cluster.add_node(num_cpus=1, **NODE)], []
     settings = {"total_frames": frames, "num_workers": 2, "compile": False, "progress": False}
-    with recipe(env, ray={"address": "auto", "max_lag": lag}, **settings) as trainer:
+    with algorithm(env, ray={"address": "auto", "max_lag": lag}, **settings) as trainer:
         ray.util.remove_placement_group(held)
 
         def watch(trainer):

@@ -1,4 +1,4 @@
-"""What each recipe learns with its default settings.
+"""What each algorithm learns with its default settings.
 
 python benchmarks/learning.py [--results FILE] [WORD ...]
 
@@ -107,19 +107,19 @@ def remembered(file, name, compute):
 
 
 def main(words, results):
-    columns = "Recipe", "Env", "Frames", "Median", "Seeds", "Target", "Published", "CPU seconds"
+    columns = "Algorithm", "Env", "Frames", "Median", "Seeds", "Target", "Published", "CPU seconds"
     header(*columns, packages=["torch"])
     mean = None
     for algorithm, env, settings, seeds, target in ROWS:
-        recipe = " ".join([algorithm, *(f"{key}={x}" for key, x in settings.items())])
+        algorithm = " ".join([algorithm, *(f"{key}={x}" for key, x in settings.items())])
         label = env.rpartition(":")[2]
-        if not all(word in [label, *recipe.split()] for word in words):
+        if not all(word in [label, *algorithm.split()] for word in words):
             continue
         if "dataset" in settings:
             target = mean = round(make_dataset()) if mean is None else mean
         runs = [
             remembered(
-                results, f"{recipe} {label} {seed}", partial(run, algorithm, env, settings, seed)
+                results, f"{algorithm} {label} {seed}", partial(run, algorithm, env, settings, seed)
             )
             for seed in range(seeds)
         ]
@@ -127,7 +127,7 @@ def main(words, results):
         median = statistics.median(scores)
         digits = 2 if max(map(abs, scores)) <= 1 else 0
         row(
-            f"`{recipe}`",
+            f"`{algorithm}`",
             label,
             f"{runs[0]['frames']:,}",
             f"{median:,.{digits}f}",

@@ -1,9 +1,14 @@
-"""All that is public, as one line for each thing. `python tests/surface.py` writes surface.txt."""
+"""All that is public, as one line for each thing. `python tests/surface.py` writes surface.txt.
+
+It refuses to drop a name, an argument or a key for which CHANGELOG.md has no upgrade step.
+"""
 
 import dataclasses
 import enum
 import importlib
 import inspect
+import re
+import sys
 import typing
 from pathlib import Path
 
@@ -11,6 +16,7 @@ import pydantic
 import typer
 
 import canter
+from canter.algorithms.base import DataSource
 from canter.cli import app
 
 FILE = Path(__file__).with_suffix(".txt")
@@ -62,10 +68,13 @@ def described(name, thing, homes):
             yield from members(f"{name}(...)", result, homes)
     elif issubclass(thing, enum.Enum):
         yield from (f"{name}.{member}" for member in thing.__members__)
+    elif issubclass(thing, DataSource):  # an algorithm only names one
+        yield name
     elif issubclass(thing, pydantic.BaseModel):
         yield from (f"{name}: {key}" for key in keys(thing))
     else:
-        yield name + signature(*constructors(thing))
+        forms = typing.get_overloads(thing.__init__) if is_ours(thing.__init__) else []
+        yield from [name + signature(x) for x in forms] or [name + signature(*constructors(thing))]
         for base in thing.__mro__[1:]:
             if id(base) in homes:
                 yield f"{name} is a {homes[id(base)]}"
@@ -92,7 +101,7 @@ def _members(kind):
     for key in {key for base in filter(is_ours, kind.__mro__) for key in vars(base)}:
         if key in SPECIAL or not (key.startswith("_") or key == "extra_repr"):
             value = inspect.getattr_static(kind, key)
-            value = getattr(value, "__func__", value)
+            value = getattr(value, "__func__", getattr(value, "__wrapped__", value))
             if not inspect.isfunction(value):
                 lines.add(f".{key}")
             elif is_ours(value):
@@ -146,5 +155,35 @@ def choices(annotation):
     return [choice for part in typing.get_args(annotation) for choice in choices(part)]
 
 
+def withdrawn(before, now, changelog):
+    """What a program may use by the lines `before`, but not by those `now`, without notice."""
+    lost = _usable(before) - _usable(now)
+    return sorted(x for x in lost if f"`{re.split('[. (]', x)[-1]}`" not in changelog)
+
+
+def _usable(lines):
+    """Each name, keyword, key and flag, under every name that leads to it."""
+    found, same = set(), []
+    for line in lines:
+        if alias := re.fullmatch(r"([\w.]+) (?:=|is a) (canter[\w.]+)", line):
+            same.append(alias.groups())
+            found.add(alias[1])
+        elif line.startswith("$"):
+            found.add(line.partition(" (default")[0])
+        elif ": " in line.partition("(")[0]:
+            name, key, *options = line.replace(":", "", 1).split()
+            found |= {f"{name}.{key}", *(f"{name}.{key} {option}" for option in options)}
+        else:
+            name, arguments = re.match(r"((?:[\w.]|\(\.\.\.\))+)(.*)", line).groups()
+            found |= {name, *(f"{name}({x}" for x in re.findall(r"(?:^\(|, )(\w+)", arguments))}
+    for name, home in same:
+        own = (x for x in found if x.startswith((f"{home}.", f"{home}(")))
+        found |= {name + x.removeprefix(home) for x in own}
+    return found
+
+
 if __name__ == "__main__":
-    FILE.write_text("".join(f"{line}\n" for line in listing()), "utf-8")
+    lines, changelog = listing(), (FILE.parents[1] / "CHANGELOG.md").read_text("utf-8")
+    if lost := withdrawn(FILE.read_text("utf-8").splitlines(), lines, changelog):
+        sys.exit("\n".join(["Keep these, or name each in CHANGELOG.md with its upgrade:", *lost]))
+    FILE.write_text("".join(f"{line}\n" for line in lines), "utf-8")

@@ -115,3 +115,9 @@ def test_the_wheel_is_pure_and_trains_outside_the_checkout(tmp_path):
     assert "mean return" in run(
         "site/bin/canter", "train", "ppo", "CartPole-v1", "total_frames=1", **site
     )
+
+
+def test_the_walk_through_shows_the_example_as_it_is():
+    example = (ROOT / "examples/own_algorithm.py").read_text()
+    loss, algorithm = pages.blocks((ROOT / "docs/own-algorithm.md").read_text())[1:3]
+    assert example.endswith(f"{loss[1]}\n\n{algorithm[1]}")

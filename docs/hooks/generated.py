@@ -10,7 +10,11 @@ from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
 
 _ROOT = Path(__file__).parents[2]
-_FROM_ROOT = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+_FROM_ROOT = {
+    "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+}
 _LINK = re.compile(r"(?<=\]\()[^():#\s]+")  # a relative link's path
 _OUTSIDE = re.compile(r"""<(?!a\s)\w+\s[^>]*\b(?:src|href)=["']?(?:https?:)?//[^>]*""")
 

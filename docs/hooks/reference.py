@@ -12,6 +12,7 @@ import inspect
 import json
 import pkgutil
 import re
+import typing
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -19,9 +20,10 @@ from typing import Any
 import pydantic
 
 import canter
+from canter.algorithms.base import DataSource
 
 _WIDTH = 80  # a longer signature has a line for each parameter
-_ONLY_RETURNED = {"Tree"}  # classes whose constructors are not for users
+_ONLY_RETURNED = {"Tree", "EnvSpecs", "GameSpecs"}  # classes whose constructors are not for users
 
 
 def public_modules(package: ModuleType = canter) -> Iterator[ModuleType]:
@@ -71,6 +73,8 @@ def _module(module: ModuleType, homes: dict[int, str]) -> Iterator[str]:
         yield f"{heading} `{name}` {{#{path}}}"
         if homes[id(thing)] != path:
             yield f"Another name for {_link(homes[id(thing)])}."
+        elif typing.get_origin(thing):
+            yield f"Short for `{_type(thing)}`."
         elif not _is_ours(thing):
             yield f"This is `{thing.__name__}` from {thing.__module__.partition('.')[0]}."
         elif inspect.isclass(thing):
@@ -91,9 +95,15 @@ def _class(name: str, kind: type, homes: dict[int, str]) -> Iterator[str]:
         yield markdown(kind.__doc__)
         yield f"Its members are {', '.join(f'`{member.name}`' for member in kind)}."
         return
-    if inspect.isfunction(kind.__init__) and name not in _ONLY_RETURNED:
-        yield _signature(name, kind.__init__)
+    if issubclass(kind, DataSource):  # an algorithm only names one
+        yield markdown(kind.__doc__)
+        return
+    if inspect.isfunction(init := kind.__init__) and name not in _ONLY_RETURNED:
+        yield from (_signature(name, form) for form in typing.get_overloads(init) or [init])
     yield markdown(kind.__doc__)
+    if config := vars(kind).get("Config"):
+        path = homes.get(id(config))
+        yield f"Its keys are those of {_link(path)}." if path else ""
     base = next((base for base in kind.__mro__[1:] if id(base) in homes), object)
     foreign = {member for owner in kind.__mro__ if not _is_ours(owner) for member in vars(owner)}
     members: dict[str, Any] = {}
@@ -104,7 +114,7 @@ def _class(name: str, kind: type, homes: dict[int, str]) -> Iterator[str]:
     for key, member in sorted(members.items()):
         if isinstance(member, property | functools.cached_property):
             call, text = key, member.__doc__
-        elif inspect.isfunction(method := getattr(kind, key)) or inspect.ismethod(method):
+        elif inspect.isroutine(method := inspect.unwrap(getattr(kind, key))):
             call, text = f"{key}({', '.join(_parameters(method, typed=False))})", method.__doc__
         else:
             continue

@@ -1,16 +1,21 @@
 """An algorithm of the user's gets all that a built-in one does."""
 
+import ast
 import collections
+import inspect
+import math
 import shutil
 import sys
 
 import numpy as np
 import pytest
+import surface
 import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 from toys import ROOT, TRAINERS
 
+from canter import algorithms
 from canter._config.user_code import load
 from canter._errors import UsageError
 from canter.algorithms import (
@@ -26,6 +31,7 @@ from canter.algorithms import (
 )
 from canter.cli import main
 from canter.trainers import Trainer, export_policy, load_policy, resume
+from canter.trainers._named import TRAINERS as BUILT_IN
 
 MINE = f"{ROOT}/examples/own_algorithm.py:MyAlgorithm"
 CURIOUS = f"{ROOT}/examples/curiosity.py:CuriousPPO"
@@ -310,3 +316,31 @@ def test_what_cannot_fit_is_refused_by_its_key_before_it_is_allocated(
     monkeypatch.setattr("canter._limits.memory_limit", lambda: 1.5e9 if "frames" in key else 3e9)
     with pytest.raises(UsageError, match=f"^{key}=.* cannot fit"):
         Trainer(name, "Pendulum-v1", progress=False, **settings).train()
+
+
+@pytest.mark.parametrize("kind", [x for x in BUILT_IN if x is not algorithms.GRPO])
+def test_a_built_in_algorithm_uses_only_what_is_public(kind):
+    public = {id(getattr(module, name)) for module in surface.modules() for name in module.__all__}
+    public |= set(map(id, surface.modules()))
+    module = inspect.getmodule(kind)
+    nodes = list(ast.walk(ast.parse(inspect.getsource(module))))
+    ours = [x for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("canter")]
+    assert [x.name for n in ours for x in n.names if id(vars(module)[x.name]) not in public] == []
+    attributes = {x.attr for x in nodes if isinstance(x, ast.Attribute)}
+    assert {name for name in attributes if name.startswith("_")} <= {"__init__"}
+
+
+def test_a_users_numbers_are_read_like_the_built_in_ones():
+    class Config(algorithms.PPO.Config):
+        steps: int = 1
+        weight: float = 1.0
+        limit: float = math.inf
+        env_defaults = {"continuous": {"steps": 2}}  # noqa: RUF012
+
+    config = Config(steps="1e5", limit="inf")
+    assert (config.steps, config.limit) == (100_000, math.inf)
+    for wrong in ({"steps": "100.000"}, {"weight": "0,5"}, {"weight": math.nan}, {"steps": True}):
+        with pytest.raises(ValueError, match=f"{next(iter(wrong))} cannot be"):
+            Config(**wrong)
+    defaults = Config._defaults_for({"continuous"})
+    assert (defaults["steps"], defaults["epochs"]) == (2, 10)  # the second is PPO's

@@ -245,20 +245,22 @@ def test_a_first_run_is_judged_beside_a_second_and_an_eager_one(monkeypatch, cap
     assert "| 2.00x | at most 1.6x, **missed** |" in out
 
 
-def test_the_page_shows_the_committed_results():
-    text = (page.DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    assert page.filled(text, tables.load(tables.RESULTS)) == text, "run make bench-page"
+def test_the_pages_show_the_committed_results():
+    texts = page.read()
+    assert page.filled(texts, tables.load(tables.RESULTS)) == texts, "run make bench-page"
 
 
 def test_one_command_rewrites_the_tables_and_draws_the_chart(tmp_path):
-    text = (page.DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    (tmp_path / "benchmarks.md").write_text(text, encoding="utf-8")
+    text, details = page.read()
+    for name, own in zip(page.PAGES, (text, details), strict=True):
+        (tmp_path / name).write_text(own, encoding="utf-8")
     results = TRAINING | {"returns/GAE 1x512": entry(canter=1, TorchRL=2)}
     (tmp_path / "results.json").write_text(json.dumps(results))
     page.main(["--results", str(tmp_path / "results.json"), "--docs", str(tmp_path)])
-    new = (tmp_path / "benchmarks.md").read_text(encoding="utf-8")
+    new, new_details = page.read(tmp_path)
+    assert "| GAE 1x512 | 1,000,000 |" in new_details
     assert "|  | SBX | 200,000 |" in new
     assert page.BLOCK.sub("", new) == page.BLOCK.sub("", text)
     assert (tmp_path / "images/speed.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="differ in missed"):
-        page.filled(text.replace("<!-- end -->", "", 1), results)
+        page.filled([text.replace("<!-- end -->", "", 1), details], results)

@@ -110,19 +110,18 @@ class Saved(Slippery):
         self.generator.set_state(state["generator"])
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("game", [Saved, Slippery])
-def test_a_game_with_its_own_generator_is_restored_or_warns(game, recwarn):
+def test_a_game_with_its_own_generator_is_restored(game):
     first, second = (AlphaZeroTrainer(game, progress=False, **TINY) for _ in range(2))
     states = []
     first.add_hook("update", lambda t: states.append(t.state_dict()), every=32)
     first.train()
     second.load_state_dict(states[0])
-    assert any("cannot go back" in str(w.message) for w in recwarn) == (game is Slippery)
-    if game is Saved:
-        second.train()
-        torch.testing.assert_close(
-            first.policy.state_dict(), second.policy.state_dict(), atol=0, rtol=0
-        )
+    second.train()
+    torch.testing.assert_close(
+        first.policy.state_dict(), second.policy.state_dict(), atol=0, rtol=0
+    )
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

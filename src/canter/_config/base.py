@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -122,6 +123,20 @@ class Group(pydantic.BaseModel):
                 cls.model_fields[key] = field = copy.copy(inherited)
                 field.default, field.default_factory = own.default, own.default_factory
                 field.description = own.description or inherited.description
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _read_numbers(cls, value: object, info: pydantic.ValidationInfo) -> object:
+        """Every key of type int or float takes numbers as people write them."""
+        field = cls.model_fields[str(info.field_name)]
+        if field.annotation in (int, int | None):
+            return _whole(value)
+        if field.annotation not in (float, float | None):
+            return value
+        number = _number(value)
+        if isinstance(number, float) and not math.isfinite(number) and number != field.default:
+            raise ValueError("it must be a finite number")
+        return number
 
     def __init__(self, /, **settings: Any) -> None:
         try:

@@ -6,15 +6,18 @@ from canter.algorithms._configs import (
     OfflineConfig,
     OffPolicyConfig,
     OnPolicyConfig,
+    RecurrentKeys,
+    ReplayConfig,
+    Schedule,
 )
 from canter.algorithms._data.dataset import Dataset
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._data.self_play import SelfPlay, SelfPlayConfig
-from canter.algorithms._specs import EnvSpecs
+from canter.algorithms._specs import EnvSpecs, GameSpecs
 from canter.algorithms.a2c import A2C
 from canter.algorithms.alphazero import AlphaZero
-from canter.algorithms.base import Algorithm, soft_update, stacked
+from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
 from canter.algorithms.cql import CQL
 from canter.algorithms.ddpg import DDPG
 from canter.algorithms.dqn import DQN
@@ -43,12 +46,17 @@ __all__ = [
     "AlphaZero",
     "Dataset",
     "EnvSpecs",
+    "GameSpecs",
+    "Metrics",
     "OffPolicyConfig",
     "OfflineConfig",
     "OnPolicyConfig",
+    "RecurrentKeys",
     "Reinforce",
     "Replay",
+    "ReplayConfig",
     "Rollouts",
+    "Schedule",
     "SelfPlay",
     "SelfPlayConfig",
     "soft_update",

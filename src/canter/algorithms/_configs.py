@@ -11,7 +11,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from canter import _ranks
 from canter._config.base import (
     Code,
-    Count,
     Frames,
     Group,
     Loggers,
@@ -30,37 +29,35 @@ from canter.collectors._ray import MAX_LAG
 # Settings by kind of env: "small", "discrete", "continuous", "agents" or "images". Later ones win.
 EnvDefaults: TypeAlias = Mapping[str, Mapping[str, object]]
 
-SMALL = {"total_frames": 20_000, "warmup_frames": 1000, "hidden": (64, 64)}
-IMAGES = {"hidden": (), "lr": 2.5e-4, "minibatch_size": 64}
-REPLAYED_IMAGES = IMAGES | {"replay": {"capacity": 100_000, "compact": True}}
+_IMAGES = {"hidden": (), "lr": 2.5e-4, "minibatch_size": 64}
 
 
 class RunConfig(Group):
     """The settings that every run has."""
 
-    seed: Count = Field(0, ge=0, lt=2**32)
+    seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the envs' randomness and every random draw."""
-    total_frames: Count = Field(100_000, ge=1, le=10**13)
+    total_frames: int = Field(100_000, ge=1, le=10**13)
     """Env steps to train for, rounded up to whole batches."""
-    lr: Number = Field(1e-3, gt=0, le=10)
+    lr: float = Field(1e-3, gt=0, le=10)
     """The learning rate."""
     device: str = "cpu"
     """Where the networks live."""
     num_threads: Threads = "auto"
     """The most cores that the run uses. "auto" takes those that are idle, which changes no result.
     A number is also that of torch's own threads, which is otherwise 1."""
-    eval_every: Count = Field(0, ge=0)
+    eval_every: int = Field(0, ge=0)
     """Frames between evaluations, of which the best policy is kept. 0 turns them off."""
     checkpoint_every: Frames = "auto"
     """Frames between checkpoints. "auto" saves as often as 1% of the time allows, and at most
     every 15 seconds. With 0, the run is saved only when it ends or is stopped."""
-    keep_checkpoints: Count = Field(2, ge=1)
+    keep_checkpoints: int = Field(2, ge=1)
     """How many of the newest checkpoints are kept."""
     log_every: Frames = "auto"
     """Frames between rows of metrics. "auto" gives about 1,000 rows at most, and 0 one a batch."""
     loggers: Loggers = ()
     """Where metrics go besides metrics.csv: tensorboard, wandb, or both."""
-    timeout: Number = Field(DEFAULT_TIMEOUT, gt=0, le=1e9)
+    timeout: float = Field(DEFAULT_TIMEOUT, gt=0, le=1e9)
     """Seconds after which an env's step or reset counts as hung, and ends the run."""
 
     @property
@@ -77,13 +74,18 @@ def allowed_cores(config: RunConfig) -> int:
 
 
 class Schedule(Group):
-    """What changes in the course of a run."""
+    """The keys under `schedule`: what changes in the course of a run.
+
+    >>> from canter.algorithms import Schedule
+    >>> Schedule(lr="cosine").final_lr
+    0.02
+    """
 
     lr: Literal["constant", "linear", "cosine"] = "linear"
     """How the learning rate falls."""
-    final_lr: Number = Field(default=0.02, ge=0, le=1)
+    final_lr: float = Field(default=0.02, ge=0, le=1)
     """The share of the learning rate that is left at the end."""
-    frames: Count | None = Field(default=None, ge=1)
+    frames: int | None = Field(default=None, ge=1)
     """The frames after which schedules stay at their final values. By default they end with the
     run, also with one that is extended."""
 
@@ -94,28 +96,33 @@ class Ray(Group):
     address: Annotated[str, AfterValidator(checked_address)] | None = None
     """The head of a Ray cluster that you have started, as HOST:PORT, or "auto" for the one that
     this machine belongs to. The `num_workers` workers then run on it."""
-    max_lag: Count = Field(default=0, ge=0, le=MAX_LAG)
+    max_lag: int = Field(default=0, ge=0, le=MAX_LAG)
     """Batches that the workers may collect ahead while the learner trains. With 0, they wait."""
     resources: Annotated[dict[str, Number], AfterValidator(checked_resources)] = Field(
         default_factory=dict
     )
     """What each worker holds, as in `ray.resources.CPU=4`. By default, one CPU."""
-    start_timeout: Number = Field(default=DEFAULT_START_TIMEOUT, gt=0)
+    start_timeout: float = Field(default=DEFAULT_START_TIMEOUT, gt=0)
     """Seconds to wait for the cluster to have room for another worker."""
 
 
 class ReplayConfig(Group):
-    """The replay buffer."""
+    """The keys under `replay`.
 
-    capacity: Count = Field(default=1_000_000, ge=1, le=10**10)
+    >>> from canter.algorithms import ReplayConfig
+    >>> ReplayConfig(n_steps=3).prioritized
+    False
+    """
+
+    capacity: int = Field(default=1_000_000, ge=1, le=10**10)
     """The most frames that it holds."""
-    n_steps: Count = Field(default=1, ge=1, le=1000)
+    n_steps: int = Field(default=1, ge=1, le=1000)
     """Rewards that are added up before a value stands in for the rest."""
     prioritized: bool = False
     """Draw frames by their TD error."""
-    alpha: Number = Field(default=0.6, ge=0, le=10)
+    alpha: float = Field(default=0.6, ge=0, le=10)
     """With priorities, the power of the error that a frame's chance goes with."""
-    beta: Number = Field(default=0.4, ge=0, le=1)
+    beta: float = Field(default=0.4, ge=0, le=1)
     """With priorities, how much of their bias is corrected at first. It rises to 1."""
     compact: bool = False
     """Keep each observation once, which halves the memory."""
@@ -133,7 +140,7 @@ class AlgorithmConfig(RunConfig):
     A key is a typed attribute with a default, and the string below it says what it means. Declare
     an inherited key again to change its default. `env_defaults` has other defaults for kinds of
     env: "discrete" or "continuous" actions, "agents", "images", and "small" for at most four
-    observed numbers.
+    observed numbers. It adds to the base class's.
 
     >>> from canter.algorithms import OffPolicyConfig
     >>> class Config(OffPolicyConfig):
@@ -146,9 +153,9 @@ class AlgorithmConfig(RunConfig):
 
     env_defaults: ClassVar[EnvDefaults] = {"images": {"hidden": ()}}
 
-    num_envs: Count = Field(16, ge=1, le=65_536)
+    num_envs: int = Field(16, ge=1, le=65_536)
     """Envs that are stepped together."""
-    num_workers: Count = Field(0, ge=0, le=1024)
+    num_workers: int = Field(0, ge=0, le=1024)
     """Processes that share the envs out among them. With 0, all run in this one."""
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the env, as in `env_kwargs.g=9.81`."""
@@ -156,14 +163,14 @@ class AlgorithmConfig(RunConfig):
     """What is done to the env's data, in order, as in `[{name: CatFrames, N: 4, dim: -1}]`."""
     hidden: Sizes = Field((64, 64), max_length=64)
     """The sizes of the networks' hidden layers."""
-    gamma: Number = Field(0.99, ge=0, le=1)
+    gamma: float = Field(0.99, ge=0, le=1)
     """The discount."""
     compile: SwitchOrAuto = "auto"
     """Whether to capture the policy and the update. "auto" does, unless the run is too short to
     repay a second or two."""
-    eval_episodes: Count = Field(10, ge=1, le=1_000_000)
+    eval_episodes: int = Field(10, ge=1, le=1_000_000)
     """Episodes in each evaluation."""
-    frames_per_batch: Count = Field(1024, ge=1, le=2**26)
+    frames_per_batch: int = Field(1024, ge=1, le=2**26)
     """Frames that are collected between updates, by all envs together."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     """What follows each hidden layer."""
@@ -177,7 +184,7 @@ class AlgorithmConfig(RunConfig):
     """More arguments for the loss, as in `loss_kwargs.loss_function=l1`."""
     schedule: Schedule = Schedule()
     """What changes in the course of a run."""
-    max_grad_norm: Number | None = Field(0.5, gt=0)
+    max_grad_norm: float | None = Field(0.5, gt=0)
     """Gradients are scaled down to this norm."""
     normalize_observations: bool = True
     """Standardise numeric observations inside the policy, by running statistics."""
@@ -204,25 +211,29 @@ class AlgorithmConfig(RunConfig):
 
     @classmethod
     def _defaults_for(cls, kinds: Collection[str]) -> dict[str, Any]:
-        """A default that a subclass declares wins over the table that it inherits."""
-        below = cls.__mro__[
-            : next(i for i, x in enumerate(cls.__mro__) if "env_defaults" in vars(x))
-        ]
-        declared = {key for kind in below for key in inspect.get_annotations(kind)}
+        """Each class adds to the table that it inherits, and a default that it declares wins."""
         found: dict[str, Any] = {}
-        for kind, own in cls.env_defaults.items():
-            found = merged(found, own) if kind in kinds else found
-        return {key: value for key, value in found.items() if key not in declared}
+        for owner in reversed(cls.__mro__):
+            found = {k: x for k, x in found.items() if k not in inspect.get_annotations(owner)}
+            for kind, own in vars(owner).get("env_defaults", {}).items():
+                found = merged(found, own) if kind in kinds else found
+        return found
 
 
 class RecurrentKeys(Group):
-    """The settings of the algorithms whose policy can be recurrent."""
+    """The settings of a recurrent policy. With `Replay`, minibatches then hold sequences.
+
+    >>> from canter.algorithms import OffPolicyConfig, RecurrentKeys
+    >>> class Config(RecurrentKeys, OffPolicyConfig): ...
+    >>> Config(recurrent="gru").sequence_steps
+    16
+    """
 
     recurrent: Literal["lstm", "gru"] | None = None
     """Give the policy a memory, for tasks in which an observation does not tell all."""
-    recurrent_size: Count = Field(64, ge=1, le=16_384)
+    recurrent_size: int = Field(64, ge=1, le=16_384)
     """The size of that memory."""
-    sequence_length: Count = Field(16, ge=1, le=100_000)
+    sequence_length: int = Field(16, ge=1, le=100_000)
     """Consecutive steps that a recurrent policy is trained on: how far back it learns to look."""
 
 
@@ -252,13 +263,13 @@ class SampledConfig(AlgorithmConfig):
     max_grad_norm: float | None = None
     normalize_observations: bool = False
     frames_per_batch: int = 16
-    minibatch_size: Count = Field(256, ge=1, le=2**20)
+    minibatch_size: int = Field(256, ge=1, le=2**20)
     """Frames in each gradient step."""
-    updates_per_frame: Number = Field(1.0, gt=0, le=1000)
+    updates_per_frame: float = Field(1.0, gt=0, le=1000)
     """Gradient steps for each frame after the warm-up."""
-    tau: Number = Field(0.005, gt=0, le=1)
+    tau: float = Field(0.005, gt=0, le=1)
     """The share of the way that target networks move after each update."""
-    reward_scale: Number = Field(1.0, gt=0)
+    reward_scale: float = Field(1.0, gt=0)
     """Rewards are multiplied by this for learning. Reported returns stay raw."""
 
 
@@ -270,9 +281,12 @@ class OffPolicyConfig(SampledConfig):
     100000
     """
 
-    env_defaults: ClassVar[EnvDefaults] = {"images": REPLAYED_IMAGES, "small": SMALL}
+    env_defaults: ClassVar[EnvDefaults] = {
+        "images": _IMAGES | {"replay": {"capacity": 100_000, "compact": True}},
+        "small": {"total_frames": 20_000, "warmup_frames": 1000, "hidden": (64, 64)},
+    }
 
-    warmup_frames: Count = Field(5000, ge=0)
+    warmup_frames: int = Field(5000, ge=0)
     """Frames before the first update. Their actions are random, unless there is `init_from`."""
     replay: ReplayConfig = ReplayConfig()
     """The replay buffer."""
@@ -287,7 +301,7 @@ class OfflineConfig(SampledConfig):
     """
 
     env_defaults: ClassVar[EnvDefaults] = {
-        "images": IMAGES,
+        "images": _IMAGES,
         "small": {"total_frames": 30_000, "hidden": (64, 64), "lr": 1e-3},
     }
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import MASK, Key, Leaves, Path, align, as_key, show
+from canter._keys import MASK, Key, Leaves, Path, align, as_key, leaves, show
 from canter._sources.preprocessed import innermost
 from canter._storage.generators import forked
 from canter.algorithms._images import ImageLayout, check_layout, image_layouts
@@ -19,6 +20,7 @@ from canter.data.specs.numeric import FAR
 from canter.envs import EnvBase
 from canter.envs._layout import LOST, Layout
 from canter.envs._masks import Mask, mask_paths
+from canter.search._models import PLAYER
 
 
 @dataclass
@@ -117,9 +119,20 @@ class EnvSpecs:
 
 @dataclass(kw_only=True)
 class GameSpecs(EnvSpecs):
-    """What `SelfPlay` gives an algorithm: also `game`, the stateless env for its search to step."""
+    """What `SelfPlay` gives an algorithm: also `game`, the stateless env for its search to step.
+
+    >>> from canter.trainers import AlphaZeroTrainer
+    >>> AlphaZeroTrainer("native/TicTacToe").algorithm.specs.action_size
+    9
+    """
 
     game: EnvBase
+
+    @staticmethod
+    def side(step: TensorDictBase) -> Tensor:
+        """[..., 1]: 1 where player 0 is to move, and -1 where the other is."""
+        player = leaves(step).get(PLAYER, torch.zeros(step.shape, device=step.get("done").device))
+        return 1 - 2 * player.reshape(*step.shape, 1).float()
 
 
 def is_number(spec: object) -> bool:

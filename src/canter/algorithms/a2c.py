@@ -6,20 +6,14 @@ from pydantic import Field
 from tensordict import TensorDictBase
 from torch.optim import Adam
 
-from canter._config.base import Number
 from canter._learner.learner import Learner
 from canter.algorithms import networks
 from canter.algorithms._advantages import Advantages
-from canter.algorithms._configs import (
-    EnvDefaults,
-    OnPolicyConfig,
-)
+from canter.algorithms._configs import OnPolicyConfig
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics
-from canter.objectives import (
-    A2CLoss,
-)
+from canter.objectives import A2CLoss
 
 
 class A2C(Algorithm):
@@ -38,15 +32,15 @@ class A2C(Algorithm):
 
         total_frames: int = 200_000
         frames_per_batch: int = 256
-        lmbda: Number = Field(0.95, ge=0, le=1)
+        lmbda: float = Field(0.95, ge=0, le=1)
         """GAE's lambda."""
-        entropy_coeff: Number = Field(0.0, ge=0)
+        entropy_coeff: float = Field(0.0, ge=0)
         """The weight of the entropy bonus."""
-        critic_coeff: Number = Field(0.5, ge=0)
+        critic_coeff: float = Field(0.5, ge=0)
         """The weight of the critic's squared error."""
 
         least_steps: ClassVar[int] = 5
-        env_defaults: ClassVar[EnvDefaults] = {
+        env_defaults = {
             "continuous": {"total_frames": 1_000_000},
             "agents": {"gamma": 0.9, "entropy_coeff": 0.01},
             "images": {

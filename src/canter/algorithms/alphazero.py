@@ -7,16 +7,14 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.optim import AdamW
 
-from canter._config.base import Number
-from canter._keys import align, unchecked
 from canter._learner.learner import Learner
 from canter.algorithms import networks
-from canter.algorithms._data.self_play import SelfPlay, SelfPlayConfig, side_of
+from canter.algorithms._data.self_play import SelfPlay, SelfPlayConfig
 from canter.algorithms._specs import GameSpecs
 from canter.algorithms.base import Algorithm, Metrics, stacked
 from canter.objectives import LossModule
@@ -46,11 +44,11 @@ class AlphaZero(Algorithm):
 
         search: Literal["puct", "gumbel"] = "puct"
         """The search that plays."""
-        lmbda: Number = Field(0.7, ge=0, le=1)
+        lmbda: float = Field(0.7, ge=0, le=1)
         """The value's target: 0 is the next position's search value, and 1 the game's result."""
-        critic_coeff: Number = Field(1.0, ge=0)
+        critic_coeff: float = Field(1.0, ge=0)
         """The weight of the value's squared error."""
-        weight_decay: Number = Field(0.01, ge=0)
+        weight_decay: float = Field(0.01, ge=0)
         """AdamW's weight decay."""
 
     config: Config
@@ -96,12 +94,11 @@ class SelfPlayLoss(LossModule):
         out = self.network(batch.copy())
         log_probs = out.get("logits").log_softmax(-1).nan_to_num(math.nan, neginf=0.0)
         error = out.get("state_value") - batch.get("value_target")
-        terms = {
-            "loss_policy": self.reduce(-(batch.get("search_probs") * log_probs).sum(-1), batch),
-            "loss_value": self.critic_coeff * self.reduce(error.square(), batch),
-            "entropy": self._average(-(log_probs.exp() * log_probs).sum(-1), batch),
-        }
-        return unchecked(terms, torch.Size())
+        return TensorDict(
+            loss_policy=self.reduce(-(batch.get("search_probs") * log_probs).sum(-1), batch),
+            loss_value=self.critic_coeff * self.reduce(error.square(), batch),
+            entropy=-(log_probs.exp() * log_probs).sum(-1).mean().detach(),
+        )
 
 
 @torch.no_grad()
@@ -112,11 +109,11 @@ def value_targets(
 
     Where the data ends short of a termination, the network's value stands in for the search's.
     """
-    following, side = batch.get("next"), side_of(batch)
+    following, side = batch.get("next"), GameSpecs.side(batch)
     done, terminated = (following.get(name).reshape(side.shape) for name in ("done", "terminated"))
     last = done[..., 0].clone()
     last[:, -1] = True
     next_value = batch.get("search_value").roll(-1, 1)
     next_value[last] = network(following.select(*network.in_keys)[last]).get("state_value")
-    reward, next_value = side * align(reward, side).float(), side_of(following) * next_value
+    reward, next_value = side * reward.unsqueeze(-1).float(), GameSpecs.side(following) * next_value
     return side * td_lambda_return_estimate(gamma, lmbda, next_value, reward, done, terminated)

@@ -4,19 +4,14 @@ from pydantic import Field
 from tensordict import TensorDictBase
 from torch.optim import Adam
 
-from canter._config.base import Count, Number
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    OfflineConfig,
-)
+from canter.algorithms._configs import OfflineConfig
 from canter.algorithms._data.dataset import Dataset
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.objectives import (
-    CQLLoss,
-)
+from canter.objectives import CQLLoss
 
 
 class CQL(Algorithm):
@@ -43,11 +38,11 @@ class CQL(Algorithm):
         """CQL's settings."""
 
         minibatch_size: int = 128
-        penalty: Number = Field(1.0, ge=0)
+        penalty: float = Field(1.0, ge=0)
         """The weight of the penalty on the values of actions that the dataset does not show."""
-        lagrange_threshold: Number | None = None
+        lagrange_threshold: float | None = None
         """Learn a further weight, so that the penalty stays at this size."""
-        num_random: Count = Field(4, ge=1, le=1000)
+        num_random: int = Field(4, ge=1, le=1000)
         """Actions that the penalty draws from each of its three sources, for each frame."""
 
     data = Dataset

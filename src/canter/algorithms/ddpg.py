@@ -5,20 +5,15 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch.optim import Adam
 
-from canter._config.base import Number
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    OffPolicyConfig,
-)
+from canter.algorithms._configs import OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
 from canter.modules import AdditiveGaussianModule
-from canter.objectives import (
-    DDPGLoss,
-)
+from canter.objectives import DDPGLoss
 
 
 class DDPG(Algorithm):
@@ -36,7 +31,7 @@ class DDPG(Algorithm):
     class Config(OffPolicyConfig):
         """DDPG's settings."""
 
-        exploration_noise: Number = Field(0.1, ge=0)
+        exploration_noise: float = Field(0.1, ge=0)
         """The deviation of the noise on collected actions, in halves of their range."""
 
     data = Replay

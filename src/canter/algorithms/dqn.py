@@ -1,33 +1,19 @@
 """Deep Q-learning (Mnih et al. 2015), double (van Hasselt 2016) and dueling (Wang 2016)."""
 
-from typing import ClassVar
-
 from pydantic import Field
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch.optim import Adam
 
-from canter._config.base import Count, Number
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    REPLAYED_IMAGES,
-    SMALL,
-    EnvDefaults,
-    OffPolicyConfig,
-    RecurrentKeys,
-    ReplayConfig,
-    Schedule,
-)
+from canter.algorithms._configs import OffPolicyConfig, RecurrentKeys, ReplayConfig, Schedule
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
 from canter.modules import EGreedyModule
-from canter.objectives import (
-    DQNLoss,
-    HardUpdate,
-)
+from canter.objectives import DQNLoss, HardUpdate
 
 
 class DQN(Algorithm):
@@ -62,17 +48,23 @@ class DQN(Algorithm):
         """Let the online network choose the next action, and the target network value it."""
         dueling: bool = True
         """Split the network's output into a state's value and the actions' advantages."""
-        target_every: Count | None = Field(None, ge=1)
+        target_every: int | None = Field(None, ge=1)
         """Copy the target network after so many updates, and do not move it by `tau`."""
-        final_epsilon: Number = Field(0.02, ge=0, le=1)
+        final_epsilon: float = Field(0.02, ge=0, le=1)
         """The chance of a random action in the end. It starts at 1."""
-        exploration_fraction: Number = Field(0.2, gt=0, le=1)
+        exploration_fraction: float = Field(0.2, gt=0, le=1)
         """The share of the schedule over which that chance falls."""
 
-        env_defaults: ClassVar[EnvDefaults] = {
-            "small": SMALL | {"total_frames": 150_000, "replay": {"n_steps": 10}},
-            "images": REPLAYED_IMAGES
-            | {"total_frames": 1_000_000, "lr": 1e-4, "target_every": 500},
+        env_defaults = {
+            "small": {"total_frames": 150_000, "hidden": (64, 64), "replay": {"n_steps": 10}},
+            "images": {
+                "total_frames": 1_000_000,
+                "hidden": (),
+                "lr": 1e-4,
+                "minibatch_size": 64,
+                "target_every": 500,
+                "replay": {"capacity": 100_000, "compact": True},
+            },
         }
 
     config: Config

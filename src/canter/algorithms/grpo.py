@@ -9,7 +9,6 @@ from tensordict import TensorDictBase
 from torch import nn
 from torch.optim import Adam
 
-from canter._config.base import Count, Number
 from canter._errors import NonFiniteError, UsageError
 from canter._llm.backward import accumulate
 from canter._llm.loss import GRPOLoss
@@ -33,21 +32,21 @@ class GRPO(Algorithm):
     class Config(ConversationsConfig):
         """GRPO's settings."""
 
-        max_grad_norm: Number = Field(1.0, gt=0)
+        max_grad_norm: float = Field(1.0, gt=0)
         """Gradients are scaled down to this norm."""
-        epochs: Count = Field(1, ge=1, le=1000)
+        epochs: int = Field(1, ge=1, le=1000)
         """Steps of the optimiser on each batch."""
-        clip_low: Number = Field(0.2, ge=0)
+        clip_low: float = Field(0.2, ge=0)
         """How far a token's ratio may fall."""
-        clip_high: Number = Field(0.2, ge=0)
+        clip_high: float = Field(0.2, ge=0)
         """How far a token's ratio may rise."""
-        kl_coeff: Number = Field(0.0, ge=0)
+        kl_coeff: float = Field(0.0, ge=0)
         """The weight of the KL to the model that the run started from."""
         average: Literal["token", "sequence"] = "token"
         """Whether all tokens weigh alike, or all conversations."""
         normalize_advantage: bool = True
         """Divide advantages by the deviation of the group's rewards."""
-        micro_batch_size: Count = Field(8, ge=1)
+        micro_batch_size: int = Field(8, ge=1)
         """Replies in each backward pass. It changes memory and speed, and not the gradient."""
         gradient_checkpointing: bool = False
         """Compute each layer again in the backward pass, to save memory."""

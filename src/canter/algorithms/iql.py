@@ -4,20 +4,14 @@ from pydantic import Field
 from tensordict import TensorDictBase
 from torch.optim import Adam
 
-from canter._config.base import Number
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    OfflineConfig,
-    Schedule,
-)
+from canter.algorithms._configs import OfflineConfig, Schedule
 from canter.algorithms._data.dataset import Dataset
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.objectives import (
-    IQLLoss,
-)
+from canter.objectives import IQLLoss
 
 
 class IQL(Algorithm):
@@ -46,9 +40,9 @@ class IQL(Algorithm):
         """IQL's settings."""
 
         schedule: Schedule = Schedule(lr="cosine")
-        expectile: Number = Field(0.7, gt=0, lt=1)
+        expectile: float = Field(0.7, gt=0, lt=1)
         """How far a state's value leans from the dataset's mean action, 0.5, to its best, 1."""
-        temperature: Number = Field(3.0, ge=0)
+        temperature: float = Field(3.0, ge=0)
         """How strongly the policy prefers actions of high advantage. With 0 it imitates all."""
 
     data = Dataset

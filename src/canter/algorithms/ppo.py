@@ -1,16 +1,15 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 from tensordict import TensorDictBase
 from torch.optim import Adam
 
-from canter._config.base import Count, Number
 from canter._learner.learner import Learner
 from canter.algorithms import networks
 from canter.algorithms._advantages import Advantages
-from canter.algorithms._configs import EnvDefaults, OnPolicyConfig
+from canter.algorithms._configs import OnPolicyConfig
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics
@@ -37,24 +36,24 @@ class PPO(Algorithm):
         """PPO's settings."""
 
         gamma: float = 0.999
-        minibatch_size: Count = Field(256, ge=1)
+        minibatch_size: int = Field(256, ge=1)
         """Frames in each gradient step."""
-        epochs: Count = Field(4, ge=1, le=10_000)
+        epochs: int = Field(4, ge=1, le=10_000)
         """Passes over each batch."""
-        lmbda: Number = Field(0.95, ge=0, le=1)
+        lmbda: float = Field(0.95, ge=0, le=1)
         """GAE's lambda."""
         objective: Literal["clip", "kl", "plain"] = "clip"
         """What keeps the new policy near the old: clipping, an adaptive KL penalty, or nothing."""
-        clip_epsilon: Number = Field(0.2, gt=0, le=1)
+        clip_epsilon: float = Field(0.2, gt=0, le=1)
         """With "clip", how far the ratio of new to old probabilities may move."""
-        target_kl: Number = Field(0.01, gt=0)
+        target_kl: float = Field(0.01, gt=0)
         """With "kl", the divergence that the penalty aims at."""
-        entropy_coeff: Number = Field(0.005, ge=0)
+        entropy_coeff: float = Field(0.005, ge=0)
         """The weight of the entropy bonus."""
-        critic_coeff: Number = Field(0.5, ge=0)
+        critic_coeff: float = Field(0.5, ge=0)
         """The weight of the critic's squared error."""
 
-        env_defaults: ClassVar[EnvDefaults] = {
+        env_defaults = {
             "continuous": {
                 "total_frames": 200_000,
                 "frames_per_batch": 2048,

@@ -1,28 +1,19 @@
 """Randomised ensembled double Q-learning (Chen et al. 2021)."""
 
-from typing import ClassVar
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from tensordict import TensorDictBase
 from torch.optim import Adam
 
-from canter._config.base import Count
-from canter._errors import UsageError
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    REPLAYED_IMAGES,
-    SMALL,
-    EnvDefaults,
-    OffPolicyConfig,
-)
+from canter.algorithms._configs import OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.objectives import (
-    REDQLoss,
-)
+from canter.objectives import REDQLoss
 
 
 class REDQ(Algorithm):
@@ -44,27 +35,31 @@ class REDQ(Algorithm):
         updates_per_frame: float = 20.0
         frames_per_batch: int = 8
         lr: float = 3e-4
-        num_critics: Count = Field(10, ge=1, le=1000)
+        num_critics: int = Field(10, ge=1, le=1000)
         """Critics in the ensemble."""
-        subset_size: Count = Field(2, ge=1)
+        subset_size: int = Field(2, ge=1)
         """Critics that are drawn for each target, of which the lowest value counts."""
-        policy_every: Count = Field(20, ge=1)
+        policy_every: int = Field(20, ge=1)
         """Updates of the critics for each one of the policy."""
 
-        env_defaults: ClassVar[EnvDefaults] = {
-            "images": REPLAYED_IMAGES,
-            "small": SMALL | {"total_frames": 5000, "minibatch_size": 64, "lr": 1e-3},
+        env_defaults = {
+            "images": {"lr": 2.5e-4},
+            "small": {"total_frames": 5000, "minibatch_size": 64, "lr": 1e-3},
         }
+
+        @model_validator(mode="after")
+        def _check_subset(self) -> Self:
+            if self.subset_size > self.num_critics:
+                raise ValueError(
+                    f"subset_size={self.subset_size} cannot exceed num_critics={self.num_critics}"
+                )
+            return self
 
     data = Replay
     actions = ("continuous",)
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:
         super().__init__(config, specs)
-        if config.subset_size > config.num_critics:
-            raise UsageError(
-                f"subset_size={config.subset_size} cannot exceed num_critics={config.num_critics}"
-            )
         self.policy = networks.stochastic_actor(specs, config)
         self.loss = self.make_loss(
             REDQLoss,
@@ -77,10 +72,8 @@ class REDQ(Algorithm):
             max_alpha=None,
             target_entropy=-float(specs.action_size),
         )
-        of_actor, weights = (
-            {*self.policy.parameters(), self.loss.log_alpha},
-            [*self.loss.parameters()],
-        )
+        weights = list(self.loss.parameters())
+        of_actor = {*self.policy.parameters(), self.loss.log_alpha}
         critics = Adam([p for p in weights if p not in of_actor], config.lr, fused=True)
         actor = Adam([p for p in weights if p in of_actor], config.lr, fused=True)
         move_targets, norm = soft_update(self.loss, config.tau), config.max_grad_norm

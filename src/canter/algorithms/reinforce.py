@@ -8,16 +8,11 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter.algorithms import networks
 from canter.algorithms._advantages import Advantages
-from canter.algorithms._configs import (
-    EnvDefaults,
-    OnPolicyConfig,
-)
+from canter.algorithms._configs import OnPolicyConfig
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics
-from canter.objectives import (
-    ReinforceLoss,
-)
+from canter.objectives import ReinforceLoss
 
 
 class Reinforce(Algorithm):
@@ -41,7 +36,7 @@ class Reinforce(Algorithm):
         lr: float = 5e-3
 
         least_steps: ClassVar[int] = 256
-        env_defaults: ClassVar[EnvDefaults] = {
+        env_defaults = {
             "continuous": {"total_frames": 2_000_000},
             "agents": {"gamma": 0.9},
             "images": {"total_frames": 2_000_000, "hidden": (), "lr": 5e-4},

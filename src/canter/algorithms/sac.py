@@ -1,29 +1,17 @@
 """Soft actor-critic (Haarnoja et al. 2019), and for discrete actions (Christodoulou 2019)."""
 
-from typing import ClassVar
-
 from pydantic import Field
 from tensordict import TensorDictBase
 from torch.optim import Adam
 
-from canter._config.base import Count, Number
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    REPLAYED_IMAGES,
-    SMALL,
-    EnvDefaults,
-    OffPolicyConfig,
-)
+from canter.algorithms._configs import OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.objectives import (
-    DiscreteSACLoss,
-    LossModule,
-    SACLoss,
-)
+from canter.objectives import DiscreteSACLoss, LossModule, SACLoss
 
 
 class SAC(Algorithm):
@@ -49,16 +37,14 @@ class SAC(Algorithm):
     class Config(OffPolicyConfig):
         """SAC's settings."""
 
-        num_critics: Count = Field(2, ge=1, le=1000)
+        num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
-        alpha: Number = Field(1.0, gt=0)
+        alpha: float = Field(1.0, gt=0)
         """The weight of entropy at the start. It is then learned."""
-        target_entropy: Number | None = None
+        target_entropy: float | None = None
         """What entropy is steered to: by default -1 for each number, or 0.3 log(legal actions)."""
 
-        env_defaults: ClassVar[EnvDefaults] = {
-            "images": REPLAYED_IMAGES,
-            "small": SMALL,
+        env_defaults = {
             "discrete": {
                 "total_frames": 80_000,
                 "num_envs": 8,

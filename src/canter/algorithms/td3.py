@@ -5,20 +5,15 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch.optim import Adam
 
-from canter._config.base import Count, Number
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import (
-    OffPolicyConfig,
-)
+from canter.algorithms._configs import OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
 from canter.modules import AdditiveGaussianModule
-from canter.objectives import (
-    TD3Loss,
-)
+from canter.objectives import TD3Loss
 
 
 class TD3(Algorithm):
@@ -37,11 +32,11 @@ class TD3(Algorithm):
     class Config(OffPolicyConfig):
         """TD3's settings."""
 
-        exploration_noise: Number = Field(0.1, ge=0)
+        exploration_noise: float = Field(0.1, ge=0)
         """The deviation of the noise on collected actions, in halves of their range."""
-        policy_noise: Number = Field(0.2, ge=0)
+        policy_noise: float = Field(0.2, ge=0)
         """The deviation of the noise on the target's action, likewise."""
-        policy_every: Count = Field(2, ge=1)
+        policy_every: int = Field(2, ge=1)
         """Updates of the critics for each one of the policy and the targets."""
 
     data = Replay

@@ -26,12 +26,7 @@ from canter.algorithms._configs import AlgorithmConfig, allowed_cores
 from canter.algorithms._data import schedules
 from canter.algorithms._data.ranks import SharedCollector, SharedEpisodeLog, own_seed, share
 from canter.algorithms._specs import EnvSpecs, agent_groups, is_far_from_zero
-from canter.algorithms._state import (
-    AlgorithmState,
-    learners_in,
-    modules_in,
-    optimizers_in,
-)
+from canter.algorithms._state import AlgorithmState, learners_in, modules_in, optimizers_in
 from canter.algorithms.base import Algorithm, DataSource, metrics_of
 from canter.algorithms.networks._features import Features
 from canter.collectors import Collector, MultiSyncCollector

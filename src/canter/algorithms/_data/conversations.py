@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter._config.base import Code, Count, Number
+from canter._config.base import Code
 from canter._config.user_code import load
 from canter._errors import UsageError
 from canter._keys import MASK
@@ -66,33 +66,33 @@ class ConversationsConfig(RunConfig):
     """Finds the calls in a reply, if they are not JSON between <tool_call> tags."""
     template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the chat template, as in `template_kwargs.enable_thinking=false`."""
-    held_out: Count = Field(0, ge=0)
+    held_out: int = Field(0, ge=0)
     """How many prompts, from the end, are kept for evaluations and never trained on."""
-    total_frames: Count = Field(6400, ge=1, le=10**13)
+    total_frames: int = Field(6400, ge=1, le=10**13)
     """Conversations to train on, rounded up to whole batches."""
-    num_prompts: Count = Field(8, ge=1)
+    num_prompts: int = Field(8, ge=1)
     """Prompts in each batch."""
-    group_size: Count = Field(8, ge=2)
+    group_size: int = Field(8, ge=2)
     """Conversations from each prompt."""
-    max_turns: Count | None = Field(None, ge=1)
+    max_turns: int | None = Field(None, ge=1)
     """The most replies in a conversation. By default 4 with tools, and else 1."""
-    max_prompt_tokens: Count | None = Field(None, ge=1)
+    max_prompt_tokens: int | None = Field(None, ge=1)
     """The most that the model reads before a reply. By default 1,024, or what it has room for."""
-    max_new_tokens: Count = Field(256, ge=1)
+    max_new_tokens: int = Field(256, ge=1)
     """The most tokens of a reply."""
-    temperature: Number = Field(1.0, gt=0)
+    temperature: float = Field(1.0, gt=0)
     """What the logits are divided by."""
-    top_k: Count | None = Field(None, ge=1)
+    top_k: int | None = Field(None, ge=1)
     """Draw from only so many of the likeliest tokens."""
-    top_p: Number = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, gt=0, le=1)
     """Draw from only the likeliest tokens that make up this probability."""
-    lora: Count = Field(0, ge=0, le=4096)
+    lora: int = Field(0, ge=0, le=4096)
     """The rank of an adapter to train. With 0, the whole model is trained."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """What to compute in. By default float32, unless a model is passed that is bfloat16."""
-    lr: Number = Field(1e-6, gt=0, le=10)
+    lr: float = Field(1e-6, gt=0, le=10)
     """Adam's learning rate. With `lora`, the default is 1e-5."""
-    num_threads: Count = Field(0, ge=0, le=1024)
+    num_threads: int = Field(0, ge=0, le=1024)
     """Torch's threads. With 0, as many as it has now."""
 
 

@@ -3,20 +3,20 @@
 import random
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import numpy as np
 import torch
 from pydantic import Field
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 
-from canter._config.base import Count, Group, Number
+from canter._config.base import Group
 from canter._errors import UsageError
 from canter._keys import leaves
 from canter._sources.env_source import Env, EnvSource
 from canter._sources.episodes import EpisodeLog
-from canter.algorithms._configs import AlgorithmConfig, EnvDefaults, Schedule
+from canter.algorithms._configs import AlgorithmConfig, Schedule
 from canter.algorithms._data.sampled import SampledData
 from canter.algorithms._data.sizes import with_compile, with_sizes
 from canter.algorithms._specs import GameSpecs
@@ -25,8 +25,9 @@ from canter.collectors import Collector, MultiSyncCollector
 from canter.data import LazyTensorStorage, TensorDictReplayBuffer
 from canter.envs import EnvBase
 from canter.envs._layout import chosen
+from canter.envs._plain_data.modules import ModuleData
 from canter.envs._specs import ROLES
-from canter.search._models import PLAYER, EnvModel
+from canter.search._models import EnvModel
 
 _SMALL_INPUTS = 40  # numbers in an observation
 _STEPS = 16  # of each game in a batch
@@ -36,7 +37,7 @@ _CALL_SECONDS = 5e-4  # what capture saves in an update, or in a simulation's ca
 class Positions(Group):
     """The replay buffer."""
 
-    capacity: Count = Field(default=100_000, ge=1, le=10**9)
+    capacity: int = Field(default=100_000, ge=1, le=10**9)
     """The newest positions that are kept to learn from."""
 
 
@@ -48,7 +49,7 @@ class SelfPlayConfig(AlgorithmConfig):
     64
     """
 
-    env_defaults: ClassVar[EnvDefaults] = {"small": {"total_frames": 100_000, "hidden": (128, 128)}}
+    env_defaults = {"small": {"total_frames": 100_000, "hidden": (128, 128)}}
 
     total_frames: int = 400_000
     num_envs: int = 256
@@ -61,13 +62,13 @@ class SelfPlayConfig(AlgorithmConfig):
     max_grad_norm: float | None = None
     normalize_observations: bool = False
     eval_episodes: int = 100
-    simulations: Count = Field(32, ge=1, le=1_000_000)
+    simulations: int = Field(32, ge=1, le=1_000_000)
     """Simulations for each move, in training and in evaluation."""
     replay: Positions = Positions()
     """The replay buffer."""
-    minibatch_size: Count = Field(256, ge=1, le=2**20)
+    minibatch_size: int = Field(256, ge=1, le=2**20)
     """Positions in each gradient step."""
-    updates_per_frame: Number = Field(1 / 64, gt=0, le=100)
+    updates_per_frame: float = Field(1 / 64, gt=0, le=100)
     """Gradient steps for each move played."""
 
 
@@ -149,7 +150,7 @@ class SelfPlay(SampledData):
     def record(self, batch: TensorDictBase, frames: int) -> None:
         reward = batch.get(self.groups[0].reward_key).reshape(batch.shape)
         ended = batch.get(("next", "done")).reshape(batch.shape)
-        self.episodes.add(reward * side_of(batch)[..., 0], ended, None)
+        self.episodes.add(reward * GameSpecs.side(batch)[..., 0], ended, None)
 
     def learn(self, batch: TensorDictBase, frames: int) -> dict[str, SupportsFloat]:
         self.replay.extend(self.algorithms[0].prepare(batch).reshape(-1))
@@ -168,6 +169,7 @@ class Games(EnvBase):
         super().__init__(device=env.device, batch_size=count)
         self._searched = searched  # whether the search steps `env` itself, and not a copy
         self.env, self._model, self._action_masks = env, EnvModel(env), env._action_masks
+        self._data = ModuleData(env)
         for role in ROLES:
             spec = env._role_spec(role)[(0,) * len(env.batch_size)]
             self._set_role_spec(role, spec.expand(count, *spec.shape))
@@ -184,17 +186,19 @@ class Games(EnvBase):
         self.env.set_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        return self.env.state_dict()
+        data = self._data.save()
+        return self.env.state_dict() | ({"_data": data} if data else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
-        self.env.load_state_dict(state)
+        self.env.load_state_dict({key: x for key, x in state.items() if key != "_data"})
+        self._data.load(state.get("_data"))
 
     @property
     def _restored(self) -> bool:
         """The positions are in the data, so only a generator of the env's own can be lost."""
         kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
         if any(isinstance(x, kinds) for part in self.env.modules() for x in vars(part).values()):
-            return self._searched and self.env._restored
+            return self._searched and (self.env._restored or self._data.restored)
         return True
 
     def close(self) -> None:
@@ -204,9 +208,3 @@ class Games(EnvBase):
 
 def _games(source: EnvSource, count: int) -> EnvBase:
     return Games(source.one(), count, searched=False)
-
-
-def side_of(step: TensorDictBase) -> Tensor:
-    """[..., 1]: 1 where player 0 is to move, and -1 where the other is."""
-    player = leaves(step).get(PLAYER, torch.zeros(step.shape, device=step.get("done").device))
-    return 1 - 2 * player.reshape(*step.shape, 1).float()
