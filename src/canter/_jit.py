@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from canter._trees import Options
+
 # A division that could raise makes numba count references to every view of an array in the loop.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+_OPTIONS: Options = {"nogil": True, "error_model": "numpy"}
 
 
 class _OptionalCache:

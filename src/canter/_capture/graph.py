@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from canter._trees import Options
+
 _T = TypeVar("_T")
 
 
@@ -69,7 +71,7 @@ class Op(NamedTuple):
 
     func: OpOverload
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: Options
     out: Any
     writes: tuple[View, ...] = ()  # the arguments that it changes in place
 
@@ -80,7 +82,7 @@ class Fill(NamedTuple):
     func: Callable[..., Tensor]
     in_place: bool
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: Options
 
     def into(self, blank: Tensor) -> Callable[[], Tensor]:
         if self.in_place:

@@ -3,16 +3,16 @@
 import copy
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from canter._capture.graph import Trace, View, mapped
 from canter._capture.sandbox import Sandbox
+from canter._trees import Options
 
 aten = torch.ops.aten
-_OPTIONS: dict[str, Any] = {
+_OPTIONS: Options = {
     "fallback_random": True,  # draws that stay in the graph use torch's generators
     "disabled_passes": "reinplace_inplaceable_ops",  # it gets x[1:] = x[:-1].clone() wrong
 }

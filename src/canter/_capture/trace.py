@@ -20,6 +20,7 @@ from canter._capture import noise
 from canter._capture.graph import Op, Trace, View, found_in, mapped
 from canter._capture.sandbox import Sandbox
 from canter._capture.tracing import ERRORS, TRACING, CannotCapture, require
+from canter._trees import Options
 
 aten = torch.ops.aten
 Step = Callable[..., Mapping[Any, Tensor]]
@@ -178,7 +179,7 @@ class _Recorder(TorchDispatchMode):
                 self._check(func, args)
             return self._record(func, kind, args, kwargs)
 
-    def _record(self, func: OpOverload, kind: _Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, func: OpOverload, kind: _Kind, args: Any, kwargs: Options) -> Any:
         given = mapped(args, Tensor, self._view)
         named = mapped(kwargs, Tensor, self._view) if kwargs else kwargs
         written = [args[i] if i < len(args) else kwargs.get(name) for i, name in kind.writes]
@@ -204,7 +205,7 @@ class _Recorder(TorchDispatchMode):
             noise.jitter(found_in(out, Tensor), self.jitter)
         return out
 
-    def _draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _draw(self, func: OpOverload, args: Any, kwargs: Options) -> Any:
         self._check_generator()
         own = list(found_in((args, kwargs), torch.Generator))
         devices = {x.device for x in found_in((args, kwargs), Tensor)}

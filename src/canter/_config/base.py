@@ -16,6 +16,7 @@ from pydantic_core import ErrorDetails
 
 from canter._config.user_code import UNNAMED, Reference, reference_of
 from canter._errors import UsageError, nearest
+from canter._trees import GivenOptions
 
 
 class SettingError(UsageError):
@@ -164,11 +165,11 @@ class Group(pydantic.BaseModel):
         group.model_fields_set.intersection_update(given)
         return group
 
-    def _updated(self, settings: Mapping[str, Any]) -> Self:
+    def _updated(self, settings: GivenOptions) -> Self:
         """A copy with `settings` in place. They reach into groups, and leave the rest of them."""
         return type(self)(**merged(self, settings))
 
-    def _with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+    def _with_defaults(self, defaults: GivenOptions) -> Self:
         """A copy in which `defaults` stand, and count as given, wherever nothing was given."""
         return type(self)(**merged(defaults, self))
 

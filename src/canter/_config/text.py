@@ -13,6 +13,7 @@ import yaml
 
 from canter._config.base import Dotted, Group, SettingError, merged, plain
 from canter._errors import UsageError
+from canter._trees import GivenOptions, Options
 
 MAX_BYTES, MAX_DEPTH, MAX_ALIASES, MAX_VALUES = 2**18, 20, 100, 100_000
 
@@ -43,7 +44,7 @@ class Settings:
     def only(self, key: str) -> "Settings":
         return Settings(self.name, {key: self.values[key]}, self.lines)
 
-    def config(self, kind: type[G], over: Mapping[str, Any]) -> G:
+    def config(self, kind: type[G], over: GivenOptions) -> G:
         """The defaults, then these settings, then `over`. A mistake in the file names its line."""
         try:
             return kind(**merged(self.values, over))
@@ -81,9 +82,9 @@ def settings_in(data: bytes, name: str) -> Settings:
     return Settings(name, {str(key): value for key, value in (found or {}).items()}, lines)
 
 
-def parse_settings(words: list[str]) -> dict[str, Any]:
+def parse_settings(words: list[str]) -> Options:
     """Settings from `key=value` words. Dots in a key reach into a group."""
-    settings: dict[str, Any] = {}
+    settings: Options = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals or not key:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +21,7 @@ from canter._learner import averaging
 from canter._learner.phase import Phase
 from canter._learner.results import metrics_of
 from canter._learner.updates import Minibatch, updating
+from canter._trees import Saved, State
 from canter.modules import set_recurrent_mode
 from canter.objectives import LossModule
 from canter.objectives._targets import StaleTargetGuard, delayed_networks, set_targets_to_eval
@@ -200,12 +200,12 @@ class Learner:
             if pair.target.training:
                 set_targets_to_eval(pair.owner)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The loss with its networks, the optimisers, and the count of updates."""
         optimizers = [adam.optimizer.state_dict() for adam in self._adams.values()]
         return {"loss": self.loss.state_dict(), "optimizers": optimizers, "updates": self.updates}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self.loss.load_state_dict(state["loss"])
         for adam, saved in zip(self._adams.values(), state["optimizers"], strict=True):
             adam.optimizer.load_state_dict(copy.deepcopy(saved))

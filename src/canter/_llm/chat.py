@@ -13,6 +13,7 @@ from typing import Any
 
 from canter._errors import UsageError
 from canter._llm.prompts import Message
+from canter._trees import GivenOptions
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _MAX_CALLS = 32  # in one reply
@@ -99,7 +100,7 @@ def _failure(name: str, text: str) -> tuple[Message, bool]:
 class Template:
     """Turns a conversation into the tokens that the model's next reply follows."""
 
-    def __init__(self, tokenizer: Any, schemas: list[Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, schemas: list[Any], options: GivenOptions) -> None:
         self.tokenizer, self.schemas, self.options = tokenizer, schemas, dict(options)
         if schemas and not tokenizer.chat_template:
             raise UsageError("tools need a chat template: set tokenizer.chat_template")

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from canter._llm.policy import ChatPolicy
 from canter._llm.prompts import Message, Prompts, Row, checksum, read_rows
 from canter._llm.rewards import Reward
 from canter._llm.tokens import counted
+from canter._trees import GivenOptions, Saved, State
 from canter.data import Bounded, Categorical, Composite, Unbounded
 from canter.data.specs.base import Device
 from canter.envs import EnvBase
@@ -81,7 +82,7 @@ class ChatEnv(EnvBase):
         max_turns: int | None = None,
         max_prompt_tokens: int | None = None,
         shuffle: bool = True,
-        template_kwargs: Mapping[str, Any] | None = None,
+        template_kwargs: GivenOptions | None = None,
         device: Device = None,
     ) -> None:
         if not isinstance(policy, ChatPolicy):
@@ -237,7 +238,7 @@ class ChatEnv(EnvBase):
         }
         return TensorDict(entries, self.batch_size, device=self.device)
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         """The place in the prompts, and the open conversations."""
         conversations = [dataclasses.asdict(conversation) for conversation in self._open]
         return {
@@ -247,7 +248,7 @@ class ChatEnv(EnvBase):
             "open": conversations,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         if state["prompts"] != self._checksum:
             raise UsageError("the prompts are not the ones that this state was saved with")
         self._set_seed(state["seed"])

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from canter._learner.learner import Learner
+from canter._trees import Options, Saved, State
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._state import learners_in, optimizers_in, stateful_parts
 from canter.algorithms.base import Algorithm, DataSource
@@ -11,17 +12,17 @@ from canter.algorithms.base import Algorithm, DataSource
 _KEPT = ("collector", "policy", "episodes", "best")
 
 
-def migrate_settings(settings: dict[str, Any]) -> None:
+def migrate_settings(settings: Options) -> None:
     """Version 1 knew fewer images and masks, and its networks must be sized as they were."""
     if settings.get("algorithm") != "grpo":
         settings.setdefault("image_layout", "v1")
 
 
-def is_version_1(state: Mapping[str, Any]) -> bool:
+def is_version_1(state: Saved) -> bool:
     return "algorithm" not in state["parts"]
 
 
-def migrated_parts(parts: Mapping[str, Any], data: DataSource) -> dict[str, Any]:
+def migrated_parts(parts: Saved, data: DataSource) -> State:
     """The parts of a checkpoint. `data` is new, and takes on some of the state on the way."""
     algorithm = data.algorithms[0]
     found = stateful_parts(algorithm)
@@ -39,7 +40,7 @@ def migrated_parts(parts: Mapping[str, Any], data: DataSource) -> dict[str, Any]
     return own | {name: parts[name] for name in _KEPT if name in parts}
 
 
-def _split_by_group(saved: Mapping[str, Any], algorithms: list[Algorithm]) -> None:
+def _split_by_group(saved: Saved, algorithms: list[Algorithm]) -> None:
     """One learner had all groups of agents, and for each a critic, a loss and its advantages."""
     (optimizer,), first = saved["optimizers"], 0
     for index, algorithm in enumerate(algorithms):
@@ -64,7 +65,7 @@ def _split_by_group(saved: Mapping[str, Any], algorithms: list[Algorithm]) -> No
         first += len(order)
 
 
-def _below(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _below(state: Saved, prefix: str) -> dict[str, Any]:
     return {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
 
 

@@ -12,6 +12,7 @@ from canter._errors import UsageError, nearest
 from canter._runs.run_folder import CUSTOM, RunFolder, read_config, refuse_links, runs_in, upgrade
 from canter._runs.trust import refuse_code, single_values
 from canter._sources.env_source import Env
+from canter._trees import GivenOptions
 from canter.algorithms._configs import RunConfig
 from canter.algorithms._registry import ALGORITHMS, algorithm_named, is_code, reference_of
 from canter.algorithms.base import Algorithm, name_of
@@ -52,7 +53,7 @@ def open_file(
     file: Path,
     kind: type[Algorithm] | None,
     env: Env | None,
-    settings: Mapping[str, Any],
+    settings: GivenOptions,
     trust_code: bool,
 ) -> tuple[type[Algorithm], Env, RunConfig, tuple[int, ...]]:
     """The algorithm, env, config and seeds from a config file, and from `settings` over it.

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from canter._runs.migration import migrate_settings
 from canter._runs.trust import TRUST, printable
 from canter._storage.atomic import atomic_write
 from canter._storage.tree import load_tree
+from canter._trees import GivenOptions
 from canter.algorithms.base import POLICY_FORMAT
 
 CONFIG_VERSION = 2
@@ -96,7 +97,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path)
 
     @classmethod
-    def create(cls, folder: Path, settings: Mapping[str, Any]) -> "RunFolder":
+    def create(cls, folder: Path, settings: GivenOptions) -> "RunFolder":
         data, run = _config_text(settings), cls(folder)
         refuse_if_taken(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -148,7 +149,7 @@ class RunFolder:
         for name in ("metrics.csv", "config.yaml"):
             (self.path / name).unlink(missing_ok=True)
 
-    def write_config(self, settings: Mapping[str, Any]) -> None:
+    def write_config(self, settings: GivenOptions) -> None:
         data = _config_text(settings)
         with atomic_write(self.path / "config.yaml") as file:
             file.write(data)
@@ -167,7 +168,7 @@ def read_policy(file: Path) -> dict[str, Any]:
     return load_tree(file, POLICY_FORMAT)
 
 
-def _config_text(settings: Mapping[str, Any]) -> bytes:
+def _config_text(settings: GivenOptions) -> bytes:
     try:
         data = as_yaml({"version": CONFIG_VERSION, **settings}).encode()
         settings_in(data, "config.yaml")

@@ -11,6 +11,7 @@ from typing import Any
 
 from canter._errors import require
 from canter._runs.metrics import MetricsFile
+from canter._trees import GivenOptions
 from canter.record import TensorboardLogger, WandbLogger
 from canter.record.loggers import Logger
 
@@ -20,7 +21,7 @@ _TAIL = 4  # bytes, of the content's checksum
 
 @contextlib.contextmanager
 def open_logger(
-    kind: str, folder: Path, settings: Mapping[str, Any], rows: MetricsFile, frames: int
+    kind: str, folder: Path, settings: GivenOptions, rows: MetricsFile, frames: int
 ) -> Iterator[Logger]:
     """For a run that goes on from `frames`."""
     logger: Logger

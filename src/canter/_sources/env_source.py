@@ -25,6 +25,7 @@ from canter._sources.preprocessed import Preprocessed, statistics_in
 from canter._sources.rewards import through, with_raw_reward
 from canter._sources.views import View, is_own, parts_of, remembering
 from canter._storage.generators import forked
+from canter._trees import GivenOptions
 from canter.collectors.base import BaseCollector
 from canter.envs import DoubleToFloat, EnvBase, GymWrapper, SerialEnv
 from canter.envs._spread.env import SpreadEnv
@@ -50,7 +51,7 @@ class EnvSource:
     def __init__(
         self,
         env: Env,
-        arguments: Mapping[str, Any],
+        arguments: GivenOptions,
         transforms: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         if isinstance(env, EnvBase | gymnasium.Env) or not (isinstance(env, str) or callable(env)):

@@ -1,8 +1,8 @@
 """Sums over episodes that run on from one batch into the next."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from canter._keys import MASK, Leaves
 from canter._sources.rewards import RAW_REWARD
+from canter._trees import Saved, State
 from canter.data._kernels import sum_episodes
 from canter.data._moments import RunningMoments
 from canter.envs._layout import Layout
@@ -96,10 +97,10 @@ class EpisodeLog:
         total, length = (sum(column) / len(column) for column in zip(*self.recent, strict=True))
         return {"episodes": self.count, "return": total, "length": length}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"carry": self.carry.clone(), "recent": list(self.recent), "count": self.count}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self.carry.copy_(state["carry"])
         self.recent, self.count = deque(state["recent"], self.recent.maxlen), state["count"]
 

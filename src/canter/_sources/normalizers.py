@@ -17,6 +17,7 @@ from canter._errors import UsageError
 from canter._keys import as_path
 from canter._sources.preprocessed import Preprocessed, pooled
 from canter._sources.views import View, chain_of
+from canter._trees import Saved, State
 from canter.data._moments import RunningMoments
 from canter.envs import EnvBase, GymWrapper, TransformedEnv, VecNorm
 from canter.envs._in_place import Bridge
@@ -189,10 +190,10 @@ def _set_state(env: EnvBase, state: Any) -> None:
 class Normalizing(View):
     """An env whose state shows its statistics, so that they also come from other processes."""
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return {"normalized": super().state_dict(), "statistics": statistics_of(self)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         super().load_state_dict(state.get("normalized", state))
 
 

@@ -10,6 +10,7 @@ from canter._errors import UsageError
 from canter._keys import align, as_path
 from canter._sources.views import View, is_own
 from canter._storage.generators import forked
+from canter._trees import State
 from canter.envs import (
     ActionMask,
     CatFrames,
@@ -73,7 +74,7 @@ class Preprocessed(TransformedEnv):
                     self.eval().set_seed(0)
                     norm.init_stats(_CALIBRATION_FRAMES, range(len(self.batch_size) + 1))
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return super().state_dict() | {"statistics": self.statistics()}
 
 

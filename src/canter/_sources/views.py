@@ -1,8 +1,8 @@
 """What a trainer puts around an env without changing what the policy sees."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from canter._trees import Saved, State
 from canter.envs import EnvBase, SerialEnv, Transform, TransformedEnv
 from canter.envs._in_place import Bridge
 from canter.envs._plain_data.modules import ModuleData
@@ -15,10 +15,10 @@ class View(TransformedEnv):
         super().__init__(env, transform)
         self.training = env.training
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return self.base_env.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         self.base_env.load_state_dict(state)
 
 
@@ -29,10 +29,10 @@ class Remembering(View):
         super().__init__(env)
         self._data = data
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return {"remembering": super().state_dict(), "data": self._data.save()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         self._data.load(state["data"] if "remembering" in state else None)
         super().load_state_dict(state.get("remembering", state))
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+
+from canter._trees import Saved
 
 # Torch's own three, and the one that it was built for, if that is another.
 _BUILT_FOR = torch.accelerator.current_accelerator()
@@ -33,7 +35,7 @@ def random_state() -> dict[str, Any]:
     }
 
 
-def set_random_state(state: Mapping[str, Any]) -> None:
+def set_random_state(state: Saved) -> None:
     torch.set_rng_state(state["torch"])
     for name in _ACCELERATORS:
         _set_device_states(getattr(torch, name), state.get(name, []))

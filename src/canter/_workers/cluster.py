@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter._errors import UsageError, require
+from canter._trees import Options
 
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 _ANSWER_WITHIN = 10.0  # seconds
@@ -98,7 +99,7 @@ def checked_resources(resources: Mapping[str, float]) -> dict[str, float]:
     return dict(resources)
 
 
-def as_options(resources: Mapping[str, float]) -> dict[str, Any]:
+def as_options(resources: Mapping[str, float]) -> Options:
     """Ray's own restarts and retries stay off: they would run a call twice."""
     options = {_OPTIONS[name]: x for name, x in resources.items() if name in _OPTIONS}
     others = {name: x for name, x in resources.items() if name not in _OPTIONS}

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from canter._config.base import Group
 from canter._learner.learner import Learner
+from canter._trees import Saved, State
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Stateful
 from canter.envs._plain_data import PlainData, warn_of
@@ -96,11 +97,11 @@ class AlgorithmState:
         held = set(map(id, covered))
         return {path: part for path, part in parts.items() if id(part) not in held}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         parts = {path: part.state_dict() for path, part in self._parts().items()}
         return {"parts": parts, "counters": self._counters.save()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         parts, name = self._parts(), type(self.algorithm).__name__
         if odd := parts.keys() ^ state["parts"].keys():
             raise KeyError(f"only one of it and a new {name} has {min(odd)}: make that in __init__")

@@ -15,6 +15,7 @@ from canter._keys import leaves
 from canter._sources.env_source import Env
 from canter._sources.evaluation import Evaluation
 from canter._storage.tree import save_tree
+from canter._trees import Saved
 from canter.algorithms._configs import AlgorithmConfig, RunConfig
 from canter.algorithms._specs import EnvSpecs
 from canter.collectors.base import BaseCollector
@@ -166,7 +167,7 @@ def name_of(kind: type[Algorithm]) -> str:
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
+    def state_dict(self) -> Saved: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
 

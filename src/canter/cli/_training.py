@@ -4,11 +4,12 @@ import contextlib
 import statistics
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from canter._errors import UsageError, score_text
+from canter._trees import Options
 from canter.cli._common import Trust, import_library, summary
 
 if TYPE_CHECKING:
@@ -173,7 +174,7 @@ def _sorted_out(
     return names[0], names[1], rest
 
 
-def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: dict[str, Any]) -> None:
+def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: Options) -> None:
     from canter.trainers._progress import say
     from canter.trainers._resuming import resume
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from canter._errors import UsageError
 from canter._keys import Leaves, build, groups, leaves, with_time
+from canter._trees import GivenOptions, Saved, State
 from canter._workers.memory import Memory, Shared
 from canter._workers.parcel import Label, joined, pack, unpack
 from canter._workers.pool import DEFAULT_TIMEOUT, MAX_WORKERS, Pool
@@ -323,7 +324,7 @@ class PooledCollector(BaseCollector):
         self._pool.close()
         super().shutdown()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Each worker's env, weights and random state. Batches not yet given out are not in it."""
         return {
             "frames": self.frames,
@@ -333,7 +334,7 @@ class PooledCollector(BaseCollector):
             "workers": self._ask("state_dict"),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         if len(state["workers"]) != self.num_workers:
             raise UsageError(
                 f"the state is of {len(state['workers'])} workers, not {self.num_workers}"
@@ -381,7 +382,7 @@ def _joined(parts: list[TensorDictBase], dim: int) -> TensorDictBase:
     return with_time(build(out, size, groups(parts[0])))
 
 
-def _share_of(options: Mapping[str, Any], index: int, count: int) -> dict[str, Any]:
+def _share_of(options: GivenOptions, index: int, count: int) -> dict[str, Any]:
     """The options of one worker, from values that are either shared or listed for each."""
     for name, value in options.items():
         if isinstance(value, list | tuple) and len(value) != count:

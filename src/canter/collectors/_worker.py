@@ -12,6 +12,7 @@ from torch import Tensor
 from canter._clock import CLOCK, counted_as
 from canter._keys import MASK, Leaves, build, groups, leaves
 from canter._storage.generators import random_state, seed_all, set_random_state
+from canter._trees import GivenOptions, Saved, State
 from canter._workers.parcel import Label, pack, unpack
 from canter._workers.serve import Host
 from canter.collectors.base import load_weights, weights_of
@@ -30,7 +31,7 @@ class Server:
         seed: int,
         ids: tuple[int, int],
         masked: bool,
-        options: Mapping[str, Any],
+        options: GivenOptions,
     ) -> None:
         _inherit.adopt(settings)
         seed_all(seed)
@@ -108,7 +109,7 @@ class Server:
         """A scheduler sends it to every process, and the parent needs this one to save."""
         signal.signal(signal.SIGTERM, lambda *_: None)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         weights: dict[str, Tensor] = weights_of(self.collector.policy)
         return {
             "collector": self.collector.state_dict(),
@@ -116,7 +117,7 @@ class Server:
             "weights": {name: value.detach().cpu() for name, value in weights.items()},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> tuple[bool, list[str]]:
+    def load_state_dict(self, state: Saved) -> tuple[bool, list[str]]:
         """Returns whether episodes were lost, and the warnings, for the parent to give."""
         with warnings.catch_warnings(record=True) as caught:
             self.collector.load_state_dict(state["collector"])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from canter._clock import counted_as
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Path, build, groups, leaves, with_time
+from canter._trees import Saved, State
 from canter.data.specs.base import Device
 
 VERSION: Path = ("collector", "policy_version")
@@ -87,10 +88,10 @@ class BaseCollector:
     def update_policy_weights_(self, policy_or_weights: Weights = None) -> None:
         self.policy_version += 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"frames": self.frames}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self.frames = state["frames"]
 
     def set_seed(self, seed: int) -> int:

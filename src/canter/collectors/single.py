@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import nn
 from canter._capture import Capture
 from canter._errors import UsageError
 from canter._keys import TRAJ_IDS, Leaves
+from canter._trees import GivenOptions, Saved, State
 from canter.collectors._warmup import describe_random_actions
 from canter.collectors.base import (
     VERSION,
@@ -71,7 +72,7 @@ class Collector(BaseCollector):
         storing_device: Device = None,
         policy_device: Device = None,
         env_device: Device = None,
-        create_env_kwargs: Mapping[str, Any] | None = None,
+        create_env_kwargs: GivenOptions | None = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
@@ -234,7 +235,7 @@ class Collector(BaseCollector):
             self.env.close()
         super().shutdown()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The env, the open episodes and the counters. The policy's weights are not in it."""
         return {
             "frames": self.frames,
@@ -246,7 +247,7 @@ class Collector(BaseCollector):
             "stream": self._stream.state_dict() if self._running else None,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         if len(state["ids"]) != len(self._ids):
             raise UsageError(f"the state is of {len(state['ids'])} envs, not of {len(self._ids)}")
         self._follow_env()

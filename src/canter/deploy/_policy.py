@@ -15,6 +15,7 @@ from canter._keys import Leaves, align, as_key, build, leaves
 from canter._sources.evaluation import Deployed
 from canter._sources.normalizers import NORMALIZERS, Statistics
 from canter._sources.preprocessed import PREFIX
+from canter._trees import State
 from canter.data import Unbounded
 from canter.deploy._normalizing import Normalization
 from canter.deploy._pipeline import Pipeline
@@ -128,17 +129,13 @@ class Policy(Deployed):
             self._state[path] = x.masked_fill(align(rows, x), 0)
 
 
-def _as_in_the_file(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: object
-) -> None:
+def _as_in_the_file(module: nn.Module, state: State, prefix: str, metadata: object) -> None:
     for name in [name for name in state if name.startswith(prefix)]:
         short = name.removeprefix(f"{prefix}_step.pipeline.").removeprefix("module.")
         state[prefix + short.removeprefix(f"{prefix}_step.normalization.")] = state.pop(name)
 
 
-def _as_in_the_module(
-    module: nn.Module, state: dict[str, Any], prefix: str, *others: object
-) -> None:
+def _as_in_the_module(module: nn.Module, state: State, prefix: str, *others: object) -> None:
     found = {
         name.removeprefix(prefix): state.pop(name) for name in [*state] if name.startswith(prefix)
     }

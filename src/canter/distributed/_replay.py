@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 
 from canter._errors import UsageError, WorkerError
 from canter._keys import MASK, build, groups, leaves
+from canter._trees import Saved, State
 from canter._workers.actor import Actor, Flat
 from canter._workers.parcel import pack, unpack
 from canter._workers.pool import DEFAULT_TIMEOUT, PATIENT_TIMEOUT
@@ -85,7 +86,7 @@ class RayReplayBuffer:
         (ndim, self.batch_size, self.priority_key), _ = self._call("describe")
         self.storage = SimpleNamespace(ndim=ndim)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return vars(self) | {"_pool": None, "_feeders": deque()}
 
     def _call(self, method: str, *arguments: Any, tensors: Flat | None = None) -> tuple[Any, Flat]:
@@ -199,11 +200,11 @@ class RayReplayBuffer:
         needed = data.select("index", "write_stamp", self.priority_key, MASK, strict=False)
         self._call("prioritize", _packed(needed, flat := Flat()), tensors=flat)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of the buffer's state, and the limiter's counts."""
         return self._call("state_dict")[0]
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self._call("load_state_dict", state)
 
     def shutdown(self) -> None:
@@ -259,11 +260,11 @@ class _Server:
     def prioritize(self, parcel: Any) -> None:
         self.buffer.update_tensordict_priority(_unpacked(parcel, self.host.memories[1]))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         counts = {"inserted": self.limiter.inserted, "sampled": self.limiter.sampled}
         return {"buffer": self.buffer.state_dict(), "counts": counts}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         limiter = dataclasses.replace(self.limiter, **state["counts"])
         self.buffer.load_state_dict(state["buffer"])
         self.limiter = limiter

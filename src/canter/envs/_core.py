@@ -12,6 +12,7 @@ from torch import Tensor
 from canter._capture import is_tracing
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, align, build, groups, leaves, show
+from canter._trees import Options
 from canter.data.specs.base import Device, Shape
 from canter.envs._frame import Arrays, Stepper
 from canter.envs._layout import any_row, chosen, select
@@ -188,7 +189,7 @@ class EnvCore(HasSpecs):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"
 
-    def _refuse_keywords(self, kwargs: dict[str, Any]) -> None:
+    def _refuse_keywords(self, kwargs: Options) -> None:
         if kwargs:
             raise TypeError(f"{type(self).__name__}.reset takes no keyword {next(iter(kwargs))!r}")
 

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from canter._errors import SpecError
 from canter._keys import Leaves, build, leaves, show
 from canter._storage.state import from_state, to_state
+from canter._trees import State
 from canter.envs._core import overrides
 from canter.envs._frame import (
     Arrays,
@@ -47,7 +48,7 @@ class InPlaceEnv(EnvBase):
         super()._specs_changed()
         self.__dict__.pop("_own", None)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {name: value for name, value in super().__getstate__().items() if name != "_own"}
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -168,12 +169,12 @@ class Bridge(InPlaceEnv):
         self.env.close()
         super().close()
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         random = None if self._random is None else self._random.clone()
         state = {"env": self.env.state_dict(), "root": to_state(self._root), "random": random}
         return state | {"data": self._data.save()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: State) -> None:  # type: ignore[override]
         self._data.load(state.get("data"))
         self.env.load_state_dict(state["env"])
         self._root = from_state(state["root"], self.batch_size)

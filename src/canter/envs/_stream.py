@@ -12,6 +12,7 @@ from canter._capture import Capture
 from canter._errors import NonFiniteError
 from canter._keys import MASK, Leaves, Path, align, build, show, with_time
 from canter._storage.state import from_state, to_state
+from canter._trees import State
 from canter.envs._acting import Acting
 from canter.envs._array_path import ArrayPath
 from canter.envs._core import EnvCore
@@ -102,7 +103,7 @@ class Stream:
         extra_dims = self.path.groups | (acting.groups if acting else {})
         return with_time(build(data, self.ended.shape, extra_dims, device or self.env.device))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "root": to_state(self.path.root()),
             "memory": [list(path) for path in self.path.memory],
@@ -111,7 +112,7 @@ class Stream:
             "age": torch.tensor(self.age),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         root = from_state(state["root"], self.path.batch_size)
         self.path.load({path: value.to(self.env.device) for path, value in root.items()})
         self.path.memory = [tuple(path) for path in state["memory"]]

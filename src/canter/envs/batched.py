@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 
 from canter._errors import SpecError
 from canter._keys import leaves, show
+from canter._trees import GivenOptions, Saved, State
 from canter.data import Composite
 from canter.data.specs.base import Device
 from canter.envs._core import derive_seed
@@ -30,7 +31,7 @@ class EnvCreator:
     """
 
     def __init__(
-        self, create_env_fn: Factory, create_env_kwargs: Mapping[str, Any] | None = None
+        self, create_env_fn: Factory, create_env_kwargs: GivenOptions | None = None
     ) -> None:
         if isinstance(create_env_fn, EnvBase) or not callable(create_env_fn):
             raise TypeError(
@@ -120,10 +121,10 @@ class BatchedEnv(InPlaceEnv):
         self.training = mode
         return self
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return {"envs": self._each(_state_dict)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         if len(state["envs"]) != len(self):
             raise ValueError(
                 f"the state is of {len(state['envs'])} envs, but there are {len(self)}"
@@ -160,7 +161,7 @@ class SerialEnv(BatchedEnv):
         num_workers: int,
         create_env_fn: Factory | Sequence[Factory],
         *,
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: GivenOptions | Sequence[Mapping[str, Any]] | None = None,
         device: Device = None,
     ) -> None:
         super().__init__(device=device)

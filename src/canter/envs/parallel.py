@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from canter._errors import UsageError, WorkerError
+from canter._trees import GivenOptions, State
 from canter._workers.memory import Shared
 from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Worker, usable_cores
 from canter._workers.serve import Host
@@ -101,7 +102,7 @@ class ParallelEnv(BatchedEnv):
         num_workers: int,
         create_env_fn: Factory | Sequence[Factory],
         *,
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: GivenOptions | Sequence[Mapping[str, Any]] | None = None,
         device: Device = None,
         num_processes: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -250,5 +251,5 @@ class ParallelEnv(BatchedEnv):
         self.__dict__.pop("_own", None)
         super().close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         raise TypeError("a ParallelEnv cannot be copied or pickled: pass a function that makes it")

@@ -10,6 +10,7 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, interaction_typ
 from torch import Tensor
 
 from canter._keys import Key, as_key, as_keys, as_path, show, suffixed
+from canter._trees import GivenOptions
 from canter.modules.distributions import Categorical, IndependentNormal, TanhNormal, gaussian_kl
 
 PRE_TANH, LOG_PROB = "_pre_tanh", "_log_prob"
@@ -27,7 +28,7 @@ class Sampler(TensorDictModuleBase):
         in_keys: Key | Sequence[Key] | Mapping[str, Key],
         action_keys: Sequence[Key],
         distribution_class: Any,
-        distribution_kwargs: Mapping[str, Any],
+        distribution_kwargs: GivenOptions,
         default_interaction_type: InteractionType,
         return_log_prob: bool,
         log_prob_key: Key | None,

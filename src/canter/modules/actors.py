@@ -14,6 +14,7 @@ from tensordict.nn import (
 from tensordict.nn.distributions import Delta
 
 from canter._keys import Key, as_key, as_keys
+from canter._trees import GivenOptions
 from canter.data import Bounded, Composite
 from canter.data.specs.numeric import rounded_inward
 from canter.modules._sampling import Sampler, heads, log_prob, required
@@ -206,7 +207,7 @@ class ProbabilisticActor(_Stochastic):
         spec: Any = None,
         safe: bool = False,
         distribution_class: Any = Delta,
-        distribution_kwargs: Mapping[str, Any] | None = None,
+        distribution_kwargs: GivenOptions | None = None,
         default_interaction_type: InteractionType = InteractionType.DETERMINISTIC,
         return_log_prob: bool = False,
         log_prob_key: Key | None = None,

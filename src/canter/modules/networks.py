@@ -2,12 +2,13 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from canter._trees import GivenOptions
 from canter.data.specs.base import Device
 
 
@@ -52,9 +53,9 @@ class MLP(_Stack):
         depth: int | None = None,
         num_cells: int | Sequence[int] | None = None,
         activation_class: Callable[..., nn.Module] = nn.Tanh,
-        activation_kwargs: Mapping[str, Any] | None = None,
+        activation_kwargs: GivenOptions | None = None,
         norm_class: Callable[..., nn.Module] | None = None,
-        norm_kwargs: Mapping[str, Any] | None = None,
+        norm_kwargs: GivenOptions | None = None,
         dropout: float | None = None,
         bias_last_layer: bool = True,
         *,
@@ -108,12 +109,12 @@ class ConvNet(_Stack):
         strides: int | Sequence[Any] = 1,
         paddings: int | Sequence[Any] = 0,
         activation_class: Callable[..., nn.Module] = nn.ELU,
-        activation_kwargs: Mapping[str, Any] | None = None,
+        activation_kwargs: GivenOptions | None = None,
         norm_class: Callable[..., nn.Module] | None = None,
-        norm_kwargs: Mapping[str, Any] | None = None,
+        norm_kwargs: GivenOptions | None = None,
         bias_last_layer: bool = True,
         aggregator_class: Callable[..., nn.Module] | None = nn.Flatten,
-        aggregator_kwargs: Mapping[str, Any] | None = None,
+        aggregator_kwargs: GivenOptions | None = None,
         *,
         device: Device = None,
     ) -> None:

@@ -1,6 +1,5 @@
 """Moving target networks towards the trained ones, and joining optimisers."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 
 from canter._capture import in_graph
 from canter._errors import UsageError
+from canter._trees import Saved, State
 from canter.objectives._targets import STEPPED, UPDATERS, delayed_networks, set_targets_to_eval
 from canter.objectives.common import LossModule
 
@@ -102,11 +102,11 @@ class SoftUpdate(_TargetUpdate):
             else:
                 target.lerp_(source, self.tau)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Empty: the targets are in the loss's own."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         pass
 
 
@@ -145,10 +145,10 @@ class HardUpdate(_TargetUpdate):
             self.init_()
             self.counter.zero_()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"counter": int(self.counter)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self.counter.fill_(int(state["counter"]))
 
 

@@ -16,6 +16,7 @@ from canter._capture.tracing import CannotCapture
 from canter._clock import counted_as
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key, as_path, leaves, show
+from canter._trees import State
 from canter.data import MCTSForest, Tree
 from canter.envs import EnvBase
 from canter.envs._acting import device_of
@@ -185,7 +186,7 @@ class Search(TensorDictModuleBase):
 
         return from_tensordict if hasattr(network, "in_keys") else from_tensor
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return super().__getstate__() | {"_last": None, "_capture": None}
 
 

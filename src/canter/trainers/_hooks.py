@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from canter._config.base import Count, Group
 from canter._errors import UsageError
 from canter._keys import MASK, leaves
+from canter._trees import State
 from canter.algorithms._state import is_stateful, modules_in, optimizers_in
 from canter.algorithms.base import DataSource
 from canter.data import ReplayBuffer
@@ -76,7 +77,7 @@ def _holders(trainer: Loop) -> Iterator[tuple[str, Any]]:
                 yield f"{name} {counts[name]}", holder
 
 
-def states_of(trainer: Loop) -> dict[str, Any]:
+def states_of(trainer: Loop) -> State:
     return state_of(dict(_holders(trainer)))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from canter._clock import CLOCK, counted_as
 from canter._errors import nearest
 from canter._storage.generators import forked, random_state, set_random_state
+from canter._trees import Saved, State
 from canter.algorithms.base import Metrics, Stateful
 from canter.collectors.base import BaseCollector
 
@@ -140,11 +141,11 @@ class Loop:
             self._random, self._training = random_state(), False
             set_random_state(outside)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of the whole run, as one tree of tensors and plain values."""
         return copy.deepcopy(self._state(self._parts))
 
-    def _state(self, parts: Mapping[str, Stateful]) -> dict[str, Any]:
+    def _state(self, parts: Mapping[str, Stateful]) -> State:
         if self._training:
             self._count_time()
         return {
@@ -156,10 +157,10 @@ class Loop:
             "timings": self.timings,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self._load(state, self._parts)
 
-    def _load(self, state: Mapping[str, Any], parts: Mapping[str, Stateful]) -> None:
+    def _load(self, state: Saved, parts: Mapping[str, Stateful]) -> None:
         if state["parts"].keys() != parts.keys():
             raise KeyError(f"the state has the parts {list(state['parts'])}, not {list(parts)}")
         with forked():  # envs draw numbers as they play their episodes again

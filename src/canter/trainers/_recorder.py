@@ -19,6 +19,7 @@ from canter._runs.metrics import MetricsFile
 from canter._runs.sinks import open_logger
 from canter._storage.generators import forked
 from canter._storage.tree import UnsavableError
+from canter._trees import GivenOptions, Saved, State
 from canter.algorithms.base import DataSource
 from canter.data import ReplayBuffer
 from canter.record.loggers import Logger
@@ -37,10 +38,10 @@ class Best:
     score: float | None = None
     weights: Mapping[str, Tensor] | None = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"latest": self.latest, "score": self.score, "weights": self.weights}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         self.latest, self.score, self.weights = state["latest"], state["score"], state["weights"]
 
 
@@ -61,7 +62,7 @@ class Recorder:
         self._save_at = 0.0
 
     @contextlib.contextmanager
-    def writing(self, out: Path, settings: Mapping[str, Any]) -> Iterator[None]:
+    def writing(self, out: Path, settings: GivenOptions) -> Iterator[None]:
         """Hold the run's folder, and first make it agree with the run."""
         with contextlib.ExitStack() as stack:
             with _ranks.together():
@@ -84,9 +85,7 @@ class Recorder:
             for name in ("policy", "best") if self.best.weights is None else ("policy",):
                 self.save_policy(weights, name)
 
-    def _open_files(
-        self, out: Path, settings: Mapping[str, Any], stack: contextlib.ExitStack
-    ) -> None:
+    def _open_files(self, out: Path, settings: GivenOptions, stack: contextlib.ExitStack) -> None:
         is_new, frames = self.folder is None, self.loop.frames
         self.folder = folder = self.folder or run_folder.RunFolder.create(out, settings)
         stack.enter_context(folder.locked())
@@ -106,7 +105,7 @@ class Recorder:
                 for name in sorted(set(self.data.config.loggers) - {"csv"})
             ]
 
-    def write_config(self, settings: Mapping[str, Any]) -> None:
+    def write_config(self, settings: GivenOptions) -> None:
         assert self.folder is not None
         saved = read_settings(self.folder.path / "config.yaml").values
         if {"version": run_folder.CONFIG_VERSION, **settings} != saved:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from canter._runs.checkpoints import machine, warn_if_moved
 from canter._runs.init_from import skipped
 from canter._runs.opening import open_config
 from canter._sources.env_source import Env
+from canter._trees import GivenOptions, Saved
 from canter.algorithms._configs import AlgorithmConfig
 from canter.algorithms._state import optimizers_in
 from canter.algorithms.base import Algorithm, name_of
@@ -123,7 +124,7 @@ def _trainer_class(
 
 
 def _reopen(
-    trainer: Trainer, folder: run_folder.RunFolder, saved: Mapping[str, Any], given: Collection[str]
+    trainer: Trainer, folder: run_folder.RunFolder, saved: Saved, given: Collection[str]
 ) -> None:
     """Make `trainer` the run in `folder`, whose config.yaml is `saved`. Nothing is written.
 
@@ -163,9 +164,7 @@ def _reopen(
             group["lr"] = group["scheduled_lr"] = lr
 
 
-def _check_settings(
-    trainer: Trainer, folder: Path, given: Collection[str], state: Mapping[str, Any]
-) -> None:
+def _check_settings(trainer: Trainer, folder: Path, given: Collection[str], state: Saved) -> None:
     if migration.is_version_1(state):
         migration.migrate_settings(state["settings"])
     after, fields = _fixed(trainer._settings()), type(trainer.config).model_fields
@@ -181,15 +180,15 @@ def _check_settings(
         raise UsageError("a run can move to another Ray cluster, but not onto Ray or off it")
 
 
-def _fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _fixed(settings: GivenOptions) -> dict[str, Any]:
     """What a resumed run may not change."""
     return {key: value for key, value in settings.items() if key not in run_folder.CHANGEABLE}
 
 
-def _is_on_ray(settings: Mapping[str, Any]) -> bool:
+def _is_on_ray(settings: GivenOptions) -> bool:
     return settings.get("ray", {}).get("address") is not None
 
 
-def _unchangeable(key: str, saved: Mapping[str, Any]) -> UsageError:
+def _unchangeable(key: str, saved: Saved) -> UsageError:
     free = ", ".join(name for name in run_folder.CHANGEABLE if name in saved)
     return UsageError(f'a resumed run cannot change "{key}", but only {free}')

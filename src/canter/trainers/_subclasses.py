@@ -11,6 +11,7 @@ from torch import Tensor
 
 from canter._config.user_code import UNNAMED, reference_of
 from canter._errors import UsageError
+from canter._trees import Saved, State
 from canter.algorithms._state import is_stateful
 from canter.algorithms.base import Algorithm
 
@@ -105,14 +106,14 @@ def is_plain(value: Any, dicts: Collection[type] = _DICTS) -> bool:
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, Tensor)
 
 
-def state_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def state_of(attributes: Mapping[str, Any]) -> State:
     """The `state_dict` of each value that has one, and the values that are plain data."""
     state = {name: x.state_dict() if is_stateful(x) else x for name, x in attributes.items()}
     return {name: value for name, value in state.items() if is_plain(value)}
 
 
 @torch.no_grad()
-def restore(trainer: object, state: Mapping[str, Any]) -> None:
+def restore(trainer: object, state: Saved) -> None:
     """In place where that can be done, since a hook or an optimiser may hold the attribute too."""
     for name, saved in state.items():
         own = vars(trainer).get(name)

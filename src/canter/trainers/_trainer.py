@@ -17,6 +17,7 @@ from canter._runs import run_folder
 from canter._sources.env_source import Env
 from canter._sources.evaluation import Evaluation, evaluation_seed
 from canter._storage.generators import forked
+from canter._trees import Options, Saved, State
 from canter.algorithms._configs import RunConfig
 from canter.algorithms._registry import algorithm_named, reference_of
 from canter.algorithms.base import Algorithm, DataSource, Stateful
@@ -212,10 +213,10 @@ class Trainer(Loop):
         with forked(seed), _setup.threads(self._run.config):
             return self._run.evaluate(self.policy, episodes, seed)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Options:
         return {**self._names, **plain(self._run.config)}
 
-    def _config_file(self) -> dict[str, Any]:
+    def _config_file(self) -> Options:
         hooks = {"hooks": plain(self._changers)} if self._changers else {}
         return {**self._opened_with, **self._subclass, **hooks}
 
@@ -268,7 +269,7 @@ class Trainer(Loop):
             if self.frames < self._run.config.total_frames and not _ranks.rank():
                 _hooks.refuse_missing(self._changers, self._hooks, self.frames)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of the whole run, as one tree of tensors and plain values."""
         if self._data is None:
             return super().state_dict()
@@ -279,7 +280,7 @@ class Trainer(Loop):
         state |= {"attributes": _subclasses.state_of(own), "hooks": _hooks.states_of(self)}
         return state if self._in_checkpoint else copy.deepcopy(state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         if self._data is None:
             return super().load_state_dict(state)
         self._load(state, self._saved_parts())
@@ -301,7 +302,7 @@ class Trainer(Loop):
         finally:
             self._in_checkpoint = False
 
-    def _checkpoint(self) -> dict[str, Any]:
+    def _checkpoint(self) -> State:
         with self._checkpointing():
             return self.state_dict() | {"settings": self._settings()}
 

@@ -144,8 +144,8 @@ def _formula(name: str, dtype: torch.dtype, last: object) -> Formula:
 
 def _promoted(operands: Sequence[Input]) -> torch.dtype:
     """torch's rule: tensors with dimensions count most, then those without, then numbers."""
-    kinds = tuple((x.dtype, bool(x.shape)) if isinstance(x, View) else type(x) for x in operands)
-    return _result_type(kinds, torch.get_default_dtype())
+    kinds = ((x.dtype, bool(x.shape)) if isinstance(x, View) else type(x) for x in operands)
+    return _result_type(tuple[object, ...](kinds), torch.get_default_dtype())
 
 
 @functools.cache

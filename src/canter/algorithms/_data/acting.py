@@ -22,6 +22,7 @@ from canter._sources.env_source import Env, EnvSource
 from canter._sources.episodes import EpisodeLog, ReturnScaler
 from canter._sources.evaluation import TRAINED_ON, Evaluation, evaluate, evaluation_env
 from canter._sources.normalizers import Statistics, own_part
+from canter._trees import Options
 from canter.algorithms._configs import AlgorithmConfig, allowed_cores
 from canter.algorithms._data import schedules
 from canter.algorithms._data.ranks import SharedCollector, SharedEpisodeLog, own_seed, share
@@ -93,7 +94,7 @@ class EnvData(DataSource):
         }
         return {kind for kind, applies in kinds.items() if applies}
 
-    def _fit_config(self, env: EnvBase, defaults: dict[str, Any]) -> None:
+    def _fit_config(self, env: EnvBase, defaults: Options) -> None:
         raise NotImplementedError
 
     def build(self, *, to_train: bool = True) -> None:
@@ -172,7 +173,7 @@ class EnvData(DataSource):
         self.parts["episodes"] = self.episodes = (SharedEpisodeLog if ranks > 1 else EpisodeLog)(
             envs
         )
-        options: dict[str, Any] = {
+        options: Options = {
             "frames_per_batch": share(config.frames_per_batch),
             "total_frames": -(-config.total_frames // ranks),
             "init_random_frames": -(-random_frames // ranks),

@@ -23,6 +23,7 @@ from canter._llm.policy import ChatPolicy
 from canter._llm.prompts import Prompts, Row, read_rows
 from canter._llm.tokens import counted
 from canter._sources.evaluation import Evaluation
+from canter._trees import Options, Saved, State
 from canter.algorithms._configs import RunConfig
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms._state import AlgorithmState, stateful_parts
@@ -64,7 +65,7 @@ class ConversationsConfig(RunConfig):
     """Functions that the model may call."""
     parse_tool_calls: Code = None
     """Finds the calls in a reply, if they are not JSON between <tool_call> tags."""
-    template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    template_kwargs: Options = Field(default_factory=dict)
     """Arguments for the chat template, as in `template_kwargs.enable_thinking=false`."""
     held_out: int = Field(0, ge=0)
     """How many prompts, from the end, are kept for evaluations and never trained on."""
@@ -127,7 +128,7 @@ class Conversations(DataSource):
         config = self.config
         if config.model is None or not config.reward or None in config.reward:
             raise UsageError("model and reward must be given")
-        self._options: dict[str, Any] = {
+        self._options: Options = {
             "reward": [*map(load, config.reward)],
             "tools": [*map(load, config.tools)],
             "parse_tool_calls": config.parse_tool_calls and load(config.parse_tool_calls),
@@ -240,12 +241,12 @@ class _Trained:
                 digest.update(sample.float().cpu().numpy().tobytes())
         self.start = digest.hexdigest()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         weights = {name: p.detach() for name, p in self.parameters.items()}
         return {"start": self.start, "weights": weights, "reference": dict(self.reference)}
 
     @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         weights: dict[str, Tensor] = state["weights"]
         shapes = [{k: x.shape for k, x in own.items()} for own in (weights, self.parameters)]
         if state["start"] != self.start or shapes[0] != shapes[1]:

@@ -2,7 +2,6 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 import torch
@@ -14,6 +13,7 @@ from canter._errors import UsageError
 from canter._keys import Leaves, Path, build, leaves, show
 from canter._sources.normalizers import are_moving
 from canter._storage.raw import to_numpy
+from canter._trees import Options, Saved, State
 from canter.algorithms._configs import OfflineConfig
 from canter.algorithms._data.adapter import ACTION, SpaceAdapter
 from canter.algorithms._data.replay import FLAGS, AdaptedData
@@ -43,7 +43,7 @@ class Dataset(AdaptedData):
     config_type = OfflineConfig
     config: OfflineConfig
 
-    def _fit_config(self, env: EnvBase, defaults: dict[str, Any]) -> None:
+    def _fit_config(self, env: EnvBase, defaults: Options) -> None:
         for key, plain in (("num_envs", 1), ("num_workers", 0), ("transforms", ())):
             if getattr(self.config, key) != plain:
                 raise UsageError(f"{self.name} learns from a dataset, so it takes no {key}")
@@ -89,10 +89,10 @@ class _Clock(BaseCollector):
     def _batch(self) -> TensorDictBase:
         return TensorDict(batch_size=[0])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"frames": self.frames, "dataset": self._checksum}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         if state["dataset"] != self._checksum:
             raise UsageError("the dataset is not the one that this run has learned from so far")
         self.frames = state["frames"]

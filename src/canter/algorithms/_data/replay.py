@@ -1,6 +1,6 @@
 """Off-policy data: each batch is stored, and followed by the updates that are due on samples."""
 
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import torch
 from tensordict import TensorDictBase
@@ -10,6 +10,7 @@ from canter import _ranks
 from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Leaves, as_path, build, leaves
 from canter._limits import gigabytes, memory_room
+from canter._trees import Options
 from canter.algorithms._configs import OffPolicyConfig, SampledConfig
 from canter.algorithms._data import schedules
 from canter.algorithms._data.adapter import ACTION, AdaptedPolicy, SpaceAdapter, check_actions
@@ -51,7 +52,7 @@ class AdaptedData(SampledData):
 
     config: SampledConfig
 
-    def _fit_sizes(self, env: EnvBase, defaults: dict[str, Any], ranks: int) -> None:
+    def _fit_sizes(self, env: EnvBase, defaults: Options, ranks: int) -> None:
         check_actions(self.groups, self.name, self.kind.actions)
         refuse_names(self.groups[0], _TAKEN)
         chosen, unit = self.config.model_fields_set, self.config.sequence_steps or 1
@@ -108,7 +109,7 @@ class Replay(AdaptedData):
     config_type = OffPolicyConfig
     config: OffPolicyConfig
 
-    def _fit_config(self, env: EnvBase, defaults: dict[str, Any]) -> None:
+    def _fit_config(self, env: EnvBase, defaults: Options) -> None:
         """A default warm-up gives way in a short run. Settings that learn nothing are refused."""
         is_chosen = "warmup_frames" in self.config.model_fields_set
         self._fit_sizes(env, defaults, _ranks.count())

@@ -1,7 +1,7 @@
 """On-policy data: each batch is learned from once it is collected, and then dropped."""
 
 import warnings
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from canter import _ranks
 from canter._errors import UsageError
 from canter._keys import as_path, leaves
+from canter._trees import Options
 from canter.algorithms._configs import OnPolicyConfig
 from canter.algorithms._data.acting import EnvData
 from canter.algorithms._data.modes import set_to_eval
@@ -37,7 +38,7 @@ class Rollouts(EnvData):
     config_type = OnPolicyConfig
     config: OnPolicyConfig
 
-    def _fit_config(self, env: EnvBase, defaults: dict[str, Any]) -> None:
+    def _fit_config(self, env: EnvBase, defaults: Options) -> None:
         for specs in self.groups:
             refuse_names(specs, ("advantage", "value_target"))
         config, ranks = self.config, _ranks.count()

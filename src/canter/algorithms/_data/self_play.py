@@ -1,7 +1,6 @@
 """Games that a search plays against itself."""
 
 import random
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal, SupportsFloat
 
@@ -16,6 +15,7 @@ from canter._errors import UsageError
 from canter._keys import leaves
 from canter._sources.env_source import Env, EnvSource
 from canter._sources.episodes import EpisodeLog
+from canter._trees import Options, Saved, State
 from canter.algorithms._configs import AlgorithmConfig, Schedule
 from canter.algorithms._data.sampled import SampledData
 from canter.algorithms._data.sizes import with_compile, with_sizes
@@ -110,7 +110,7 @@ class SelfPlay(SampledData):
         inputs = sum(shape.numel() for shape in self._model.shapes.values())
         return {"small"} if inputs <= _SMALL_INPUTS else set()
 
-    def _fit_config(self, env: EnvBase, defaults: dict[str, Any]) -> None:
+    def _fit_config(self, env: EnvBase, defaults: Options) -> None:
         config = self.config
         defaults["frames_per_batch"] = _STEPS * config.num_envs
         is_chosen = "capacity" in config.replay.model_fields_set
@@ -134,7 +134,7 @@ class SelfPlay(SampledData):
         storage._wording = "replay.capacity", "make the network's inputs smaller"
         self.parts["replay"] = self.replay = TensorDictReplayBuffer(storage=storage)
         self.parts["episodes"] = self.episodes = EpisodeLog(config.num_envs)
-        options: dict[str, Any] = {
+        options: Options = {
             "frames_per_batch": config.frames_per_batch,
             "total_frames": config.total_frames,
             "storing_device": config.device,
@@ -185,11 +185,11 @@ class Games(EnvBase):
     def _set_seed(self, seed: int) -> None:
         self.env.set_seed(seed)
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         data = self._data.save()
         return self.env.state_dict() | ({"_data": data} if data else {})
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         self.env.load_state_dict({key: x for key, x in state.items() if key != "_data"})
         self._data.load(state.get("_data"))
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from canter import _ranks
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key
+from canter._trees import State
 from canter.algorithms._images import Image, ambiguous
 from canter.algorithms._specs import is_number
 from canter.data import Bounded, Categorical, MultiCategorical
@@ -145,7 +146,7 @@ class Normalized(_Flat):
         wide = dtype in (torch.int32, torch.int64)
         self.register_buffer("origin", torch.zeros(self.size, dtype=torch.int64) if wide else None)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: State, prefix: str, *args: Any) -> None:
         if self.origin is not None:  # statistics that were saved without one are from 0
             state.setdefault(f"{prefix}origin", torch.zeros_like(self.origin))
         super()._load_from_state_dict(state, prefix, *args)

@@ -14,6 +14,7 @@ from torch import Tensor
 from canter._errors import SpecError, UsageError
 from canter._keys import MASK, Key, Path, as_keys, as_path, build, groups, leaves, show
 from canter._storage.archive import read_archive, write_archive
+from canter._trees import Saved, State
 from canter.data.forest._format import Format
 from canter.data.forest._tree import Tree, view
 from canter.data.forest._trie import NONE, STATS, Trie
@@ -225,9 +226,9 @@ class MCTSForest:
     def valid_paths(tree: Tree) -> Iterator[tuple[int, ...]]:
         return tree.valid_paths()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of the keys, the steps and the vertices' numbers."""
-        state: dict[str, Any] = {"version": VERSION, "cursor": self._cursor, "format": None}
+        state: State = {"version": VERSION, "cursor": self._cursor, "format": None}
         state["keys"] = {role: [list(path) for path in own] for role, own in self._keys.items()}
         state["excluded"] = [list(as_path(key)) for key in self.excluded_keys]
         if (trie := self._trie) is not None:
@@ -237,7 +238,7 @@ class MCTSForest:
             state["parents"] = torch.tensor(trie.parents, dtype=torch.int64)
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         """Replace the forest's steps and keys. Trees from before keep showing the old ones."""
         if state.get("version", VERSION) != VERSION:
             raise UsageError(f"the forest has format version {state['version']}: upgrade canter")

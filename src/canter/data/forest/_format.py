@@ -12,6 +12,7 @@ from torch import Tensor
 from canter._errors import SpecError
 from canter._keys import Leaves, Path, build, show
 from canter._storage.raw import dtype_name, named_dtype, numpy_dtype, to_bytes, to_tensor
+from canter._trees import Saved, State
 
 Field = tuple[torch.dtype, tuple[int, ...]]
 
@@ -105,7 +106,7 @@ class Format:
         data = rows[:, self.spans[path]].copy().reshape(-1).view(numpy_dtype(dtype))
         return to_tensor(data.reshape(len(rows), *shape), dtype)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "keys": {role: [list(path) for path in own] for role, own in self.keys.items()},
             "fields": [[list(p), dtype_name(d), list(s)] for p, (d, s) in self.fields.items()],
@@ -113,7 +114,7 @@ class Format:
         }
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Format":
+    def from_state(cls, state: Saved) -> "Format":
         return cls(
             {role: [tuple(path) for path in own] for role, own in state["keys"].items()},
             {tuple(p): (named_dtype(dtype), tuple(shape)) for p, dtype, shape in state["fields"]},

@@ -18,6 +18,7 @@ from canter._keys import Key, Leaves, Path, as_key, as_path
 from canter._storage import objects
 from canter._storage.archive import materialize, read_archive, write_archive
 from canter._storage.raw import to_numpy
+from canter._trees import State
 from canter.data.replay_buffers._indexing import integers
 from canter.data.replay_buffers._layout import stack_rows
 from canter.data.replay_buffers._multi_step import MultiStep
@@ -145,7 +146,7 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(storage={self.storage}, sampler={self.sampler})"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         vars(self).update(state)
         if self._table.is_shared:  # or every process would draw the same samples
             self._generator.seed()
@@ -341,7 +342,7 @@ class ReplayBuffer:
     def _stateful_transforms(self) -> list[Any]:
         return [t for t in self._transforms if hasattr(t, "state_dict") and t.state_dict()]
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         transforms = [dict(t.state_dict()) for t in self._stateful_transforms()]
         return table_state(self._table) | {
             "generator": self._generator.get_state(),
@@ -349,12 +350,12 @@ class ReplayBuffer:
             "transforms": objects.encode(transforms),
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of all that `dumps` saves, as nested tensors and JSON values."""
         with self._still():
             return materialize(self._state())
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Become the saved buffer, or raise and stay as before."""
         table, transforms = self._table, self._stateful_transforms()
         with self._still():

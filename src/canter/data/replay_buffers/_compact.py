@@ -17,6 +17,7 @@ from canter._errors import UsageError
 from canter._keys import Leaves, Path, show
 from canter._storage import objects
 from canter._storage.raw import from_bytes, row_bytes, to_numpy
+from canter._trees import State
 from canter.data.replay_buffers._columns import Column, Commit
 from canter.data.replay_buffers._layout import Field, Rows
 from canter.data.replay_buffers._ring import Ring, write_around
@@ -129,7 +130,7 @@ class Frames:
         while self._heads and next(reversed(self._heads)) >= self._ring.written:
             self._heads.popitem()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         written = self._ring.written
         return {
             "frames": self.column.state(min(written, self._size)),
@@ -137,7 +138,7 @@ class Frames:
             "heads": objects.encode(self._heads.items()),
         }
 
-    def loaders(self, saved: dict[str, Any], written: int) -> list[Commit]:
+    def loaders(self, saved: State, written: int) -> list[Commit]:
         heads = OrderedDict(objects.decode(saved["heads"]))
         return [
             self.column.loader(saved["frames"], min(written, self._size)),

@@ -1,7 +1,7 @@
 """What a row looks like: taking data apart into flat entries, checking it, and rebuilding it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from tensordict import (
 from canter._errors import UsageError
 from canter._keys import Leaves, Path, build, groups, is_group, show
 from canter._storage.raw import dtype_name, named_dtype, to_numpy
+from canter._trees import Saved
 from canter.data.replay_buffers._objects import snapshot
 
 # [rows, ...] of one entry. An array on the CPU, a tensor elsewhere, objects for non-tensor data.
@@ -197,7 +198,7 @@ class Layout:
         return {"form": self.form, "fields": fields}
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Layout":
+    def from_json(cls, saved: Saved) -> "Layout":
         fields = {
             tuple(path): Field(tuple(shape), dtype and named_dtype(dtype))
             for path, shape, dtype in saved["fields"]

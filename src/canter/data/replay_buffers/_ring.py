@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from canter._storage.memory import Block
+from canter._trees import State
 
 _WRITTEN, _OLDEST, _EMPTIED, _UNCOUNTED, _CHANGING = range(5)
 
@@ -121,7 +122,7 @@ class Ring:
             "write_count": self.write_count,
         }
 
-    def restored(self, saved: dict[str, Any]) -> "Ring":
+    def restored(self, saved: State) -> "Ring":
         """A ring of this size with the saved counters."""
         written, oldest, stamp, count = (saved[key] for key in self.state())
         aligned = written % self.num_envs == oldest % self.num_envs == 0

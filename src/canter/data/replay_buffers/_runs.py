@@ -15,6 +15,7 @@ from canter._errors import UsageError
 from canter._keys import MASK, TRAJ_IDS, Leaves, Path, show
 from canter._storage.memory import Block
 from canter._storage.raw import row_bytes, to_numpy
+from canter._trees import State
 from canter.data._order import ENDS, is_recorded, witnesses
 from canter.data.replay_buffers._columns import Commit, array_loader
 from canter.data.replay_buffers._layout import Field, Rows
@@ -79,14 +80,14 @@ class Runs:
     def _arrays(self, written: int) -> dict[str, np.ndarray]:
         return {"age": self.age.array[:written], "last": self._last.array, "open": self._open.array}
 
-    def state(self, written: int) -> dict[str, Any]:
+    def state(self, written: int) -> State:
         return {key: torch.from_numpy(array) for key, array in self._arrays(written).items()}
 
     def resume_after(self, after: np.ndarray) -> None:
         """Set what the next row of each env must have, [num_envs, bytes], to continue its run."""
         self._last.array[:] = after
 
-    def loaders(self, saved: dict[str, Any], written: int, with_last: bool = True) -> list[Commit]:
+    def loaders(self, saved: State, written: int, with_last: bool = True) -> list[Commit]:
         """Without `with_last`, call `resume_after` once the rows are loaded."""
         arrays = {k: x for k, x in self._arrays(written).items() if with_last or k != "last"}
         commits = [array_loader(array, saved[key]) for key, array in arrays.items()]

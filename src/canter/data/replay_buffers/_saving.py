@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from canter._errors import UsageError
+from canter._trees import Options, State
 from canter.data.replay_buffers._columns import Commit
 from canter.data.replay_buffers._issued import Issued
 from canter.data.replay_buffers._layout import Layout, name
@@ -12,7 +13,7 @@ from canter.data.replay_buffers._table import CPU, Table
 VERSION = 1
 
 
-def _settings(table: Table) -> dict[str, Any]:
+def _settings(table: Table) -> Options:
     """What a buffer must have in common with the one that was saved."""
     stacks = table.frame_stacks
     settings = {
@@ -50,7 +51,7 @@ def _label(path: tuple[str, ...]) -> str:
     return json.dumps(path)
 
 
-def table_loader(table: Table, saved: dict[str, Any]) -> Commit:
+def table_loader(table: Table, saved: State) -> Commit:
     """Check `saved`, and return the function that loads it. An empty table gets its layout."""
     if saved["version"] != VERSION:
         raise UsageError(

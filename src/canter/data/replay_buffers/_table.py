@@ -12,6 +12,7 @@ import torch
 from canter._errors import UsageError
 from canter._keys import Leaves, Path
 from canter._storage.memory import ProcessLock
+from canter._trees import State
 from canter.data.replay_buffers._columns import (
     ArrayColumn,
     CodecColumn,
@@ -88,10 +89,10 @@ class Table:
         with self.lock:
             return 0 if self.layout is None else len(self.ring)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {**vars(self), "lock": self.lock if self.is_shared else None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         vars(self).update(state, lock=state["lock"] or threading.RLock())
 
     @property

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from canter._errors import nearest
 from canter._keys import Key, Path, as_key, as_path, show
+from canter._trees import State
 from canter.data.specs.base import Device, NonTensor, Shape, TensorSpec, as_device, as_size
 
 
@@ -162,7 +163,7 @@ class Composite(TensorSpec):
                 "change a clone, and assign that to the env"
             )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return vars(self) | {"_locked": False}  # no env uses a copy
 
     def _groups(self) -> dict[Path, tuple[int, ...]]:

@@ -5,9 +5,10 @@ Loading runs no constructor, and makes objects only of classes that the user's o
 """
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from canter._trees import Saved, State
 from canter.envs._plain_data.loading import Loader, LostError
 from canter.envs._plain_data.objects import Objects, has_own_state
 from canter.envs._plain_data.saving import Saver
@@ -24,11 +25,11 @@ class PlainData(Objects):
         super().__init__(roots, skipped)
         Saver(self, is_first=True).roots(self.roots)
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> State:
         """`"whole"` in the result says whether that is all there is to the roots."""
         return self._saved(Saver(self, with_digests=True), self.roots, with_own=True)
 
-    def sketch(self, roots: Sequence[Any], *, with_own: bool) -> dict[str, Any]:
+    def sketch(self, roots: Sequence[Any], *, with_own: bool) -> State:
         """A quicker `save` of some roots, which cannot tell later what has been lost."""
         return self._saved(Saver(self), roots, with_own)
 
@@ -42,7 +43,7 @@ class PlainData(Objects):
         ]
         return {"roots": nodes, "own": own, "whole": saver.is_whole, "simulated": saver.simulated}
 
-    def load(self, state: Mapping[str, Any], *, trusting: bool = True) -> list[str]:
+    def load(self, state: Saved, *, trusting: bool = True) -> list[str]:
         """Returns the names of what could not be put back.
 
         If `trusting`, a root's own `state_dict` is taken to hold whatever else it has.

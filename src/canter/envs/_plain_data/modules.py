@@ -1,8 +1,6 @@
 """The plain data in a user's `EnvBase` or `Transform` that has no `state_dict` of its own."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from canter._trees import Saved, State
 from canter.envs._plain_data import PlainData, warn_of
 from canter.envs._plain_data.objects import has_own_state, package_of
 from canter.envs.base import EnvBase
@@ -27,10 +25,10 @@ class ModuleData:
         )
         self.restored = False  # whether the last `load` put the simulator back in its episode
 
-    def save(self) -> dict[str, Any] | None:
+    def save(self) -> State | None:
         return None if self.data is None else self.data.save()
 
-    def load(self, state: Mapping[str, Any] | None) -> None:
+    def load(self, state: Saved | None) -> None:
         self.restored = False
         if self.data is not None and state is not None:
             warn_of(lost := self.data.load(state))

@@ -11,6 +11,7 @@ import numpy as np
 
 from canter._capture.guards import environment
 from canter._errors import WorkerError
+from canter._trees import State
 from canter._workers.load import LoadMeter
 from canter.data import NonTensor
 from canter.envs import EnvBase, SerialEnv
@@ -264,7 +265,7 @@ class SpreadEnv(SerialEnv):
             self._end_workers()
         super().close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         self._recall()
         return super().__getstate__() | {"_helpers": None, "_transfer": None}
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from canter._capture.guards import Guards, comparable
+from canter._trees import State
 from canter.envs._in_place import in_place
 from canter.envs._spread.copies import (
     CODE,
@@ -95,10 +96,10 @@ class ByValue(Transfer):
         self._guards = _SharedState([self.shared])
         self.save(envs[-1:])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {"shared": self.shared, "values": self._values_in_code()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         self.shared = state["shared"]
         self._guards = _SharedState([self.shared])
         if self._values_in_code() != state["values"]:

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from ctypes.util import find_library
 from typing import Any
 
+from canter._trees import Saved, State
 from canter.envs._frame import Arrays, Stepper
 from canter.envs._in_place import InPlaceEnv
 from canter.envs._layout import FLAGS, Layout
@@ -25,10 +25,10 @@ class Driver:
     def seed(self, seed: int) -> None:
         raise NotImplementedError
 
-    def save(self, layout: Layout) -> dict[str, Any]:
+    def save(self, layout: Layout) -> State:
         raise NotImplementedError
 
-    def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
+    def load(self, layout: Layout, state: Saved) -> None:
         raise NotImplementedError
 
     def attribute(self, name: str) -> Any:
@@ -55,10 +55,10 @@ class Adapter(InPlaceEnv):
             self._env.close()
         super().close()
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return self._driver.save(self._step_layout)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         """Go back to the saved episode, or warn that the env must be reset."""
         self._driver.load(self._step_layout, state)
 

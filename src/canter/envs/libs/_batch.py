@@ -2,12 +2,13 @@
 
 import secrets
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from canter._errors import UsageError
+from canter._trees import Saved, State
 from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, writer
 from canter.envs._layout import FLAGS, Layout
@@ -40,10 +41,10 @@ class BatchDriver(Driver):
     def why_stale(self, row: int) -> str:
         return f"env {row} has no running episode: reset it before it steps"
 
-    def save(self, layout: Layout) -> dict[str, Any]:
+    def save(self, layout: Layout) -> State:
         return {"seed": self.last_seed, "steps": self.steps}
 
-    def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
+    def load(self, layout: Layout, state: Saved) -> None:
         self.seed(derive_seed(state["seed"], 2**33 + state["steps"]))
         self.over[:] = True
         warnings.warn(

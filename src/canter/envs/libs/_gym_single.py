@@ -8,6 +8,7 @@ import numpy as np
 
 from canter._errors import SpecError
 from canter._keys import Path
+from canter._trees import Options
 from canter.envs._frame import Arrays, Rows, Stepper, writer
 from canter.envs._layout import FLAGS, Layout
 from canter.envs.libs._gym_info import Info, info_writer, some_action
@@ -77,7 +78,7 @@ class GymDriver(ReplayDriver):
                 for action in actions:
                     log.extend(action)
 
-        def reset(arguments: dict[str, Any]) -> Any:
+        def reset(arguments: Options) -> Any:
             observation, info = self._reset(arguments)
             write_first(observation)
             if has_info:
@@ -86,7 +87,7 @@ class GymDriver(ReplayDriver):
 
         return Stepper(step, self.recorded_reset(layout, now, reset))
 
-    def _reset(self, arguments: dict[str, Any]) -> tuple[Any, Info]:
+    def _reset(self, arguments: Options) -> tuple[Any, Info]:
         out = self.env.reset(**arguments)
         if not isinstance(out, tuple) or len(out) != 2 or not isinstance(out[1], dict):
             raise SpecError("a Gymnasium env's reset must return (observation, info)")
@@ -97,7 +98,7 @@ class GymDriver(ReplayDriver):
         random, self.start = self.get_random(), None
         with without_trace(self.data):
             observation, info = self._reset({"seed": 0})
-            infos = [copied(info)]
+            infos: list[Info] = [copied(info)]
             if step:
                 action = some_action(self.spaces.action, infos[0], observation)
                 infos.append(copied(self.env.step(action)[-1]))

@@ -1,7 +1,6 @@
 """Driving a Gymnasium vector env, whichever way it resets its finished envs."""
 
 import copy
-from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from canter._errors import UsageError
 from canter._keys import Path
+from canter._trees import Saved, State
 from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, Rows, Stepper, row_of, scratch
 from canter.envs._layout import Layout
@@ -152,7 +152,7 @@ class VectorDriver(BatchDriver):
         if self.data is not None:
             seed_spaces(self.data, seeds[0])
 
-    def save(self, layout: Layout) -> dict[str, Any]:
+    def save(self, layout: Layout) -> State:
         state, base = super().save(layout), self.env.unwrapped
         if (data := self.data) is not None:
             state["data"] = data.save() if self.steps else data.sketch(data.roots, with_own=False)
@@ -162,7 +162,7 @@ class VectorDriver(BatchDriver):
                 state["own"] = list(base.call("state_dict"))
         return state
 
-    def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
+    def load(self, layout: Layout, state: Saved) -> None:
         super().load(layout, state)
         base = self.env.unwrapped
         if self.data is not None and "data" in state:

@@ -6,13 +6,14 @@ since.
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from canter._trees import Options, Saved, State
 from canter.envs._frame import Arrays, Frame, Rows, Stepper, scratch
 from canter.envs._layout import Layout
 from canter.envs._plain_data import PlainData, warn_of
@@ -87,7 +88,7 @@ class ReplayDriver(Driver):
     def seed(self, seed: int) -> None:
         self.pending["seed"] = seed
 
-    def save(self, layout: Layout) -> dict[str, Any]:
+    def save(self, layout: Layout) -> State:
         start = self.start and {
             "arguments": _if_json(self.start["arguments"]),
             "random": plain_random(self.start["random"]),
@@ -102,11 +103,11 @@ class ReplayDriver(Driver):
             "data": None if self.data is None else self._saved_data(self.data),
         }
 
-    def _saved_data(self, data: PlainData) -> dict[str, Any]:
+    def _saved_data(self, data: PlainData) -> State:
         """An env's own `state_dict` may read attributes that its first reset sets."""
         return data.sketch(data.roots, with_own=False) if self.needs_replay is None else data.save()
 
-    def load(self, layout: Layout, state: Mapping[str, Any]) -> None:
+    def load(self, layout: Layout, state: Saved) -> None:
         self.start = None
         if self.data is None or state.get("data") is None:
             self.restored = state["start"] is None or self._replay(layout, state)
@@ -121,7 +122,7 @@ class ReplayDriver(Driver):
                 stacklevel=3,
             )
 
-    def _load_data(self, data: PlainData, layout: Layout, state: Mapping[str, Any]) -> list[str]:
+    def _load_data(self, data: PlainData, layout: Layout, state: Saved) -> list[str]:
         """Returns the names of what has been lost."""
         saved, start = state["data"], state["start"]
         self.restored = True
@@ -142,7 +143,7 @@ class ReplayDriver(Driver):
             self.loaded, self.observation = self._fingerprint(layout), None
         return data.load(saved)
 
-    def _replay(self, layout: Layout, state: Mapping[str, Any]) -> bool:
+    def _replay(self, layout: Layout, state: Saved) -> bool:
         log, start = state["actions"].numpy(force=True), state["start"]
         if len(log) >= MAX_LOG or start["arguments"] is None:
             return False
@@ -172,7 +173,7 @@ class ReplayDriver(Driver):
         return torch.from_numpy(np.concatenate(parts))
 
 
-def _if_json(arguments: dict[str, Any]) -> dict[str, Any] | None:
+def _if_json(arguments: Options) -> dict[str, Any] | None:
     try:
         return json.loads(json.dumps(arguments))
     except (TypeError, ValueError):

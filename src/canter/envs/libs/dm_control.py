@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from canter._errors import MissingExtraError, UsageError, nearest, require
+from canter._trees import Options
 from canter.data import Unbounded
 from canter.data.specs.base import Device
 from canter.envs.libs._adapter import allow_headless
@@ -38,9 +39,9 @@ class DMControlEnv(GymWrapper):
         pixels_only: bool = False,
         frame_skip: int = 1,
         camera_id: int | str = 0,
-        render_kwargs: dict[str, Any] | None = None,
-        task_kwargs: dict[str, Any] | None = None,
-        environment_kwargs: dict[str, Any] | None = None,
+        render_kwargs: Options | None = None,
+        task_kwargs: Options | None = None,
+        environment_kwargs: Options | None = None,
         device: Device = None,
     ) -> None:
         if (name := f"{env_name}-{task_name}") not in task_names():

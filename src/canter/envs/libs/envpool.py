@@ -1,7 +1,6 @@
 """EnvPool's simulators, which step in C++ threads."""
 
 import warnings
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from canter._errors import UsageError, nearest, require
+from canter._trees import GivenOptions, Options
 from canter.data.specs.base import Device
 from canter.envs._frame import Arrays, Rows, Stepper, row_of, scratch
 from canter.envs._layout import Layout
@@ -35,7 +35,7 @@ class MultiThreadedEnv(Adapter):
         num_workers: int,
         env_name: str,
         *,
-        create_env_kwargs: Mapping[str, Any] | None = None,
+        create_env_kwargs: GivenOptions | None = None,
         categorical_action_encoding: bool = True,
         device: Device = None,
     ) -> None:
@@ -59,7 +59,7 @@ def pool_names() -> list[str]:
 class _PoolDriver(BatchDriver):
     """EnvPool steps and resets just the envs that it is given, and returns just their rows."""
 
-    def __init__(self, count: int, name: str, arguments: dict[str, Any], categorical: bool) -> None:
+    def __init__(self, count: int, name: str, arguments: Options, categorical: bool) -> None:
         super().__init__(count)
         if ours := arguments.keys() & {"num_envs", "batch_size", "env_type", "env_seed"}:
             raise TypeError(f"MultiThreadedEnv sets {min(ours)} itself")

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from canter._errors import SpecError, UsageError, require
 from canter._keys import Path
+from canter._trees import Options
 from canter.data import Binary, Composite, Unbounded
 from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
@@ -211,7 +212,7 @@ class _ZooDriver(ReplayDriver):
             write_next((observations, infos))
             return observations, infos
 
-        def reset(arguments: dict[str, Any]) -> Any:
+        def reset(arguments: Options) -> Any:
             if (seed := arguments.get("seed")) is not None:
                 self.seeder = np.random.default_rng(seed)
             elif self._generator() is self.seeder:

@@ -10,6 +10,7 @@ import gymnasium
 import torch
 
 from canter._errors import MissingExtraError, UsageError, nearest, require
+from canter._trees import Options, State
 from canter.data.specs.base import Device
 from canter.envs._frame import Arrays, Stepper
 from canter.envs._in_place import InPlaceEnv
@@ -68,7 +69,7 @@ def _known(name: str, choices: Iterable[str]) -> str:
     return rest
 
 
-def _gym(name: str, kwargs: dict[str, Any]) -> EnvBase:
+def _gym(name: str, kwargs: Options) -> EnvBase:
     atari = is_atari(name)
     if "/" in name:
         _refuse_misspelt_family(name)
@@ -93,7 +94,7 @@ def _refuse_misspelt_family(name: str) -> None:
         raise UsageError(f'unknown env "{name}"{nearest(name, found)}')
 
 
-def _pool(name: str, count: int, device: Device, kwargs: dict[str, Any]) -> EnvBase:
+def _pool(name: str, count: int, device: Device, kwargs: Options) -> EnvBase:
     own = _known(name, pool_names())
     return MultiThreadedEnv(count, own, create_env_kwargs=kwargs, device=device)
 
@@ -146,10 +147,10 @@ class _Lone(InPlaceEnv):
         self.batch.close()
         super().close()
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return self.batch.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: State) -> None:  # type: ignore[override]
         self.batch.load_state_dict(state)
 
     @property

@@ -1,7 +1,6 @@
 """What the native envs share: their state, their time limit and their random starts."""
 
 import secrets
-from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from canter._capture import is_tracing
 from canter._devices import widest_float
 from canter._errors import SpecError, UsageError
 from canter._keys import align, build
+from canter._trees import Saved, State
 from canter.data.specs.base import Device
 from canter.envs._core import derive_seed
 from canter.envs._frame import Arrays, Rows, Stepper, check_shape
@@ -166,10 +166,10 @@ class NativeEnv(InPlaceEnv):
 
         return Stepper(step, reset)
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return {name: value.clone() for name, value in super().state_dict().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         if state["state"].shape != self.state.shape:
             raise SpecError(
                 f"the saved state has shape {list(state['state'].shape)}, "

@@ -1,14 +1,15 @@
 """An env with transforms on top."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Self
 
 from tensordict import TensorDictBase
 
 from canter._errors import UsageError
+from canter._trees import Saved, State
 from canter.data.specs.base import Device
-from canter.envs._core import derive_seed, overrides
+from canter.envs._core import EnvCore, derive_seed, overrides
 from canter.envs._frame import Arrays, Stepper, has_numpy_dtype
 from canter.envs._in_place import STEPPING_METHODS
 from canter.envs._specs import ROLES
@@ -61,7 +62,7 @@ class _Layer(EnvBase):
         return able and self.inner._in_place
 
     @property
-    def _innermost(self) -> EnvBase:
+    def _innermost(self) -> EnvCore:
         return self.inner._innermost
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
@@ -160,7 +161,7 @@ class TransformedEnv(EnvBase):
         return not overrides(self, *STEPPING_METHODS) and self._layers[-1]._in_place
 
     @property
-    def _innermost(self) -> EnvBase:
+    def _innermost(self) -> EnvCore:
         return self.base_env._innermost
 
     def _bind(self, now: Arrays, next: Arrays) -> Stepper:
@@ -176,10 +177,10 @@ class TransformedEnv(EnvBase):
         self.base_env.close()
         super().close()
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> State:  # type: ignore[override]
         return {"base_env": self.base_env.state_dict(), "transform": self.transform.state_dict()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state: Saved) -> None:  # type: ignore[override]
         self.transform.load_state_dict(state["transform"])
         try:
             self.base_env.load_state_dict(state["base_env"])

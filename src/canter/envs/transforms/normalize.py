@@ -1,6 +1,6 @@
 """Transforms that bring entries to a common scale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from canter._errors import UsageError
 from canter._keys import Key, Leaves, as_path, leaves
+from canter._trees import Saved
 from canter.data import Unbounded
 from canter.data._moments import RunningMoments
 from canter.data.specs import TensorSpec
@@ -114,7 +115,7 @@ class ObservationNorm(Rewrite):
     def _outer_spec_of(self, spec: Any) -> TensorSpec:
         return mapped_spec(spec, self._apply_transform) if self.initialized else _floats(spec)
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Saved, prefix: str, *args: Any) -> None:
         for name in ("loc", "scale"):
             if not getattr(self, name).numel() and prefix + name in state:
                 setattr(self, name, state[prefix + name].to(self.loc.device, copy=True))
@@ -202,7 +203,7 @@ class VecNorm(Rewrite):
     def _spec_of(self, spec: Any) -> TensorSpec:
         return _floats(spec)
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Saved, prefix: str, *args: Any) -> None:
         names = [f"{prefix}moments.{i}.mean" for i in range(len(self.in_keys))]
         if not self.moments and all(name in state for name in names):
             self._allocate([state[name].shape for name in names])

@@ -1,6 +1,5 @@
 """Transforms that reshape and join entries."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from canter._errors import UsageError
 from canter._keys import Key, Leaves, align, as_keys, as_path, show
+from canter._trees import Saved
 from canter.data import Bounded, Composite, Unbounded
 from canter.data.specs import TensorSpec
 from canter.envs._layout import LOST
@@ -231,7 +231,7 @@ class CatFrames(Rewrite):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         raise UsageError("CatFrames works only inside a TransformedEnv")
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Saved, prefix: str, *args: Any) -> None:
         """An env of another batch size, as for evaluation, keeps its own frames."""
         own = {prefix + name: stack for name, stack in self.named_buffers()}
         unfit = {

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._keys import as_path, show
+from canter._trees import GivenOptions
 
 
 class Logger:
@@ -54,7 +55,7 @@ class Logger:
         """
         raise NotImplementedError(f"{type(self).__name__} cannot log a video")
 
-    def log_hparams(self, cfg: Mapping[str, Any]) -> None:
+    def log_hparams(self, cfg: GivenOptions) -> None:
         """Log the settings of the run."""
         raise NotImplementedError(f"{type(self).__name__} cannot log settings")
 

@@ -2,13 +2,13 @@
 
 import itertools
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from canter._errors import UsageError
+from canter._trees import GivenOptions
 from canter.record._video import FORMATS, as_frames, write_video
 from canter.record.loggers.common import Logger, number
 
@@ -55,7 +55,7 @@ class CSVLogger(Logger):
         file = self._file("videos", name, f"_{self._step_of(name, step)}.{self.video_format}")
         write_video(file, frames, fps or self.video_fps)
 
-    def log_hparams(self, cfg: Mapping[str, Any]) -> None:
+    def log_hparams(self, cfg: GivenOptions) -> None:
         files = (self._file("texts", "hparams", f"{n}.txt") for n in itertools.count())
         text = "\n".join(f"{key}: {value}" for key, value in sorted(cfg.items()))
         next(file for file in files if not file.exists()).write_text(text, encoding="utf-8")

@@ -3,7 +3,6 @@
 import html
 import io
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from canter._errors import require
+from canter._trees import GivenOptions
 from canter.record._video import as_frames, encode_gif
 from canter.record.loggers.common import Logger, flat, number
 
@@ -54,7 +54,7 @@ class TensorboardLogger(Logger):
             summary(value=[summary.Value(tag=name, image=image)]), self._step_of(name, step)
         )
 
-    def log_hparams(self, cfg: Mapping[str, Any]) -> None:
+    def log_hparams(self, cfg: GivenOptions) -> None:
         lines = "\n".join(f"{key}: {value}" for key, value in flat(cfg, ".").items())
         self.experiment.add_text("hparams", f"<pre>{html.escape(lines)}</pre>")  # it is Markdown
 

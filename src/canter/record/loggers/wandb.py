@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from canter._errors import require
+from canter._trees import GivenOptions
 from canter.record._video import as_frames, write_video
 from canter.record.loggers.common import Logger, number
 
@@ -73,7 +74,7 @@ class WandbLogger(Logger):
             write_video(file := Path(folder, "video.mp4"), as_frames(video), fps or self.video_fps)
             self._log_numbers({name: self._wandb.Video(str(file), format="mp4")}, step)
 
-    def log_hparams(self, cfg: Mapping[str, Any]) -> None:
+    def log_hparams(self, cfg: GivenOptions) -> None:
         self.experiment.config.update(dict(cfg), allow_val_change=True)
 
     def log_histogram(

@@ -3,13 +3,13 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from canter._keys import Leaves, Path
 from canter._storage.memory import Block
+from canter._trees import Options, State
 from canter.data.replay_buffers._columns import Commit
 from canter.data.replay_buffers._ring import Ring
 from canter.data.replay_buffers._runs import Runs
@@ -66,13 +66,13 @@ class Sampler(abc.ABC):
         """Entries to set in the sample."""
         return {}
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Options:
         """What must be equal for a save to load."""
         return {"sampler": type(self).__name__}
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         return {}
 
-    def _loaders(self, saved: dict[str, Any], ring: Ring) -> list[Commit]:
+    def _loaders(self, saved: State, ring: Ring) -> list[Commit]:
         """`ring` has the saved counters."""
         return []

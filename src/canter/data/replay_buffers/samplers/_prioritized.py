@@ -9,6 +9,7 @@ import torch
 from canter._errors import UsageError
 from canter._storage.memory import Block
 from canter._storage.raw import to_numpy
+from canter._trees import Options, State
 from canter.data.replay_buffers._columns import Commit, array_loader
 from canter.data.replay_buffers._ring import Ring, extremes
 from canter.data.replay_buffers._runs import Runs, kernels
@@ -207,10 +208,10 @@ class PrioritizedSampler(Sampler):
         slots, weights = self._draw_leaves(batch_size, noise)
         return self._weigh(Draw(slots), weights)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Options:
         return {**super()._settings(), "alpha": self._alpha, "eps": self._eps}
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         return {
             "masses": torch.from_numpy(self._masses.array[: self._ring.used]),
             "largest": self.default_priority,
@@ -218,7 +219,7 @@ class PrioritizedSampler(Sampler):
             "samples": [self._samples, self._anneal_samples],
         }
 
-    def _loaders(self, saved: dict[str, Any], ring: Ring) -> list[Commit]:
+    def _loaders(self, saved: State, ring: Ring) -> list[Commit]:
         load_masses = array_loader(self._masses.array[: ring.used], saved["masses"])
         if not ((saved["masses"] >= 0) & (saved["masses"] < math.inf)).all():
             raise ValueError("a saved priority is negative or not finite")

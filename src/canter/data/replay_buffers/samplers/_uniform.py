@@ -1,11 +1,10 @@
 """Samplers that give every row the same chance."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from canter._storage.raw import to_numpy
+from canter._trees import Options, State
 from canter.data.replay_buffers._columns import Commit, check_saved
 from canter.data.replay_buffers._ring import Ring
 from canter.data.replay_buffers._runs import kernels
@@ -79,13 +78,13 @@ class SamplerWithoutReplacement(Sampler):
         self._position = 0 if self.ran_out else stop
         return Draw(self._ring.slots(self._order[start:stop].copy()), ends_epoch=self.ran_out)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Options:
         return {**super()._settings(), "shuffle": self.shuffle}
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         return {"order": torch.from_numpy(self._order[: self._size]), "position": self._position}
 
-    def _loaders(self, saved: dict[str, Any], ring: Ring) -> list[Commit]:
+    def _loaders(self, saved: State, ring: Ring) -> list[Commit]:
         size, position = len(saved["order"]), int(saved["position"])
         order = to_numpy(check_saved(saved["order"], (size,), torch.int64)).copy()
         if not (0 <= position <= size and np.array_equal(np.sort(order), np.arange(size))):
