@@ -32,7 +32,7 @@ class _OptionalCache:
             self._cache.save_overload(signature, compiled)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any]) -> Callable[..., object]:
     """Compile a serial kernel, cached on disk wherever there is a writable place for it."""
     import numba
 

@@ -62,7 +62,7 @@ def leaves(td: TensorDictBase, prefix: Path = ()) -> Leaves:
     return out
 
 
-def is_group(value: Any) -> bool:
+def is_group(value: object) -> bool:
     return type(value) is TensorDict or (is_tensor_collection(value) and not is_non_tensor(value))
 
 
@@ -84,7 +84,7 @@ def build(
 ) -> TensorDict:
     """The inverse of `leaves` and `groups`. It checks nothing: shapes must already be right."""
     size = torch.Size(batch_size)
-    root: dict[str, Any] = {}
+    root: dict[str, object] = {}
     nested: dict[str, Leaves] = {}
     for path, value in entries.items():
         if len(path) == 1:

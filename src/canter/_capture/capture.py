@@ -29,7 +29,7 @@ class _StepFailed(Exception):
 class Capture:
     """Compiled versions of one step, which depends on the Python state behind `roots`."""
 
-    def __init__(self, name: str, *roots: Any) -> None:
+    def __init__(self, name: str, *roots: object) -> None:
         self.name, self._roots = name, roots
         self.reason: str | None = None  # why the step runs eagerly from now on
         self._programs: dict[Hashable, Program] = {}
@@ -40,9 +40,9 @@ class Capture:
         self._traces = 0
         self._failed = False  # whether the step raised in its last trace
         self._variables = environment().copy()
-        self.on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
+        self.on_compiling: Callable[[bool], object] = bool  # told when compiling starts and ends
 
-    def program(self, function: Step, arguments: Sequence[Any], key: Hashable) -> Program | None:
+    def program(self, function: Step, arguments: Sequence[object], key: Hashable) -> Program | None:
         """`function` compiled for such arguments and the present state, or None to run it eagerly.
 
         `key` tells apart functions, and whatever else they depend on. The program is good until

@@ -159,7 +159,7 @@ def bytes_of(tensor: Tensor) -> bytes:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 
-def mapped(tree: Any, kind: type[_T], function: Callable[[_T], Any]) -> Any:
+def mapped(tree: object, kind: type[_T], function: Callable[[_T], object]) -> Any:
     """An operation's arguments or results, with `function` applied to each of one kind."""
     if isinstance(tree, kind):
         return function(tree)
@@ -170,7 +170,7 @@ def mapped(tree: Any, kind: type[_T], function: Callable[[_T], Any]) -> Any:
     return tree
 
 
-def found_in(tree: Any, kind: type[_T]) -> Iterator[_T]:
+def found_in(tree: object, kind: type[_T]) -> Iterator[_T]:
     if isinstance(tree, kind):
         yield tree
     elif isinstance(tree, list | tuple | dict):

@@ -33,7 +33,9 @@ _UNSET = object()
 class _Slots:
     """Chosen names of a namespace, as a live sequence of their values."""
 
-    def __init__(self, names: Iterable[Any], space: Any, put: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, names: Iterable[object], space: Any, put: Callable[[Any, object], object]
+    ) -> None:
         self.names, self.get, self.put = list(names), space, put
 
     def __iter__(self) -> Iterator[Any]:
@@ -43,7 +45,7 @@ class _Slots:
 class _Values:
     """A dict as a live sequence of its values."""
 
-    def __init__(self, owner: dict[Any, Any]) -> None:
+    def __init__(self, owner: dict[object, Any]) -> None:
         self.owner = owner
 
     def __iter__(self) -> Iterator[Any]:
@@ -54,11 +56,11 @@ class _Unchanged:
     """Tells whether every slot still holds the very same object. This is the quick check."""
 
     def __init__(
-        self, views: list[Iterable[Any]], arrays: list[tuple[np.ndarray, np.ndarray]]
+        self, views: list[Iterable[object]], arrays: list[tuple[np.ndarray, np.ndarray]]
     ) -> None:
         self._empty: list[Iterable[Any]] = []
-        self._filled: list[Iterable[Any]] = []
-        self._slots: list[Iterable[Any]] = []
+        self._filled: list[Iterable[object]] = []
+        self._slots: list[Iterable[object]] = []
         for view in views:
             owner = view.owner if isinstance(view, _Values) else view
             if isinstance(owner, dict | list | set | deque) and not owner:
@@ -70,7 +72,7 @@ class _Unchanged:
                 self._slots.append(view)
         self._arrays, self._before = arrays, self._contents()
 
-    def _contents(self) -> list[Any]:
+    def _contents(self) -> list[object]:
         """The garbage collector lists what containers hold several times as fast as Python can."""
         return [*gc.get_referents(*self._filled), *chain.from_iterable(self._slots)]
 
@@ -87,13 +89,13 @@ class _Unchanged:
 class Guards:
     """A snapshot of what `roots` lead to: attributes, containers, closures and named globals."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[object]) -> None:
         self._views: list[Iterable[Any]] = []
-        self._undo: list[Callable[[], Any]] = []
+        self._undo: list[Callable[[], object]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._generators: list[Any] = [random, np.random]
-        self._users_views: list[Iterable[Any]] = []  # those that users' code leads to
-        seen: dict[int, Any] = {}
+        self._generators: list[object] = [random, np.random]
+        self._users_views: list[Iterable[object]] = []  # those that users' code leads to
+        seen: dict[int, object] = {}
         queue = deque((root, False) for root in roots)
         while queue:
             thing, is_users = queue.popleft()
@@ -123,14 +125,14 @@ class Guards:
         others = (x for x in self._values if type(x) is bool or not isinstance(x, _PLAIN))
         return self.numbers(), tuple(_identity(x, containers) for x in others)
 
-    def random_states(self) -> list[Any]:
+    def random_states(self) -> list[object]:
         """The states of Python's and numpy's generators, the global ones and those in reach."""
         return [_state_of(generator)[0]() for generator in self._generators]
 
-    def has_random_states(self, states: list[Any]) -> bool:
+    def has_random_states(self, states: list[object]) -> bool:
         return [*map(comparable, self.random_states())] == [*map(comparable, states)]
 
-    def set_random_states(self, states: list[Any]) -> None:
+    def set_random_states(self, states: list[object]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             _state_of(generator)[1](state)
 
@@ -189,7 +191,7 @@ class Guards:
             return (*self._add(slots), *thing.__bases__)
         return self._visit_object(thing)
 
-    def _visit_object(self, thing: Any) -> Iterable[Any]:
+    def _visit_object(self, thing: object) -> Iterable[Any]:
         space = getattr(thing, "__dict__", None)
         if not _is_library(type(thing)) and (slots := copyreg._slotnames(type(thing))):  # type: ignore[attr-defined]
             named = _Slots(
@@ -208,7 +210,7 @@ class Guards:
             return (*self._add(_Slots(names, space.get, space.__setitem__)), type(thing))
         return space, type(thing)
 
-    def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
+    def _visit_function(self, function: types.FunctionType) -> Iterable[object]:
         if _is_library(function):
             return (getattr(function, "__wrapped__", None),)
         space = function.__globals__
@@ -239,7 +241,7 @@ class Guards:
                 found += self._add(_Slots(names, own.get, own.__setitem__))
         return found
 
-    def _add(self, slots: _Slots) -> list[Any]:
+    def _add(self, slots: _Slots) -> list[object]:
         saved = list(slots)
         if saved:
             self._views.append(slots)
@@ -253,7 +255,7 @@ class Guards:
         return saved
 
 
-def environment() -> dict[Any, Any]:
+def environment() -> dict[object, Any]:
     """The environment variables as stored: decoding them takes longer than a small step."""
     return os.environ._data  # type: ignore[attr-defined]
 
@@ -272,7 +274,7 @@ def _identity(thing: Any, containers: tuple[type, ...]) -> Any:
     return (type(thing), len(thing)) if type(thing) in containers else id(thing)
 
 
-def _is_library(thing: Any) -> bool:
+def _is_library(thing: object) -> bool:
     return (getattr(thing, "__module__", None) or "builtins").partition(".")[0] in _LIBRARIES
 
 
@@ -280,7 +282,7 @@ def _is_library_module(module: types.ModuleType) -> bool:
     return module.__name__.partition(".")[0] in _LIBRARIES
 
 
-def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     """The functions that read and set a generator's state."""
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
@@ -297,12 +299,12 @@ def _names_of(code: types.CodeType, *operations: str) -> tuple[str, ...]:
     return tuple(sorted(names.union(*inner)))
 
 
-def _content(cell: types.CellType) -> Any:
+def _content(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return _UNSET
 
 
-def _set_content(cell: types.CellType, value: Any) -> None:
+def _set_content(cell: types.CellType, value: object) -> None:
     cell.cell_contents = value

@@ -89,15 +89,15 @@ class Tape:
     """Calls of a program that feed each other, with every output kept."""
 
     def __init__(
-        self, program: Program, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
+        self, program: Program, arguments: Sequence[Tensor], sources: Sequence[object], steps: int
     ) -> None:
         self._program, self._arguments, self._sources = program, arguments, sources
-        self._rows: list[dict[Any, Tensor]] = []
+        self._rows: list[dict[object, Tensor]] = []
         self.steps, self.taken = steps, 0
 
     @staticmethod
     def of(
-        program: Program, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
+        program: Program, arguments: Sequence[Tensor], sources: Sequence[object], steps: int
     ) -> "Tape | None":
         """At most `steps` calls. After the first, the arguments are the outputs named `sources`.
 
@@ -138,7 +138,7 @@ class _NativeTape(Tape):
     """
 
     def __init__(
-        self, program: Program, arguments: Sequence[Tensor], sources: Sequence[Any], steps: int
+        self, program: Program, arguments: Sequence[Tensor], sources: Sequence[object], steps: int
     ) -> None:
         super().__init__(program, [x.contiguous() for x in arguments], sources, steps)
         executable = program.executable

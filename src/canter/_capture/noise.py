@@ -16,7 +16,9 @@ _AS_FILLS = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
 _JITTER = torch.Generator()
 
 
-def _normal(mean: Tensor | float, std: Tensor | float, *, generator: Any = None) -> Tensor:
+def _normal(
+    mean: Tensor | float, std: Tensor | float, *, generator: torch.Generator | None = None
+) -> Tensor:
     shapes = [x.shape for x in (mean, std) if isinstance(x, Tensor)]
     like = mean if isinstance(mean, Tensor) else std
     assert isinstance(like, Tensor)
@@ -28,8 +30,12 @@ def _normal(mean: Tensor | float, std: Tensor | float, *, generator: Any = None)
 
 
 def _multinomial(
-    weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None
-) -> Any:
+    weights: Tensor,
+    count: int,
+    replacement: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+) -> object:
     """One draw is the winner of a race among exponential clocks."""
     if count != 1:
         return NotImplemented

@@ -95,7 +95,7 @@ class Program:
             x.untyped_storage()._cdata == tensor.untyped_storage()._cdata for x in self._written
         )
 
-    def _mark(self) -> list[list[Any]]:
+    def _mark(self) -> list[list[object]]:
         marks = [list(map(read, self._captured)) for read in _MARKS]
         return [
             *marks,

@@ -79,7 +79,9 @@ class _Guard(TorchFunctionMode):
         super().__init__()
         self.refuse = recorder.refuse
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__set__" and func.__self__.__name__ in ("data", "grad"):
             self.refuse(f"it assigns to a tensor's .{func.__self__.__name__}; use copy_ instead")
@@ -163,7 +165,9 @@ class _Recorder(TorchDispatchMode):
         self.refusal = CannotCapture(reason)
         raise self.refusal
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kind, kwargs = _kind_of(func), kwargs or {}
         with torch._C.DisableTorchFunction():
             if kind.refusal is not None:
@@ -205,7 +209,7 @@ class _Recorder(TorchDispatchMode):
             noise.jitter(found_in(out, Tensor), self.jitter)
         return out
 
-    def _draw(self, func: OpOverload, args: Any, kwargs: Options) -> Any:
+    def _draw(self, func: OpOverload, args: Any, kwargs: Options) -> object:
         self._check_generator()
         own = list(found_in((args, kwargs), torch.Generator))
         devices = {x.device for x in found_in((args, kwargs), Tensor)}

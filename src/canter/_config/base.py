@@ -139,14 +139,14 @@ class Group(pydantic.BaseModel):
             raise ValueError("it must be a finite number")
         return number
 
-    def __init__(self, /, **settings: Any) -> None:
+    def __init__(self, /, **settings: object) -> None:
         try:
             super().__init__(**{key: self._over_default(key, x) for key, x in settings.items()})
         except pydantic.ValidationError as error:
             raise _explained(error.errors()[0], type(self)) from None
 
     @classmethod
-    def _over_default(cls, key: str, value: Any) -> Any:
+    def _over_default(cls, key: str, value: object) -> object:
         """A group that is given in part takes the rest from its field's default."""
         field = cls.model_fields.get(key)
         default = field and field.get_default(call_default_factory=True)
@@ -174,13 +174,15 @@ class Group(pydantic.BaseModel):
         return type(self)(**merged(defaults, self))
 
 
-def _given(settings: Group | Mapping[str, Any]) -> Mapping[str, Any]:
+def _given(settings: Group | Mapping[str, object]) -> Mapping[str, Any]:
     if isinstance(settings, Group):
         return {key: value for key, value in settings if key in settings.model_fields_set}
     return settings
 
 
-def merged(under: Group | Mapping[str, Any], over: Group | Mapping[str, Any]) -> dict[str, Any]:
+def merged(
+    under: Group | Mapping[str, object], over: Group | Mapping[str, Any]
+) -> dict[str, object]:
     """What is given in `over`, and in `under` where `over` is silent."""
     result = dict(_given(under))
     for key, value in _given(over).items():
@@ -189,7 +191,7 @@ def merged(under: Group | Mapping[str, Any], over: Group | Mapping[str, Any]) ->
     return result
 
 
-def plain(value: Any, is_code: bool = True) -> Any:
+def plain(value: object, is_code: bool = True) -> Any:
     """Settings as YAML holds them, with references in place of code.
 
     No reference would be followed among the arguments of an env or a loss, so none is made there.

@@ -54,7 +54,7 @@ class Settings:
             raise
 
 
-def _has(settings: Any, path: Keys) -> bool:
+def _has(settings: object, path: Keys) -> bool:
     if not path or not isinstance(settings, Mapping):
         return True
     return path[0] in settings and _has(settings[path[0]], path[1:])
@@ -148,7 +148,7 @@ def _scalar(text: str, path: Keys) -> Any:
     return text
 
 
-def _put(settings: dict[Any, Any], path: tuple[Any, ...], value: Any) -> None:
+def _put(settings: dict[Any, Any], path: tuple[object, ...], value: Any) -> None:
     for depth, key in enumerate(path, 1):
         last = depth == len(path)
         if key not in settings:
@@ -196,7 +196,7 @@ class _Reader(yaml.BaseLoader):
             raise _Mistake(self.line + 1, "an escape names no character") from None
         return node and self._plain(node, path, 0)
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+    def resolve(self, kind: object, value: object, implicit: Any) -> object:
         is_bare = kind is yaml.ScalarNode and implicit[0]
         return "bare" if is_bare else super().resolve(kind, value, implicit)
 
@@ -212,7 +212,7 @@ class _Reader(yaml.BaseLoader):
         self.depth -= 1
         return node
 
-    def _plain(self, node: Any, path: Keys, depth: int) -> Any:
+    def _plain(self, node: yaml.Node, path: Keys, depth: int) -> object:
         self.count += 1
         try:
             if self.count > MAX_VALUES:
@@ -236,8 +236,8 @@ class _Reader(yaml.BaseLoader):
             mistake.line = mistake.line or node.start_mark.line + 1
             raise
 
-    def _mapping(self, node: Any, path: Keys, depth: int) -> dict[Any, Any]:
-        own: dict[Any, Any] = {}
+    def _mapping(self, node: Any, path: Keys, depth: int) -> dict[object, object]:
+        own: dict[object, object] = {}
         shared: dict[Any, Any] = {}
         seen: dict[Any, int] = {}
         for name, item in node.value:
@@ -276,7 +276,7 @@ class _Reader(yaml.BaseLoader):
 class _Writer(yaml.SafeDumper):
     """Quotes all text that YAML 1.1 or `_scalar` would read as something else."""
 
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
     def represent_str(self, text: str) -> Any:
@@ -294,7 +294,7 @@ _Writer.add_representer(str, _Writer.represent_str)
 _Writer.add_representer(list, _Writer.represent_list)
 
 
-def as_yaml(values: Mapping[str, Any]) -> str:
+def as_yaml(values: Mapping[str, object]) -> str:
     return yaml.dump(dict(values), Dumper=_Writer, sort_keys=False, width=2**20)
 
 

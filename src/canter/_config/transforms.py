@@ -29,7 +29,7 @@ _MOST = {"N": 256, "w": 4096, "h": 4096, "frame_skip": 1000, "noops": 10_000}
 _MAX_TRANSFORMS = 64
 
 
-def _checked(value: Any) -> tuple[dict[str, Any], ...]:
+def _checked(value: object) -> tuple[dict[str, Any], ...]:
     """Nothing of the user's is imported here, so their classes' arguments are checked later."""
     if isinstance(value, str):
         value = parse_settings([f"transforms={value.strip() or '[]'}"])["transforms"]
@@ -53,7 +53,7 @@ def _checked(value: Any) -> tuple[dict[str, Any], ...]:
 Transforms = Annotated[tuple[dict[str, Any], ...], pydantic.BeforeValidator(_checked)]
 
 
-def _entry(item: Any) -> dict[str, Any]:
+def _entry(item: object) -> dict[str, Any]:
     if isinstance(item, Transform):
         raise ValueError("every env needs its own: give the class as name, beside its arguments")
     entry = dict(item) if isinstance(item, Mapping) else {"name": item}
@@ -81,7 +81,7 @@ def _entry(item: Any) -> dict[str, Any]:
     return entry
 
 
-def _argument(name: str, parameter: inspect.Parameter, value: Any) -> Any:
+def _argument(name: str, parameter: inspect.Parameter, value: Any) -> object:
     """`value` as the type that the parameter has, in a form that YAML can hold."""
     key, kind = parameter.name, parameter.annotation
     if value is None and parameter.default is None:
@@ -107,7 +107,7 @@ def _argument(name: str, parameter: inspect.Parameter, value: Any) -> Any:
     return value
 
 
-def make_transform(entry: Mapping[str, Any]) -> Transform:
+def make_transform(entry: Mapping[str, object]) -> Transform:
     arguments = {key: _as_keys(key, value) for key, value in entry.items()}
     name, positional = arguments.pop("name"), []
     make: Callable[..., Any]
@@ -126,7 +126,7 @@ def make_transform(entry: Mapping[str, Any]) -> Transform:
     return made
 
 
-def _as_keys(name: str, value: Any) -> Any:
+def _as_keys(name: str, value: object) -> Any:
     """YAML has no tuples, so a nested key is a list: alone, or inside a list of keys."""
     if name.endswith("_key") and isinstance(value, list):
         return tuple(value)

@@ -45,7 +45,7 @@ def load(code: str | Callable[..., Any]) -> Callable[..., Any]:
     return found[name]
 
 
-def reference_of(code: Any) -> str | None:
+def reference_of(code: object) -> str | None:
     """A reference that `load` follows to `code`, or None if only Python can pass it."""
     if isinstance(code, str):
         return str.__str__(code)

@@ -37,7 +37,7 @@ class History:
 
     def __init__(self) -> None:
         self._values: dict[tuple[int, tuple[Any, ...]], list[Tensor]] = defaultdict(list)
-        self._rows: dict[tuple[int, tuple[Any, ...]], list[int]] = defaultdict(list)
+        self._rows: dict[tuple[int, tuple[object, ...]], list[int]] = defaultdict(list)
 
     def add(self, phase: int, columns: Results, rows: Sequence[int]) -> None:
         """Each column is [updates, ...], and `rows` has the size of each update's batch."""

@@ -25,12 +25,12 @@ _INSTRUCTIONS = (
 Parser = Callable[[str], Iterable[Mapping[str, Any]]]
 
 
-def tagged_calls(reply: str) -> list[Any]:
+def tagged_calls(reply: str) -> list[object]:
     return [json.loads(text) for text in _CALL.findall(reply)]
 
 
 class Tools:
-    def __init__(self, functions: Sequence[Callable[..., Any]], parse: Parser | None) -> None:
+    def __init__(self, functions: Sequence[Callable[..., object]], parse: Parser | None) -> None:
         from transformers.utils import get_json_schema
 
         self.parse, self.schemas = parse or tagged_calls, []

@@ -132,7 +132,7 @@ class Decoder:
         """
         seen = []
 
-        def intercept(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+        def intercept(_: object, arguments: tuple[Tensor, ...]) -> Tensor:
             seen.append(arguments[0])
             part = seen[0][:, -1:] if to_head is None else to_head(seen[0])
             # With a slice's strides, torch would copy the head's weight for each row.
@@ -317,7 +317,9 @@ def _close(found: Tensor, wanted: Tensor) -> bool:
     return bool(error.median() < 0.05 if is_rough else error.max() < 2e-4)
 
 
-def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _recomputed(
+    forward: Callable[..., object], /, *arguments: object, **keywords: object
+) -> object:
     """A layer that keeps no activations. When it runs again, the cache is put back as it was."""
     from transformers import Cache
 

@@ -68,7 +68,7 @@ def known_of(model: Any, inner: Any) -> Known:
     )
 
 
-def _ropes(config: Any) -> Iterator[Mapping[str, Any]]:
+def _ropes(config: object) -> Iterator[Mapping[str, Any]]:
     """The settings of the rotary embedding: one, or one for each kind of layer."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     return (x for x in (rope, *rope.values()) if isinstance(x, Mapping))

@@ -27,7 +27,7 @@ def located(name: str | os.PathLike[str]) -> str:
     return str(path.resolve()) if path.is_dir() else os.fspath(name)
 
 
-def load_model(name: str, dtype: torch.dtype, lora: bool, trust_remote_code: bool) -> Any:
+def load_model(name: str, dtype: torch.dtype, lora: bool, trust_remote_code: bool) -> object:
     """A model, or an adapter on its base. Weights that will be trained come as float32."""
     transformers = require("transformers", "llm")
     options = {"trust_remote_code": trust_remote_code, "use_safetensors": True}
@@ -49,7 +49,7 @@ def load_model(name: str, dtype: torch.dtype, lora: bool, trust_remote_code: boo
         raise _refused("model", name, error) from error
 
 
-def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool) -> object:
     if not name:
         raise UsageError("the model was not loaded by name, so pass its tokenizer too")
     try:
@@ -86,7 +86,7 @@ def stop_sharing_trained(frozen: nn.Module) -> None:
                 setattr(module, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
 
 
-def with_lora(model: Any, lora: Any) -> Any:
+def with_lora(model: Any, lora: object) -> Any:
     """`lora` is a rank, for every linear layer but the head, or a `peft.LoraConfig`."""
     peft = require("peft", "llm")
     if has_adapter(model):

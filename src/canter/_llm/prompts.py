@@ -41,7 +41,7 @@ def read_rows(prompts: Prompts) -> list[Row]:
     raise UsageError("there are no prompts")
 
 
-def _lines(file: Path) -> Iterator[tuple[str, Any]]:
+def _lines(file: Path) -> Iterator[tuple[str, object]]:
     if not os.path.isfile(file):
         raise UsageError(f"there is no file {file!s:.200}; give a JSON Lines file, or a list")
     with file.open("rb") as stream:
@@ -57,7 +57,7 @@ def _lines(file: Path) -> Iterator[tuple[str, Any]]:
                     raise UsageError(f"{name}: this is no JSON ({cause})") from None
 
 
-def _checked(name: str, value: Any) -> Row:
+def _checked(name: str, value: object) -> Row:
     fields = {"prompt": value} if isinstance(value, str | list) else value
     if not isinstance(fields, Mapping) or "prompt" not in fields:
         raise UsageError(f'{name}: a row needs a "prompt", but it is {value!r:.80}')

@@ -1,7 +1,6 @@
 """The distribution of the next token, and rows of tokens that have unlike lengths."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from canter._errors import NonFiniteError, UsageError
 
 
-def counted(name: str, value: Any, most: int = 2**20) -> int:
+def counted(name: str, value: object, most: int = 2**20) -> int:
     """A checked number of tokens, replies or the like."""
     if type(value) is not int or not 1 <= value <= most:
         raise UsageError(f"{name} must be a whole number from 1 to {most:,}, not {value!r:.40}")

@@ -72,7 +72,7 @@ def target_machine(target: Target) -> Any:
     return kind.create_target_machine(target.cpu, target.features, opt=2, jit=True)
 
 
-def optimized(source: str, machine: Any) -> Any:
+def optimized(source: str, machine: Any) -> object:
     """The code is written as it should run, so it needs only its variables put in registers."""
     llvm = _llvm()
     module = llvm.parse_assembly(source, llvm.create_context())

@@ -150,7 +150,7 @@ def machine(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def warn_if_moved(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def warn_if_moved(before: Mapping[str, object], now: Mapping[str, object]) -> None:
     changes = [
         "the CPU is another" if key == "CPU" else f"{key} was {before.get(key)} and is {value}"
         for key, value in now.items()

@@ -5,7 +5,6 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from canter._errors import UsageError
 from canter._storage.atomic import atomic_write, sync
@@ -62,7 +61,7 @@ def _label(name: str) -> str:
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
-def _as_csv(rows: Iterable[Sequence[Any]]) -> bytes:
+def _as_csv(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode()

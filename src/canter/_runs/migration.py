@@ -65,7 +65,7 @@ def _split_by_group(saved: Saved, algorithms: list[Algorithm]) -> None:
         first += len(order)
 
 
-def _below(state: Saved, prefix: str) -> dict[str, Any]:
+def _below(state: Saved, prefix: str) -> dict[str, object]:
     return {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
 
 

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from canter._config.base import Seeds, merged
 from canter._config.text import Settings, read_settings
@@ -25,7 +24,7 @@ def open_config(
     env: Env | None = None,
     algorithm: str | type[Algorithm] | None = None,
     unused: Collection[str] = (),
-    **objects: Any,
+    **objects: object,
 ) -> tuple[type[Algorithm], Env, RunConfig]:
     """A run's algorithm, env and config. Untrusted code is refused before any is imported.
 
@@ -121,7 +120,7 @@ def _applied(
     saved: Settings,
     kind: type[Algorithm],
     env: Env | None,
-    given: Mapping[str, Any],
+    given: Mapping[str, object],
     trusted: bool,
 ) -> tuple[Env, RunConfig]:
     named = saved.values.pop("env", None)

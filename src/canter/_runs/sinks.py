@@ -7,7 +7,6 @@ import struct
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from canter._errors import require
 from canter._runs.metrics import MetricsFile
@@ -86,7 +85,7 @@ class _Wandb(WandbLogger):
         title = "/".join(folder.parts[-2:] if folder.name.startswith("seed-") else [folder.name])
         super().__init__(title, save_dir=folder, id=self._mark.name[3:], resume="allow")
 
-    def _log_numbers(self, numbers: Mapping[str, Any], step: int | None) -> None:
+    def _log_numbers(self, numbers: Mapping[str, object], step: int | None) -> None:
         if step is not None and step > self.logged:
             super()._log_numbers(numbers, step)
             self.logged = step

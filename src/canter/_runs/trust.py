@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from canter._config.base import Group
 from canter._config.user_code import UNNAMED, Reference
@@ -12,12 +11,14 @@ from canter._errors import UsageError
 TRUST = "pass --trust-code (in Python, trust_code=True)"
 
 
-def may_name_code(saved: Any) -> bool:
+def may_name_code(saved: object) -> bool:
     """Whether a saved setting holds a reference, or stands for an object from Python."""
     return any(isinstance(x, str) and (":" in x or x == UNNAMED) for _, x in single_values(saved))
 
 
-def differences(was: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+def differences(
+    was: object, now: object, path: tuple[str, ...] = ()
+) -> Iterator[tuple[str, object, object]]:
     """Each key whose value has changed. Code may move, and an object may be passed again."""
     if isinstance(was, Mapping) and isinstance(now, Mapping):
         for key in {**was, **now}:
@@ -34,7 +35,9 @@ def differences(was: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[tupl
             yield ".".join(path), was, now
 
 
-def refuse_code(folder: Path, names: list[str], values: list[tuple[tuple[str, ...], Any]]) -> None:
+def refuse_code(
+    folder: Path, names: list[str], values: list[tuple[tuple[str, ...], object]]
+) -> None:
     references = [*names, *(value for _, value in values if isinstance(value, Reference))]
     places = [name.rpartition(":")[0] for name in references if ":" in name]
     steps = [f"import {place}" for place in dict.fromkeys(places)]
@@ -62,7 +65,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else "?" for c in text)
 
 
-def single_values(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def single_values(
+    node: object, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], object]]:
     """Each single value of some settings, with the keys above it."""
     if isinstance(node, Group | Mapping):
         for key, value in dict(node).items():

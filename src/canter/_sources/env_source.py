@@ -52,7 +52,7 @@ class EnvSource:
         self,
         env: Env,
         arguments: GivenOptions,
-        transforms: Sequence[Mapping[str, Any]] = (),
+        transforms: Sequence[Mapping[str, object]] = (),
     ) -> None:
         if isinstance(env, EnvBase | gymnasium.Env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(

@@ -170,7 +170,7 @@ def _freeze_trained(env: EnvBase) -> None:
         batch._each(_freeze_trained)
 
 
-def _state(env: EnvBase) -> Any:
+def _state(env: EnvBase) -> object:
     batch = _batch_in(env)
     own = [
         ([copy.deepcopy(getattr(normalizer.holder, part)) for part in _PARTS], normalizer.moving)

@@ -1,7 +1,6 @@
 """An env under a config's transforms, and the statistics that those learn."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,7 +82,7 @@ def beneath(env: EnvBase) -> EnvBase:
     return env.base_env if isinstance(env, Preprocessed) else env
 
 
-def statistics_in(state: Any) -> dict[str, Tensor]:
+def statistics_in(state: object) -> dict[str, Tensor]:
     """The statistics in a collector's state, pooled over its envs and workers."""
     return pooled(list(_each(state)))
 
@@ -103,7 +102,7 @@ def pooled(found: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return out
 
 
-def _each(state: Any) -> Iterator[Mapping[str, Tensor]]:
+def _each(state: object) -> Iterator[Mapping[str, Tensor]]:
     if isinstance(state, Mapping) and {"normalized", "statistics"} <= state.keys():
         yield state["statistics"]
     elif isinstance(state, Mapping) and {"base_env", "statistics"} <= state.keys():

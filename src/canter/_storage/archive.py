@@ -42,7 +42,7 @@ class Stream:
     pieces: Iterable[torch.Tensor]
 
 
-def materialize(tree: Any) -> Any:
+def materialize(tree: object) -> Any:
     """A copy of `tree` that has tensors in place of streams."""
     if isinstance(tree, dict):
         return {name: materialize(value) for name, value in tree.items()}
@@ -52,7 +52,7 @@ def materialize(tree: Any) -> Any:
     return tree.clone() if isinstance(tree, torch.Tensor) else tree
 
 
-def write_archive(path: Path, tree: dict[str, Any]) -> None:
+def write_archive(path: Path, tree: dict[str, object]) -> None:
     for draft in path.parent.glob(f".{path.name}.*.tmp"):  # left by a writer that was killed
         draft.unlink(missing_ok=True)
     try:
@@ -64,7 +64,7 @@ def write_archive(path: Path, tree: dict[str, Any]) -> None:
         raise OSError(error.errno, f"could not save: {error.strerror}", str(path)) from error
 
 
-def _write(file: BinaryIO, node: Any) -> dict[str, Any]:
+def _write(file: BinaryIO, node: object) -> dict[str, Any]:
     if isinstance(node, dict):
         return {"dict": {name: _write(file, value) for name, value in node.items()}}
     if not isinstance(node, torch.Tensor | Stream):

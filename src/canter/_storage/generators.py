@@ -4,7 +4,6 @@ import contextlib
 import random
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +21,9 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
 
 
-def random_state() -> dict[str, Any]:
+def random_state() -> dict[str, object]:
     (version, words, gauss), numpy = random.getstate(), np.random.get_state(legacy=False)
-    inner: Any = numpy["state"]
+    inner = numpy["state"]
     if "key" in inner:
         inner["key"] = torch.from_numpy(inner["key"].astype(np.int64))
     return {

@@ -68,7 +68,7 @@ class _Nameless:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         status = os.fstat(self.descriptor)
         return _reopen, (os.getpid(), self.descriptor, (status.st_dev, status.st_ino))
 
@@ -120,7 +120,7 @@ class Block:
             self.array[:used] = old[:used]
         self._shared = True
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         content = self._file if self._shared else self.array
         return content, self.array.shape, self.array.dtype, self._folder
 
@@ -143,7 +143,7 @@ class ProcessLock:
         self._pid = os.getpid()
         self._depth = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ProcessLock, (None, self._file)
 
     def __enter__(self) -> None:

@@ -24,7 +24,7 @@ def encode(objects: Iterable[Any]) -> Stream:
     return Stream(torch.uint8, (), _pieces(objects))
 
 
-def _pieces(objects: Iterable[Any]) -> Iterator[torch.Tensor]:
+def _pieces(objects: Iterable[object]) -> Iterator[torch.Tensor]:
     piece = bytearray()
     for item in objects:
         payload = bytearray()
@@ -37,7 +37,7 @@ def _pieces(objects: Iterable[Any]) -> Iterator[torch.Tensor]:
         yield torch.frombuffer(piece, dtype=torch.uint8)
 
 
-def _describe(item: Any, payload: bytearray) -> Any:
+def _describe(item: Any, payload: bytearray) -> object:
     """JSON for `item`: itself if it is a scalar, and otherwise [kind, *parts]."""
 
     def attach(data: Any) -> list[int]:

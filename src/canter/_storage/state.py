@@ -10,7 +10,7 @@ from torch import Tensor
 from canter._keys import Leaves
 
 
-def to_state(entries: Leaves) -> list[Any]:
+def to_state(entries: Leaves) -> list[object]:
     """Copies of the entries, as [key, value] pairs."""
     return [
         [list(path), value.detach().clone() if isinstance(value, Tensor) else value.tolist()]
@@ -27,7 +27,7 @@ def from_state(pairs: Sequence[Any], batch_size: torch.Size) -> Leaves:
     }
 
 
-def _objects(value: Any, ndim: int) -> Any:
+def _objects(value: Any, ndim: int) -> object:
     if not ndim:
         return NonTensorData(value, batch_size=())
     return NonTensorStack(*[_objects(item, ndim - 1) for item in value])

@@ -35,12 +35,12 @@ class UnsavableError(TypeError):
     """Only pickle could save this object."""
 
 
-def save_tree(tree: Any, target: Path, kind: str) -> None:
+def save_tree(tree: object, target: Path, kind: str) -> None:
     """Write dicts, lists and tuples of tensors, arrays and JSON values, marked as a `kind`."""
     tensors: dict[str, Tensor] = {}
     outline = json.dumps(_outline(tree, "", tensors))
     header = {"format": kind, "version": str(VERSION), "tree": outline}
-    index: dict[str, Any] = {"__metadata__": header | {"sha256": _checksum(outline, tensors)}}
+    index: dict[str, object] = {"__metadata__": header | {"sha256": _checksum(outline, tensors)}}
     # The library's writer would copy every tensor twice. Wide types go first, to be aligned.
     ordered, end = sorted(tensors.items(), key=lambda pair: -pair[1].element_size()), 0
     for name, tensor in ordered:
@@ -91,10 +91,10 @@ def _read(source: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
         return header, tensors
 
 
-def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def _outline(node: object, name: str, tensors: dict[str, Tensor]) -> object:
     """`node` as JSON, with its tensors moved into `tensors` under readable names."""
 
-    def child(key: Any, value: Any) -> Any:
+    def child(key: object, value: Any) -> object:
         return _outline(value, f"{name}/{key}" if name else str(key), tensors)
 
     if isinstance(node, Tensor) and node.dtype in _DTYPES:
@@ -117,7 +117,7 @@ def _outline(node: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _filled(node: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _filled(node: object, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(node, list):
         return [_filled(item, tensors) for item in node]
     if not isinstance(node, dict):

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Literal
 
 import cloudpickle
@@ -90,7 +91,7 @@ class Actor:
         faulthandler.dump_traceback_later(limit + _GRACE, exit=True, file=2)
 
 
-def _interrupt(number: int, frame: Any) -> None:
+def _interrupt(number: int, frame: FrameType | None) -> None:
     raise _Hung
 
 

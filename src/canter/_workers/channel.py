@@ -7,7 +7,6 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import cloudpickle
 
@@ -41,7 +40,7 @@ class Channel:
         self._unread += first
         return False
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         data = cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self.connection.sendall(_MESSAGE + _LENGTH.pack(len(data)) + data)
 

@@ -26,7 +26,7 @@ def pack(entries: Mapping[Any, Any], memory: Memory) -> Label:
     return size, places, others
 
 
-def joined(parts: Sequence[Any], dim: int) -> Any:
+def joined(parts: Sequence[Any], dim: int) -> object:
     """`torch.cat` into memory from numpy, which takes large pages and so fills far sooner."""
     if not isinstance(first := parts[0], Tensor) or not first.numel():
         return torch.cat(list(parts), dim)

@@ -4,7 +4,6 @@ import functools
 import io
 import sys
 import types
-from typing import Any
 
 import cloudpickle
 
@@ -18,14 +17,14 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.by_value: list[types.ModuleType] = []
 
-    def reducer_override(self, thing: Any) -> Any:
+    def reducer_override(self, thing: object) -> object:
         if isinstance(thing, type | types.FunctionType) and _is_hidden(name := thing.__module__):
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self.by_value.append(sys.modules[name])
         return super().reducer_override(thing)
 
 
-def dumps(call: Any) -> bytes:
+def dumps(call: object) -> bytes:
     pickler = _Pickler(file := io.BytesIO())
     try:
         pickler.dump(call)

@@ -78,7 +78,7 @@ class Worker(BaseWorker):
             theirs.close()
             os.close(lifeline)
 
-    def submit(self, target: Any, *arguments: Any) -> Ticket:
+    def submit(self, target: object, *arguments: Any) -> Ticket:
         call = dumps((target, arguments))
         number = next(self._numbers)
         ticket = self.expect(number)
@@ -177,7 +177,7 @@ class Pool(BasePool):
 
     def __init__(
         self,
-        build: Callable[..., Any],
+        build: Callable[..., object],
         arguments: Callable[[int], tuple[Any, ...]],
         memories: Sequence[Sequence[Shared]],
         timeout: float,

@@ -9,6 +9,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import canter
@@ -30,7 +31,7 @@ _WARN_AFTER = 15.0
 _GONE_WITHIN = 30.0  # a killed actor, unless its node is cut off
 
 
-def message(target: Any, *arguments: Any, tensors: Flat | None = None) -> Message:
+def message(target: Any, *arguments: object, tensors: Flat | None = None) -> Message:
     return dumps((target, arguments)), None if tensors is None else tensors.array
 
 
@@ -47,7 +48,7 @@ class RayTicket(Ticket):
 class RayWorker(BaseWorker):
     """An actor. Its open tickets are held by the reference to their answer."""
 
-    def __init__(self, index: int, actor: Any, ray: Any, news: list[Any]) -> None:
+    def __init__(self, index: int, actor: Any, ray: ModuleType, news: list[Any]) -> None:
         super().__init__(index)
         self.actor, self._ray = actor, ray
         self._news, self._told = news, list[Any]()

@@ -62,7 +62,7 @@ class Host:
             except Exception as error:
                 channel.send((number, False, (portable(error), traceback.format_exc())))
 
-    def _call(self, call: bytes) -> Any:
+    def _call(self, call: bytes) -> object:
         os.environ[LOADING] = "1"
         try:
             target, arguments = pickle.loads(call)

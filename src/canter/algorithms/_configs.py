@@ -210,9 +210,9 @@ class AlgorithmConfig(RunConfig):
         return self.sequence_length if isinstance(self, RecurrentKeys) and self.recurrent else None
 
     @classmethod
-    def _defaults_for(cls, kinds: Collection[str]) -> dict[str, Any]:
+    def _defaults_for(cls, kinds: Collection[str]) -> dict[str, object]:
         """Each class adds to the table that it inherits, and a default that it declares wins."""
-        found: dict[str, Any] = {}
+        found: dict[str, object] = {}
         for owner in reversed(cls.__mro__):
             found = {k: x for k, x in found.items() if k not in inspect.get_annotations(owner)}
             for kind, own in vars(owner).get("env_defaults", {}).items():

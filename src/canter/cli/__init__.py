@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -64,5 +64,5 @@ def _report(error: Exception) -> int:
     return 2
 
 
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+def _show_warning(message: object, *details: object, **more: object) -> None:
     print(f"warning: {message}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """Gives a batch of random actions the keys that the policy's batches will have."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +53,7 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
                 data[as_path(log_prob_key)] = terms.reshape(*old.shape, -1).sum(-1).to(old.dtype)
 
 
-def _log_density(spec: Any, action: Tensor, mask: Tensor | None, time: int) -> Tensor:
+def _log_density(spec: object, action: Tensor, mask: Tensor | None, time: int) -> Tensor:
     """Terms that add up to the log-probability of `spec.rand()` giving `action`."""
     one = torch.ones_like(action, dtype=widest_float(action.device))
     if isinstance(spec, Choices) and mask is not None:

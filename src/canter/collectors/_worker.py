@@ -52,7 +52,7 @@ class Server:
     def describe(self) -> torch.Size:
         return self.collector.env.batch_size
 
-    def begin(self, steps: int, buffer: Any, postproc: Any) -> None:
+    def begin(self, steps: int, buffer: object, postproc: Any) -> None:
         self.collector._steps = steps
         self.collector.replay_buffer, self.collector.postproc = buffer, postproc
 

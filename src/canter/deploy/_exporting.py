@@ -37,7 +37,7 @@ def export_policy(
     env: Env | None = None,
     best: bool = False,
     trust_code: bool = False,
-    **objects: Any,
+    **objects: object,
 ) -> dict[str, Any]:
     """Write a run's policy as `file`, whose name ends in .onnx or .pt2, and return its description.
 
@@ -135,8 +135,8 @@ def _observations(step: Step, env: EnvBase) -> list[Leaves]:
 
 def _description(
     program: _Program, inputs: Tensors, outputs: Tensors, notes: list[str]
-) -> dict[str, Any]:
-    def described(arrays: Mapping[str, Tensor]) -> dict[str, Any]:
+) -> dict[str, object]:
+    def described(arrays: Mapping[str, Tensor]) -> dict[str, object]:
         return {
             name: {"shape": list(x.shape[1:]), "dtype": str(x.dtype).removeprefix("torch.")}
             for name, x in arrays.items()

@@ -70,7 +70,7 @@ def _camera(env: EnvBase, stream: Stream) -> tuple[Callable[[], Any], float]:
         twin = getattr(classic, f"{type(own).__name__}Env")(render_mode="rgb_array")
         twin.reset()
 
-        def draw_twin() -> Any:
+        def draw_twin() -> object:
             twin.state = own.state.numpy(force=True).reshape(-1, own.state.shape[-1])[0]
             return twin.render()
 
@@ -99,7 +99,7 @@ def _no_opengl() -> UsageError:
     )
 
 
-def _frame(draw: Callable[[], Any], source: EnvSource) -> np.ndarray:
+def _frame(draw: Callable[[], object], source: EnvSource) -> np.ndarray:
     name = source.name or "the env"
     try:
         image = np.asarray(draw())

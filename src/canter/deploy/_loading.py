@@ -38,7 +38,7 @@ def load_policy(
     best: bool = False,
     trust_code: bool = False,
     device: Device = None,
-    **objects: Any,
+    **objects: object,
 ) -> Policy:
     """The trained policy of a run, with its transforms and normalisers.
 

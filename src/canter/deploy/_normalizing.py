@@ -182,7 +182,7 @@ class Normalization(nn.Module):
         return data
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: object) -> object:
     return value
 
 
@@ -263,7 +263,7 @@ def _put(layers: tuple[Any, ...], method: str, function: Function) -> None:
         vars(layer)[method] = partial(_as_floats, function)
 
 
-def _as_floats(function: Function, value: Any) -> Any:
+def _as_floats(function: Function, value: object) -> object:
     return function(np.array(value, np.float32))
 
 
@@ -315,7 +315,7 @@ def _varies(up: Tensor, down: Tensor) -> Tensor:
     return is_small & (up[1:] != up[:-1]).all(0)
 
 
-def _marked(marks: np.ndarray, value: Any) -> Any:
+def _marked(marks: np.ndarray, value: Any) -> object:
     if isinstance(value, Tensor):
         return torch.from_numpy(marks).to(value).expand_as(value).clone()
     return np.broadcast_to(marks, np.shape(value)).copy()

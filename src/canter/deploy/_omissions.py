@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
@@ -75,7 +74,7 @@ def frames_per_step(env: EnvBase) -> int:
     return math.prod(skips)
 
 
-def _wrappers(simulator: EnvBase) -> Iterator[Any]:
+def _wrappers(simulator: EnvBase) -> Iterator[object]:
     layer = getattr(getattr(simulator, "_driver", None), "env", None)
     while isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield layer

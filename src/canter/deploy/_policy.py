@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -90,7 +89,7 @@ class Policy(Deployed):
         return self._step.run(tensordict)
 
     @torch.no_grad()
-    def act(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
+    def act(self, observation: object, info: Mapping[str, object] | None = None) -> object:
         """The best action for an observation of the env, or for a batch from a vector env.
 
         `info` is needed if it holds the action mask. A policy with memory keeps it from call to
@@ -118,7 +117,7 @@ class Policy(Deployed):
             {path: x.numpy(force=True).reshape(batch + x.shape[1:]) for path, x in actions.items()}
         )
 
-    def reset(self, done: Any = None) -> None:
+    def reset(self, done: object = None) -> None:
         """Forget the episode: of every env, or of those where the booleans `done` are true."""
         if done is None:
             self._state = {}

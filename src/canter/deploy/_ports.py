@@ -126,9 +126,9 @@ class Ports:
                 dtype = dtype if given is None else np.asarray(given).dtype
             self.observations.append(dataclasses.replace(port, dtype=dtype, in_info=True))
 
-    def action_of(self, arrays: Mapping[Path, np.ndarray]) -> Any:
+    def action_of(self, arrays: Mapping[Path, np.ndarray]) -> object:
         """What the env's `step` takes, from an array for each port."""
-        tree: dict[Any, Any] = {}
+        tree: dict[object, Any] = {}
         for port in self.actions:
             array, (*groups, last), place = arrays[port.path], (None, *port.route), tree
             for key in groups:
@@ -167,7 +167,7 @@ def _of_space(
     yield Port(name, route, space.shape, space.dtype, path, specs[path], choices, one_hot)
 
 
-def _with_tuples(tree: Any, space: Space | None) -> Any:
+def _with_tuples(tree: Any, space: Space | None) -> object:
     if isinstance(space, spaces.Tuple):
         return tuple(_with_tuples(tree[index], part) for index, part in enumerate(space))
     if isinstance(space, spaces.Dict):

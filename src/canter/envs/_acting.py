@@ -29,7 +29,7 @@ class Acting:
     """Calls a policy on flat entries, and returns what it wrote."""
 
     def __init__(
-        self, env: EnvCore, policy: Callable[..., Any], device: torch.device | None
+        self, env: EnvCore, policy: Callable[..., object], device: torch.device | None
     ) -> None:
         self.policy = _on_tensordicts(env, policy)
         self.layout = env._step_layout
@@ -95,7 +95,7 @@ def device_of(policy: object) -> torch.device | None:
     return next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
 
 
-def _on_tensordicts(env: EnvCore, policy: Callable[..., Any]) -> Callable[..., Any]:
+def _on_tensordicts(env: EnvCore, policy: Callable[..., object]) -> Callable[..., object]:
     """Let a network that takes tensors read the observations and write the actions."""
     if not callable(policy):
         raise TypeError(f"a policy must be callable, got a {type(policy).__name__}")

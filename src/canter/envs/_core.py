@@ -35,7 +35,7 @@ class EnvCore(HasSpecs):
         self._latest_entries: Leaves = {}  # what each row last showed, for partial steps and resets
         self._times_used = 0  # by which a collector sees that someone else has stepped its env
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} must define _reset(self, tensordict)")
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -44,7 +44,7 @@ class EnvCore(HasSpecs):
     def _set_seed(self, seed: int) -> object:
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed(self, seed)")
 
-    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: object) -> TensorDictBase:
         """Start new episodes, and return their first observations.
 
         A boolean `"_reset"` entry, at the root or beside a nested `"done"`, picks the envs to
@@ -56,7 +56,7 @@ class EnvCore(HasSpecs):
         return self._reset_into(tensordict, tensordict, **kwargs)
 
     def _reset_into(
-        self, root: TensorDictBase, given: TensorDictBase, **kwargs: Any
+        self, root: TensorDictBase, given: TensorDictBase, **kwargs: object
     ) -> TensorDictBase:
         """`root`, with the rows that `given` picks reset. The env itself sees only `given`."""
         masks = {path[:-1]: mask for path, mask in leaves(given).items() if path[-1] == "_reset"}
@@ -79,7 +79,7 @@ class EnvCore(HasSpecs):
         extra_dims = groups(root) | groups(out)
         return self._remember_rows(build(old | new, out.batch_size, extra_dims, out.device))
 
-    def _merge_rows(self, rows: Tensor, new: Any, given: Leaves, path: Path) -> Any:
+    def _merge_rows(self, rows: Tensor, new: Any, given: Leaves, path: Path) -> object:
         """`new` in the chosen rows. The others keep what was given, or what they last showed."""
         for old in (given.get(path), self._latest_entries.get(path)):
             if old is not None and old.shape == new.shape:
@@ -207,7 +207,7 @@ class EnvCore(HasSpecs):
         who = f"{type(self).__name__}._step"
         return self._step_layout.conform(out, tensordict.batch_size, self.device, who, step=True)
 
-    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         """`_reset`, a user's checked against the specs. Rows that were not chosen mean nothing."""
         out = self._reset(tensordict, **kwargs)
         if not overrides(self, "_reset"):
@@ -222,7 +222,7 @@ class EnvCore(HasSpecs):
             return self.step(tensordict).get("next")
         return self._checked_step(tensordict)
 
-    def _first_of(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _first_of(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         """A reset, as a transform takes it."""
         return (self.reset if overrides(self, "reset") else self._checked_reset)(
             tensordict, **kwargs

@@ -17,6 +17,7 @@ from torch import Tensor
 from canter._errors import SpecError
 from canter._keys import Leaves, Path, show
 from canter.data import NonTensor
+from canter.data.specs.base import TensorSpec
 from canter.envs._layout import Layout
 
 Arrays: TypeAlias = dict[Path, np.ndarray]
@@ -30,15 +31,15 @@ class Stepper(NamedTuple):
     reset: Callable[[Rows], None]  # writes the chosen rows of `now`, and only those
 
 
-def numpy_dtype(spec: Any) -> np.dtype:
+def numpy_dtype(spec: TensorSpec) -> np.dtype:
     return np.dtype(object if isinstance(spec, NonTensor) else str(spec.dtype).split(".")[1])
 
 
-def has_numpy_dtype(spec: Any) -> bool:
+def has_numpy_dtype(spec: TensorSpec) -> bool:
     return isinstance(spec, NonTensor) or hasattr(np, str(spec.dtype).split(".")[1])
 
 
-def scratch(spec: Any) -> np.ndarray:
+def scratch(spec: TensorSpec) -> np.ndarray:
     return np.zeros(spec.shape, numpy_dtype(spec))
 
 
@@ -115,7 +116,7 @@ def read(arrays: Arrays) -> Leaves:
     return {path: to_entry(array.copy()) for path, array in arrays.items()}
 
 
-def to_entry(array: np.ndarray) -> Any:
+def to_entry(array: np.ndarray) -> object:
     if array.dtype != object:
         return torch.from_numpy(array)
     if not array.ndim:
@@ -133,7 +134,7 @@ def write(array: np.ndarray, entry: Any, path: Path) -> None:
     array[...] = entry.numpy(force=True).reshape(array.shape)
 
 
-def check_shape(entry: Any, shape: tuple[int, ...], path: Path) -> None:
+def check_shape(entry: object, shape: tuple[int, ...], path: Path) -> None:
     if not isinstance(entry, Tensor):
         raise SpecError(f"{show(path)} must be a tensor, and there is none")
     if entry.shape != shape and [n for n in entry.shape if n != 1] != [n for n in shape if n != 1]:
@@ -152,7 +153,7 @@ def writer(array: np.ndarray, path: Path) -> Callable[[Any], None]:
     """A function that copies a simulator's value into `array`, never broadcasting or wrapping."""
     shape, dtype, floating = array.shape, array.dtype, array.dtype.kind == "f"
 
-    def write_array(value: Any) -> None:
+    def write_array(value: object) -> None:
         if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
             array[...] = value
             return
@@ -169,7 +170,7 @@ def writer(array: np.ndarray, path: Path) -> Callable[[Any], None]:
         if not floating and (array != value).any():
             raise SpecError(f"the env returned values in {show(path)} that {dtype} cannot hold")
 
-    def write_object(value: Any) -> None:
+    def write_object(value: object) -> None:
         array[()] = value
 
     return write_object if dtype.kind == "O" else write_array

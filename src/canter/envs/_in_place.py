@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -68,7 +67,7 @@ class InPlaceEnv(EnvBase):
             stepper.step(rows if self.batch_size else None)
         return self._tensordict(read(frame.next))
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         self._refuse_keywords(kwargs)
         self._check_open()
         frame, stepper = self._own

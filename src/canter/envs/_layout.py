@@ -109,7 +109,9 @@ class Layout:
             found[truncated] = found[truncated] | (cut & ~for_good)
             found[done] = found[done] | cut
 
-    def _fit(self, path: Path, value: Any, shape: torch.Size, dtype: torch.dtype, who: str) -> Any:
+    def _fit(
+        self, path: Path, value: object, shape: torch.Size, dtype: torch.dtype, who: str
+    ) -> object:
         if not isinstance(value, Tensor):
             raise SpecError(f"{who} returned no tensor for {show(path)}, but its spec asks for one")
         if value.shape != shape:

@@ -73,8 +73,8 @@ def _dropped(*excluded: tuple[Key, ...] | None) -> tuple[Tree, Tree]:
 
 def _merge(old: Any, new: Any, from_old: Tree, from_new: Tree) -> TensorDictBase:
     """The entries of `old`, replaced by those of `new`, in fresh groups. Either may be None."""
-    entries: dict[str, Any] = {}
-    nested: dict[str, list[Any]] = {}
+    entries: dict[str, object] = {}
+    nested: dict[str, list[object]] = {}
     for side, (source, dropped) in enumerate(((old, from_old), (new, from_new))):
         if source is None:
             continue

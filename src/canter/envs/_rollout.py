@@ -1,7 +1,6 @@
 """`EnvBase.rollout`: one run of the stepping loop."""
 
 from collections.abc import Callable
-from typing import Any
 
 from tensordict import TensorDictBase
 
@@ -14,8 +13,8 @@ from canter.envs._tensordict_path import TensorDictPath
 def rollout(
     env: EnvCore,
     max_steps: int,
-    policy: Callable[..., Any] | None,
-    callback: Callable[[Any, TensorDictBase], Any] | None,
+    policy: Callable[..., object] | None,
+    callback: Callable[[Any, TensorDictBase], object] | None,
     *,
     until: Until,
     auto_reset: bool,

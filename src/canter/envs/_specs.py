@@ -119,7 +119,7 @@ class HasSpecs(nn.Module):
             self._set_role_spec(role, Unbounded(shape) if role == "reward" else Composite())
         return self._role_specs[role]
 
-    def _set_role_spec(self, role: str, spec: Any) -> None:
+    def _set_role_spec(self, role: str, spec: object) -> None:
         entries = spec if isinstance(spec, Composite) else {role: spec}
         try:
             full = Composite(entries, shape=self.batch_size, device=self.device)

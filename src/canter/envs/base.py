@@ -86,7 +86,7 @@ class EnvBase(EnvCore):
             set_truncated=set_truncated,
         )
 
-    def append_transform(self, transform: Any) -> "EnvBase":
+    def append_transform(self, transform: object) -> "EnvBase":
         """This env with `transform` on top."""
         return EnvBase._transformed(self, transform)
 

@@ -39,7 +39,7 @@ class EnvCreator:
             )
         self.create_env_fn, self.create_env_kwargs = create_env_fn, dict(create_env_kwargs or {})
 
-    def __call__(self, **kwargs: Any) -> EnvBase:
+    def __call__(self, **kwargs: object) -> EnvBase:
         env = self.create_env_fn(**(self.create_env_kwargs | kwargs))
         if not isinstance(env, EnvBase):
             raise TypeError(
@@ -49,7 +49,7 @@ class EnvCreator:
         return env
 
 
-def creators(count: int, functions: Any, arguments: Any) -> list[EnvCreator]:
+def creators(count: int, functions: object, arguments: object) -> list[EnvCreator]:
     """One creator for each env, from one function or a list, and one set of arguments or a list."""
     if not 1 <= count <= MAX_ENVS:
         raise ValueError(f"the number of envs must be from 1 to {MAX_ENVS:,}, got {count}")
@@ -80,7 +80,7 @@ class BatchedEnv(InPlaceEnv):
         self._action_masks = members[0]["masks"]
         self._reads_reset_input = any(member["bridged"] for member in members)
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         """A user's env gets its row of any input, such as the parameters of its next episode."""
         if (
             self._reads_reset_input
@@ -98,7 +98,7 @@ class BatchedEnv(InPlaceEnv):
         return super()._reset(tensordict, **kwargs)
 
     def _each(
-        self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
+        self, function: Callable[..., object], arguments: Sequence[object] | None = None
     ) -> list[Any]:
         """`function(env)`, or `function(env, arguments[i])`, for every env."""
         raise NotImplementedError
@@ -161,7 +161,7 @@ class SerialEnv(BatchedEnv):
         num_workers: int,
         create_env_fn: Factory | Sequence[Factory],
         *,
-        create_env_kwargs: GivenOptions | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: GivenOptions | Sequence[GivenOptions] | None = None,
         device: Device = None,
     ) -> None:
         super().__init__(device=device)
@@ -177,7 +177,7 @@ class SerialEnv(BatchedEnv):
             raise
 
     def _each(
-        self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
+        self, function: Callable[..., object], arguments: Sequence[object] | None = None
     ) -> list[Any]:
         if arguments is None:
             return [function(env) for env in self._envs]
@@ -259,7 +259,7 @@ def _get(env: EnvBase, name: str) -> Any:
     return _Method if callable(value) and hasattr(value, "__name__") else value
 
 
-def _call(env: EnvBase, call: tuple[str, tuple[Any, ...], dict[str, Any]]) -> Any:
+def _call(env: EnvBase, call: tuple[str, tuple[object, ...], dict[str, object]]) -> Any:
     name, args, kwargs = call
     return getattr(_unbridged(env), name)(*args, **kwargs)
 

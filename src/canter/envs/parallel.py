@@ -1,6 +1,6 @@
 """Several envs as one, stepped in worker processes through shared memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,9 @@ class _Server:
         self.ping()
         return own
 
-    def each(self, function: Callable[..., Any], arguments: Sequence[Any] | None) -> list[Any]:
+    def each(
+        self, function: Callable[..., object], arguments: Sequence[object] | None
+    ) -> list[Any]:
         return self.env._each(function, arguments)
 
 
@@ -102,7 +104,7 @@ class ParallelEnv(BatchedEnv):
         num_workers: int,
         create_env_fn: Factory | Sequence[Factory],
         *,
-        create_env_kwargs: GivenOptions | Sequence[Mapping[str, Any]] | None = None,
+        create_env_kwargs: GivenOptions | Sequence[GivenOptions] | None = None,
         device: Device = None,
         num_processes: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,

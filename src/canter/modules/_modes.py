@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -21,7 +20,7 @@ def set_modes(module: nn.Module, modes: Mapping[str, bool]) -> None:
 
 
 @contextmanager
-def in_eval_mode(thing: Any) -> Iterator[None]:
+def in_eval_mode(thing: object) -> Iterator[None]:
     """Each part gets its own mode back afterwards. What is no module is left alone."""
     if not isinstance(thing, nn.Module):
         yield

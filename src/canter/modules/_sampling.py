@@ -1,13 +1,14 @@
 """Drawing actions from distributions, and scoring stored ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, interaction_type
 from torch import Tensor
+from torch.distributions import Distribution
 
 from canter._keys import Key, as_key, as_keys, as_path, show, suffixed
 from canter._trees import GivenOptions
@@ -27,7 +28,7 @@ class Sampler(TensorDictModuleBase):
         self,
         in_keys: Key | Sequence[Key] | Mapping[str, Key],
         action_keys: Sequence[Key],
-        distribution_class: Any,
+        distribution_class: Callable[..., Distribution],
         distribution_kwargs: GivenOptions,
         default_interaction_type: InteractionType,
         return_log_prob: bool,
@@ -94,7 +95,7 @@ class Sampler(TensorDictModuleBase):
         )
 
 
-def heads(dist: Any, keys: Sequence[Key]) -> dict[Key, Any]:
+def heads(dist: object, keys: Sequence[Key]) -> dict[Key, Any]:
     """The distribution of each action."""
     if not hasattr(dist, "dists"):
         return {keys[0]: dist}
@@ -104,7 +105,7 @@ def heads(dist: Any, keys: Sequence[Key]) -> dict[Key, Any]:
     return {key: found[key] for key in keys}
 
 
-def _draw(dist: Any, mode: InteractionType) -> Tensor:
+def _draw(dist: Distribution, mode: InteractionType) -> Tensor:
     if mode is InteractionType.RANDOM:
         return dist.rsample() if dist.has_rsample else dist.sample()
     if mode is InteractionType.DETERMINISTIC:
@@ -126,7 +127,7 @@ def log_prob(dist: Any, tensordict: TensorDictBase, key: Key) -> Tensor:
     return dist.log_prob(required(tensordict, key).detach())
 
 
-def entropy(dist: Any, samples: int) -> Tensor:
+def entropy(dist: Distribution, samples: int) -> Tensor:
     """The entropy, estimated from `samples` draws if it has no closed form."""
     if isinstance(dist, TanhNormal):
         return -dist.log_prob_pre_tanh(dist.base_dist.rsample((samples,))).mean(0)

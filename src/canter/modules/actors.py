@@ -12,10 +12,13 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from tensordict.nn.distributions import Delta
+from torch import Tensor
+from torch.distributions import Distribution
 
 from canter._keys import Key, as_key, as_keys
 from canter._trees import GivenOptions
 from canter.data import Bounded, Composite
+from canter.data.specs.base import TensorSpec
 from canter.data.specs.numeric import rounded_inward
 from canter.modules._sampling import Sampler, heads, log_prob, required
 
@@ -39,13 +42,13 @@ class Actor(TensorDictModule):
         in_keys: Key | Sequence[Key] | None = None,
         out_keys: Key | Sequence[Key] | None = None,
         *,
-        spec: Any = None,
+        spec: TensorSpec | None = None,
         safe: bool = False,
     ) -> None:
         super().__init__(module, as_keys(in_keys or "observation"), as_keys(out_keys or "action"))
         self.spec, self.safe = _as_composite(spec, self.out_keys[0], safe), safe
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: object) -> Any:
         out = super().forward(*args, **kwargs)
         if not self.safe:
             return out
@@ -56,13 +59,13 @@ class Actor(TensorDictModule):
         return kept if isinstance(out, tuple) else kept[0]
 
 
-def _as_composite(spec: Any, key: Key, safe: bool) -> Any:
+def _as_composite(spec: object, key: Key, safe: bool) -> Any:
     if safe and spec is None:
         raise ValueError("safe=True needs a spec to project actions into")
     return spec if spec is None or isinstance(spec, Composite) else Composite({key: spec})
 
 
-def action_spec_of(spec: Any, key: Key = "action") -> Any:
+def action_spec_of(spec: object, key: Key = "action") -> Any:
     """The spec of one action, which may be given inside a Composite."""
     if not isinstance(spec, Composite):
         return spec
@@ -90,9 +93,9 @@ class TanhModule(TensorDictModuleBase):
         in_keys: Key | Sequence[Key],
         out_keys: Key | Sequence[Key] | None = None,
         *,
-        spec: Any = None,
-        low: Any = None,
-        high: Any = None,
+        spec: object = None,
+        low: float | Tensor | None = None,
+        high: float | Tensor | None = None,
         clamp: bool = False,
     ) -> None:
         super().__init__()
@@ -204,9 +207,9 @@ class ProbabilisticActor(_Stochastic):
         in_keys: Key | Sequence[Key] | Mapping[str, Key],
         out_keys: Key | Sequence[Key] | None = None,
         *,
-        spec: Any = None,
+        spec: TensorSpec | None = None,
         safe: bool = False,
-        distribution_class: Any = Delta,
+        distribution_class: Callable[..., Distribution] = Delta,
         distribution_kwargs: GivenOptions | None = None,
         default_interaction_type: InteractionType = InteractionType.DETERMINISTIC,
         return_log_prob: bool = False,
@@ -230,7 +233,7 @@ class ProbabilisticActor(_Stochastic):
         self.spec, self.safe = _as_composite(spec, actions[0], safe), safe
         sampler.within = self.spec if safe else None
 
-    def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, tensordict: Any = None, *args: object, **kwargs: object) -> Any:
         if (
             args
             or kwargs
@@ -273,7 +276,9 @@ class ActorValueOperator(Chain):
     ['hidden', 'state_value']
     """
 
-    def __init__(self, common_operator: Any, policy_operator: Any, value_operator: Any) -> None:
+    def __init__(
+        self, common_operator: Any, policy_operator: object, value_operator: object
+    ) -> None:
         super().__init__(common_operator, policy_operator, value_operator)
 
     def get_policy_operator(self) -> TensorDictSequential:

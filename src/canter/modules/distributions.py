@@ -1,6 +1,7 @@
 """Lean action distributions. Torch's own cost more than a small network does."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -127,10 +128,10 @@ class OneHotCategorical(Categorical):
     def _one_hot(self, index: Tensor) -> Tensor:
         return (index.unsqueeze(-1) == torch.arange(self._num_events, device=index.device)).long()
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: object = ()) -> Tensor:
         return self._one_hot(super().sample(sample_shape))
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A sample with the gradient of the probabilities (the straight-through estimator)."""
         return self.sample(sample_shape) + (self.probs - self.probs.detach())
 
@@ -171,7 +172,7 @@ class IndependentNormal(distributions.Distribution):
         self._event_dims = min(event_dim, loc.ndim)
         _describe(self, loc.shape, self._event_dims)
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         loc = self.loc
         noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
         return torch.addcmul(loc, self.scale, noise)
@@ -248,7 +249,7 @@ class TanhNormal(distributions.Distribution):
         limit = 1 - torch.finfo(self.loc.dtype).resolution
         return ((action - (self.low + self._half)) / self._half).clamp(-limit, limit).atanh()
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.squash(self.base_dist.rsample(sample_shape))
 
     def log_prob_pre_tanh(self, pre_tanh: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ captured policy sees it and `state_dict` saves it.
 """
 
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -15,7 +14,7 @@ from torch import Tensor
 from canter._errors import UsageError
 from canter._keys import Key, align, as_key, as_keys, as_path, show, sibling, suffixed
 from canter.data import Bounded
-from canter.data.specs.base import Device
+from canter.data.specs.base import Device, TensorSpec
 from canter.data.specs.discrete import Choice
 from canter.modules._sampling import PRE_TANH, required
 from canter.modules.actors import action_spec_of
@@ -29,7 +28,7 @@ class _Exploration(TensorDictModuleBase):
     high: Tensor | None
 
     def __init__(
-        self, spec: Any, action_key: Key, name: str, start: float, end: float, steps: int
+        self, spec: object, action_key: Key, name: str, start: float, end: float, steps: int
     ) -> None:
         super().__init__()
         if not 0 <= end <= start < math.inf:
@@ -101,7 +100,7 @@ class EGreedyModule(_Exploration):
 
     def __init__(
         self,
-        spec: Any,
+        spec: TensorSpec,
         eps_init: float = 1.0,
         eps_end: float = 0.1,
         annealing_num_steps: int = 1000,
@@ -160,7 +159,7 @@ class AdditiveGaussianModule(_Exploration):
 
     def __init__(
         self,
-        spec: Any = None,
+        spec: object = None,
         sigma_init: float = 1.0,
         sigma_end: float = 0.1,
         annealing_num_steps: int = 1000,
@@ -212,7 +211,7 @@ class OrnsteinUhlenbeckProcessModule(_Exploration):
 
     def __init__(
         self,
-        spec: Any,
+        spec: TensorSpec,
         eps_init: float = 1.0,
         eps_end: float = 0.1,
         annealing_num_steps: int = 1000,
@@ -220,7 +219,7 @@ class OrnsteinUhlenbeckProcessModule(_Exploration):
         mu: float = 0.0,
         sigma: float = 0.2,
         dt: float = 1e-2,
-        x0: Any = None,
+        x0: object = None,
         sigma_min: float | None = None,
         n_steps_annealing: int = 1000,
         *,

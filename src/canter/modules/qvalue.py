@@ -11,6 +11,7 @@ from canter._capture import require
 from canter._errors import NonFiniteError, UsageError
 from canter._keys import Key, as_key, as_keys
 from canter.data import Categorical, OneHot
+from canter.data.specs.base import TensorSpec
 from canter.modules._sampling import required
 from canter.modules.actors import Chain, _as_composite, action_spec_of
 from canter.modules.distributions import masked
@@ -52,7 +53,7 @@ class QValueModule(TensorDictModuleBase):
         action_mask_key: Key | None = None,
         out_keys: Sequence[Key] | None = None,
         *,
-        spec: Any = None,
+        spec: TensorSpec | None = None,
         safe: bool = False,
     ) -> None:
         super().__init__()
@@ -110,12 +111,12 @@ class QValueActor(Chain):
 
     def __init__(
         self,
-        module: Any,
+        module: object,
         *,
         in_keys: Key | Sequence[Key] | None = None,
-        spec: Any = None,
+        spec: TensorSpec | None = None,
         safe: bool = False,
-        action_space: Any = None,
+        action_space: object = None,
         action_value_key: Key | None = None,
         action_key: Key | None = None,
         chosen_action_value_key: Key | None = None,

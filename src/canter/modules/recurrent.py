@@ -337,7 +337,7 @@ class GRUModule(_Recurrent):
         self._set_up(rnn.to(device), in_key, in_keys, out_key, out_keys, default_recurrent_mode)
 
 
-def _made(kind: Any, given: Any, *sizes: Any) -> Any:
+def _made(kind: Any, given: object, *sizes: object) -> Any:
     if given is None and None not in sizes[:2] and sizes[4]:
         return kind(*sizes)
     if not sizes[4]:

@@ -51,7 +51,7 @@ class Keyed(nn.Module):
         tensor = self._in_range(name, value).clone()
         self.register_buffer(name, tensor if tensor.is_floating_point() else tensor.float())
 
-    def _in_range(self, name: str, value: Any) -> Tensor:
+    def _in_range(self, name: str, value: object) -> Tensor:
         low, high = self._ranges[name]
         tensor = torch.as_tensor(math.nan if value is None else value).detach()
         if not ((tensor >= low) & (tensor <= high)).all():
@@ -83,7 +83,7 @@ def joint_log_prob(heads: dict[Key, Any], batch: TensorDictBase) -> Tensor:
     return sum((shaped(x, first.shape, "an action's log-probability") for x in rest), first)
 
 
-def stochastic(policy: Any, user: str) -> Any:
+def stochastic(policy: object, user: str) -> Any:
     """`policy`, with a `get_dist`."""
     if not hasattr(policy := with_distribution(policy), "get_dist"):
         raise TypeError(f"{user} needs a stochastic policy, such as a ProbabilisticActor")

@@ -36,7 +36,7 @@ def checked(network: object, name: str) -> Network:
     return network
 
 
-def duplicate(network: _Module, memo: dict[int, Any]) -> _Module:
+def duplicate(network: _Module, memo: dict[int, object]) -> _Module:
     """A deep copy. What is in `memo` already is used instead of being copied again."""
     if any(map(is_lazy, network.parameters())):
         raise UsageError("a network has lazy layers: call it once, so that it can be copied")

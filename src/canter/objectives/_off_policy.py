@@ -63,7 +63,7 @@ class OffPolicyLoss(LossModule):
 
     def _make_targets(self, **delayed: bool) -> None:
         """Add `target_<name>` for each delayed network. What they share, their copies share."""
-        memo: dict[int, Any] = {}
+        memo: dict[int, object] = {}
         for name in [name for name, wanted in delayed.items() if wanted]:
             target = duplicate(getattr(self, name), memo).requires_grad_(False)
             self.add_module(f"target_{name}", target)
@@ -78,7 +78,7 @@ class OffPolicyLoss(LossModule):
         return eval_mode(*[own[name] for name in names if f"target_{name}" not in own])
 
     def make_value_estimator(
-        self, value_type: ValueEstimators | None = None, **hyperparams: Any
+        self, value_type: ValueEstimators | None = None, **hyperparams: object
     ) -> Self:
         if value_type and ValueEstimators(value_type).value in ("GAE", "VTrace"):
             raise UsageError(f"{type(self).__name__} takes TD0, TD1 or TDLambda, not {value_type}")

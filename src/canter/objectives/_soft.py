@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from canter._errors import UsageError
 from canter._keys import Key
 from canter.data import Composite
+from canter.data.specs.base import TensorSpec
 from canter.modules import _sampling
 from canter.modules.actors import action_spec_of
 from canter.modules.distributions import TanhNormal
@@ -41,7 +42,7 @@ def skip_draw(dist: Any, *shape: int) -> None:
     (dist.base_dist if isinstance(dist, TanhNormal) else dist).sample(shape)
 
 
-def _size(spec: Any, key: Key) -> int:
+def _size(spec: TensorSpec, key: Key) -> int:
     """The numbers in one action. The dimensions of a Composite are those of envs and agents."""
     group = spec
     if isinstance(spec, Composite) and key in spec and not isinstance(key, str):
@@ -107,7 +108,7 @@ class SoftLoss(OffPolicyLoss):
         dist, keys = distribution(actor, batch)[0], actor.dist_sample_keys
         return _sampling.heads(dist, keys)[keys[0]]
 
-    def _policy(self, dist: Any, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def _policy(self, dist: object, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """A draw for each row, and its log-probability as a column."""
         action, log_prob = draw(dist)
         size = action.numel() // log_prob.numel()
@@ -118,7 +119,9 @@ class SoftLoss(OffPolicyLoss):
             )
         return action, column(log_prob, batch.ndim)
 
-    def _temperature(self, log_prob: Tensor, batch: TensorDictBase, target: Any = None) -> Tensor:
+    def _temperature(
+        self, log_prob: Tensor, batch: TensorDictBase, target: Tensor | None = None
+    ) -> Tensor:
         log_alpha = self._bounded_log_alpha()
         if self.fixed_alpha:  # there is nothing to learn, and its logarithm may be infinite
             log_alpha = torch.zeros_like(log_alpha)

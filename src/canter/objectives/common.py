@@ -74,7 +74,7 @@ class LossModule(Keyed):
     _td_error_power: ClassVar[int] = 1  # what it writes as "td_error" is the error to this power
     _overridden: ClassVar[tuple[str, ...]] = ()  # the terms' methods that are not this package's
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         methods = {name: getattr(cls, name) for name in dir(cls) if name.startswith("loss")}
         cls._overridden = tuple(
@@ -89,7 +89,7 @@ class LossModule(Keyed):
         self.use_prioritized_weights: bool | str = "auto"
         self._estimator: list[Any] = []  # in a list, so that its critic is no second submodule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_compiling() or not (args and isinstance(args[0], TensorDictBase)):
             return super().__call__(*args, **kwargs)
         return call_checked(self, "forward", args[0], partial(super().__call__, *args, **kwargs))
@@ -104,7 +104,7 @@ class LossModule(Keyed):
         super().add_module(name, module)
         set_targets_to_eval(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):
             set_targets_to_eval(self)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from canter._errors import UsageError
 from canter._keys import align
@@ -149,12 +150,14 @@ class CQLLoss(SoftLoss):
         with torch.no_grad(), self._as_targets("actor_network"):
             return self._dist(self._target("actor_network"), self._following(batch))
 
-    def _cloning(self, dist: Any, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
+    def _cloning(self, dist: object, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         key = self.tensor_keys.action
         taken = shaped(_sampling.log_prob(dist, batch, key), log_prob.shape, key)
         return self._term(self.alpha * log_prob - taken, batch)
 
-    def _critics(self, q: Tensor, dist: Any, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
+    def _critics(
+        self, q: Tensor, dist: Distribution, batch: TensorDictBase, out: TensorDictBase
+    ) -> Tensor:
         with torch.no_grad(), self._as_targets("qvalue_network"):
             critics, next_batch = self._target("qvalue_network"), self._following(batch)
             if self.max_q_backup:
@@ -176,7 +179,9 @@ class CQLLoss(SoftLoss):
         skip_draw(dist, *[self.num_random] * self.max_q_backup)
         return self._gap(self._stored_q(self.qvalue_network, batch), dist, next_dist, batch)
 
-    def _gap(self, q: Tensor, dist: Any, next_dist: Any, batch: TensorDictBase) -> Tensor:
+    def _gap(
+        self, q: Tensor, dist: object, next_dist: Distribution, batch: TensorDictBase
+    ) -> Tensor:
         """The weighted gap of each critic, beyond the threshold if there is one."""
         with torch.no_grad():
             (action, log_prob), (next_action, next_log_prob) = (

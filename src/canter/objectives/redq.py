@@ -1,7 +1,5 @@
 """Randomised ensembled double Q-learning (Chen et al. 2021)."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -93,7 +91,9 @@ class REDQLoss(SoftLoss):
         q = self._q(self.qvalue_network, batch, action, stop_gradient=True).mean(0)
         return self._term(-soft_value(q, log_prob, self.alpha), batch), q
 
-    def _temperature(self, log_prob: Tensor, batch: TensorDictBase, target: Any = None) -> Tensor:
+    def _temperature(
+        self, log_prob: Tensor, batch: TensorDictBase, target: Tensor | None = None
+    ) -> Tensor:
         alpha = self._bounded_log_alpha().exp() * (not self.fixed_alpha)
         return self._term(temperature_loss(alpha, log_prob, self.target_entropy), batch)
 

@@ -1,6 +1,6 @@
 """REINFORCE (Williams 1992)."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -51,7 +51,7 @@ class ReinforceLoss(OnPolicyLoss):
         self._finish(device)
 
     def make_value_estimator(
-        self, value_type: ValueEstimators | None = None, **hyperparams: Any
+        self, value_type: ValueEstimators | None = None, **hyperparams: object
     ) -> Self:
         if value_type is None and self.critic_network is None:
             value_type = ValueEstimators.TD1

@@ -45,7 +45,7 @@ class TD3Loss(OffPolicyLoss):
         qvalue_network: Critics,
         *,
         action_spec: TensorSpec | None = None,
-        bounds: tuple[Any, Any] | None = None,
+        bounds: tuple[Any, object] | None = None,
         num_qvalue_nets: int = 2,
         policy_noise: float = 0.2,
         noise_clip: float = 0.5,

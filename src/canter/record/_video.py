@@ -19,7 +19,7 @@ _GIF_FPS = 50  # browsers slow a quicker GIF down to 10
 _GIF_PIXELS = 2**30  # all of a GIF's frames are in memory at once
 
 
-def as_frames(video: Any) -> np.ndarray:
+def as_frames(video: object) -> np.ndarray:
     """uint8 [time, height, width, 3], from [time, channels, height, width] or a batch of those."""
     video = torch.as_tensor(video).detach().cpu()
     if video.ndim not in (4, 5) or video.shape[-3] not in (1, 3) or not video.numel():

@@ -47,7 +47,7 @@ class Search(TensorDictModuleBase):
     def __init__(
         self,
         model: EnvBase | LearnedModel,
-        network: Callable[..., Any] | None,
+        network: Callable[..., object] | None,
         simulations: int,
         gamma: float,
         compile: bool,
@@ -197,7 +197,7 @@ def _not_a_state(path: Path, state: Leaves) -> SpecError:
     )
 
 
-def whole(name: str, value: Any) -> int:
+def whole(name: str, value: object) -> int:
     if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= MAX_SIMULATIONS:
         raise ValueError(f"{name} must be a whole number from 1 to {MAX_SIMULATIONS:,}: {value!r}")
     return int(value)

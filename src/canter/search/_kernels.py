@@ -1,7 +1,7 @@
 """Selection and backup. Each kernel does one simulation's work in every tree."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,14 +21,18 @@ from canter.search._trees import (
     VALUE,
 )
 
+Records: TypeAlias = (
+    Any  # a structured array of `_trees`, or one record; numba reads fields by name
+)
+
 _TINY = 1e-300  # the least prior of a legal action
 
 
 @kernel
 def advance(
-    edges: Any,
-    nodes: Any,
-    roots: Any,
+    edges: Records,
+    nodes: Records,
+    roots: Records,
     scores: np.ndarray,
     chosen: np.ndarray,
     rule: int,
@@ -66,7 +70,7 @@ def advance(
 
 
 @kernel
-def _expand(edges: Any, node: Any, logits: np.ndarray, legal: np.ndarray) -> int:
+def _expand(edges: Records, node: Records, logits: np.ndarray, legal: np.ndarray) -> int:
     """Give a new node its edges, whose priors are the softmax of the legal logits."""
     if not math.isfinite(node.reward):
         return BAD_REWARD
@@ -94,7 +98,7 @@ def _expand(edges: Any, node: Any, logits: np.ndarray, legal: np.ndarray) -> int
 
 
 @kernel
-def _back_up(edges: Any, nodes: Any, root: Any, at: int) -> None:
+def _back_up(edges: Records, nodes: Records, root: Records, at: int) -> None:
     """Add the value of node `at` to every step between it and the root."""
     gain = nodes[at].guess
     while True:
@@ -113,9 +117,9 @@ def _back_up(edges: Any, nodes: Any, root: Any, at: int) -> None:
 
 @kernel
 def select(
-    edges: Any,
-    nodes: Any,
-    roots: Any,
+    edges: Records,
+    nodes: Records,
+    roots: Records,
     scores: np.ndarray,
     chosen: np.ndarray,
     rule: int,
@@ -159,13 +163,13 @@ def select(
 
 
 @kernel
-def _scale(root: Any) -> float:
+def _scale(root: Records) -> float:
     """One over the range of the values in a tree."""
     return 1 / (root.high - root.low) if root.high > root.low else 0.0
 
 
 @kernel
-def _likeliest(edges: Any) -> int:
+def _likeliest(edges: Records) -> int:
     best, top = 0, 0.0
     for a in range(len(edges)):
         if edges[a].prior > top:
@@ -174,7 +178,7 @@ def _likeliest(edges: Any) -> int:
 
 
 @kernel
-def _uct(edges: Any, node: Any, c: float) -> int:
+def _uct(edges: Records, node: Records, c: float) -> int:
     """UCB1 (Kocsis and Szepesvari 2006). Untried actions come first, by their prior."""
     best, top, untried, log = 0, -math.inf, 0.0, math.log(max(node.visits - 1, 1))
     for a in range(len(edges)):
@@ -189,7 +193,7 @@ def _uct(edges: Any, node: Any, c: float) -> int:
 
 
 @kernel
-def _puct(edges: Any, node: Any, scale: float, c1: float, c2: float) -> int:
+def _puct(edges: Records, node: Records, scale: float, c1: float, c2: float) -> int:
     """Schrittwieser et al. 2020, eq. 2. An untried action has its node's mean value."""
     c = (c1 + math.log((node.visits + c2 + 1) / c2)) * math.sqrt(node.visits)
     best, top, mean = 0, -math.inf, node.total / node.visits
@@ -203,7 +207,9 @@ def _puct(edges: Any, node: Any, scale: float, c1: float, c2: float) -> int:
 
 
 @kernel
-def _improve(edges: Any, node: Any, scale: float, c1: float, c2: float, out: np.ndarray) -> float:
+def _improve(
+    edges: Records, node: Records, scale: float, c1: float, c2: float, out: np.ndarray
+) -> float:
     """softmax(logits + sigma(completed Q)) into `out` (Danihelka et al. 2022, eq. 8, 11 and 33).
 
     Returns the value that stands in for the Q of an untried action.
@@ -233,7 +239,7 @@ def _improve(edges: Any, node: Any, scale: float, c1: float, c2: float, out: np.
 
 
 @kernel
-def _follow(edges: Any, node: Any, policy: np.ndarray) -> int:
+def _follow(edges: Records, node: Records, policy: np.ndarray) -> int:
     """The action that brings the shares of visits nearest to `policy` (eq. 14)."""
     best, top, share = 0, -math.inf, 1 / node.visits
     for a in range(len(edges)):
@@ -245,7 +251,13 @@ def _follow(edges: Any, node: Any, policy: np.ndarray) -> int:
 
 @kernel
 def _halve(
-    edges: Any, root: Any, scores: np.ndarray, scale: float, c1: float, c2: float, budget: int
+    edges: Records,
+    root: Records,
+    scores: np.ndarray,
+    scale: float,
+    c1: float,
+    c2: float,
+    budget: int,
 ) -> int:
     """Sequential halving at the root (algorithm 2). The last two share what is left over."""
     while True:
@@ -270,7 +282,9 @@ def _halve(
 
 
 @kernel
-def improved(edges: Any, nodes: Any, roots: Any, c1: float, c2: float) -> Any:
+def improved(
+    edges: Records, nodes: Records, roots: Records, c1: float, c2: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Gumbel search's policy at each root, and the value of an untried action there."""
     policy, mixed = np.empty((len(roots), edges.shape[2])), np.empty(len(roots))
     for b in range(len(roots)):

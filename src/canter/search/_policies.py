@@ -47,7 +47,7 @@ class PUCTSearch(Search):
     def __init__(
         self,
         model: EnvBase | LearnedModel,
-        network: Callable[..., Any],
+        network: Callable[..., object],
         simulations: int,
         *,
         gamma: float = 1.0,
@@ -100,7 +100,7 @@ class GumbelSearch(Search):
     def __init__(
         self,
         model: EnvBase | LearnedModel,
-        network: Callable[..., Any],
+        network: Callable[..., object],
         simulations: int,
         *,
         gamma: float = 1.0,
@@ -236,7 +236,7 @@ def _gumbel(shape: tuple[int, ...]) -> np.ndarray:
     return -np.log(-np.log(torch.rand(shape, dtype=torch.float64).numpy().clip(1e-300)))
 
 
-def _callable(network: Any) -> Any:
+def _callable(network: object) -> Any:
     if not callable(network):
         raise TypeError(f"the network must be callable, not a {type(network).__name__}")
     return network

@@ -170,7 +170,7 @@ class Simulation:
         return actions[::-1]
 
 
-def _tensor(x: Any, name: str) -> Tensor:
+def _tensor(x: object, name: str) -> Tensor:
     if not isinstance(x, Tensor):
         raise SpecError(f"the {name} must be a tensor, not a {type(x).__name__}")
     return x

@@ -37,7 +37,7 @@ class Changer(Group):
     changed: Literal["batch", "weights", "learning rate", "replay buffer", "settings"]
 
 
-def changers_in(entries: Any) -> list[Changer]:
+def changers_in(entries: object) -> list[Changer]:
     if not isinstance(entries, list | tuple) or not all(isinstance(x, Mapping) for x in entries):
         raise UsageError("hooks lists those that a run needs: give hooks=[] to go on without any")
     return [Changer(**{str(key): x for key, x in entry.items()}) for entry in entries]
@@ -151,12 +151,12 @@ class Witness:
             self._large = [x for x in tensors if not _is_small(x)]
         return b"".join(self._views), [*map(_sample, self._large)]
 
-    def _batch(self) -> dict[Any, Any]:
+    def _batch(self) -> dict[object, Any]:
         if not isinstance(batch := self.trainer.batch, TensorDictBase):
             return {}
         return {path: _content(x) for path, x in leaves(batch).items() if isinstance(x, Tensor)}
 
-    def _differs(self, before: Mapping[Any, Any]) -> bool:
+    def _differs(self, before: Mapping[object, object]) -> bool:
         """A hook that calls the loss or the policy to look may leave entries that nothing reads."""
         now = self._batch()
         added = now.keys() - before.keys()
@@ -172,7 +172,7 @@ def _bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def _content(tensor: Tensor) -> Any:
+def _content(tensor: Tensor) -> object:
     if not tensor.is_cpu or tensor.nbytes > _WHOLE or tensor.dtype is torch.bfloat16:
         return _sample(tensor)
     return tensor.shape, tensor.numpy(force=True).tobytes()

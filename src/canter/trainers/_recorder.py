@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from torch import Tensor
 
@@ -48,7 +48,9 @@ class Best:
 class Recorder:
     """Writes what `loop` does. `state` gives its checkpoint, without the replay buffers."""
 
-    def __init__(self, loop: Loop, data: DataSource, state: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, loop: Loop, data: DataSource, state: Callable[[], dict[str, object]]
+    ) -> None:
         self.loop, self.data, self._state = loop, data, state
         self.best = Best()
         # A replay buffer may be too large to copy, so it writes itself.

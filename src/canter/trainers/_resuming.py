@@ -180,7 +180,7 @@ def _check_settings(trainer: Trainer, folder: Path, given: Collection[str], stat
         raise UsageError("a run can move to another Ray cluster, but not onto Ray or off it")
 
 
-def _fixed(settings: GivenOptions) -> dict[str, Any]:
+def _fixed(settings: GivenOptions) -> dict[str, object]:
     """What a resumed run may not change."""
     return {key: value for key, value in settings.items() if key not in run_folder.CHANGEABLE}
 

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from canter._clock import CLOCK
@@ -24,12 +25,12 @@ def deferred(stop: Callable[[], None], talk: bool) -> Iterator[None]:
     usual = {n: handler for n, handler in usual.items() if handler not in (signal.SIG_IGN, None)}
     caught: list[tuple[int, float]] = []
 
-    def act(number: int, frame: Any) -> None:
+    def act(number: int, frame: FrameType | None) -> None:
         if not callable(handler := usual[number]):
             raise SystemExit(128 + number)
         handler(number, frame)
 
-    def catch(number: int, frame: Any) -> None:
+    def catch(number: int, frame: FrameType | None) -> None:
         again = caught and number == signal.SIGINT and time.monotonic() > caught[0][1] + _ECHO
         # Compiling a long graph takes a while. And on a GPU, Inductor's compiler may have got the
         # signal too, and the batch would then run eagerly.

@@ -36,7 +36,7 @@ def settings_of(
     algorithm: type[Algorithm],
     arguments: Sequence[object],
     keywords: Mapping[str, object],
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The keys of config.yaml for a trainer that is made as `kind(*arguments, **keywords)`.
 
     A class that cannot be imported has only its name there.

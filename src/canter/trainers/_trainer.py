@@ -143,7 +143,7 @@ class Trainer(Loop):
         self._show: Callable[[Loop], None] | None = None
         self._changers: list[_hooks.Changer] = []
         self._hook_states: dict[str, Any] = {}  # that wait for their hooks to be added again
-        self._opened_with: dict[str, Any] = {}  # the settings, which a hook may change since
+        self._opened_with: dict[str, object] = {}  # the settings, which a hook may change since
         self._has_hung = self._in_checkpoint = False
         self._rescheduled = False  # whether it was resumed with other schedules
         self._witness = None

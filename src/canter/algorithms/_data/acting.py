@@ -303,7 +303,7 @@ def _statistics(source: EnvSource, collector: "weakref.ref[BaseCollector]") -> S
 def _with_its_code(source: EnvSource) -> EnvSource:
     """Other machines lack the user's files, so the code in them travels in place of its name."""
 
-    def loaded(name: Any) -> Any:
+    def loaded(name: object) -> Any:
         return user_code.load(name) if isinstance(name, user_code.Reference) else name
 
     source = copy.copy(source)

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import torch
 from gymnasium import spaces
@@ -115,7 +115,7 @@ def _rows(dataset: MinariExperienceReplay, adapter: SpaceAdapter) -> Leaves:
         place = next((p for p in places if p in entries and p[0] == name), None)
         if place is None:
             raise UsageError(f"the dataset {dataset.dataset_id} has no {name} {show(path)}")
-        space: Any = getattr(dataset, f"{name}_space")
+        space = getattr(dataset, f"{name}_space")
         for part in place[1:]:
             space = space[int(part) if isinstance(space, spaces.Tuple) else part]
         value = entries[prefix + place]

@@ -1,7 +1,6 @@
 """A run under torchrun. Its config describes the whole run, and each rank does a share."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -31,7 +30,7 @@ class SharedCollector(BaseCollector):
     def frames(self) -> int:  # type: ignore[override]
         return self.own.frames * _ranks.count()
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         is_own = name in ("own", "frames", "frames_per_batch") or name.startswith("__")
         return super().__getattribute__(name) if is_own else getattr(self.own, name)
 

@@ -2,7 +2,7 @@
 
 import random
 from functools import partial
-from typing import Any, Literal, SupportsFloat
+from typing import Literal, SupportsFloat
 
 import numpy as np
 import torch
@@ -177,7 +177,7 @@ class Games(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.env._next_of(tensordict)
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         if (rows := chosen(tensordict, "_reset")) is None:
             return self._model.openings(*self.batch_size)
         return self._model.openings(int(rows.sum()))[(rows.cumsum(0) - 1).clamp(min=0)]

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -146,7 +145,7 @@ class Normalized(_Flat):
         wide = dtype in (torch.int32, torch.int64)
         self.register_buffer("origin", torch.zeros(self.size, dtype=torch.int64) if wide else None)
 
-    def _load_from_state_dict(self, state: State, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: State, prefix: str, *args: object) -> None:
         if self.origin is not None:  # statistics that were saved without one are from 0
             state.setdefault(f"{prefix}origin", torch.zeros_like(self.origin))
         super()._load_from_state_dict(state, prefix, *args)

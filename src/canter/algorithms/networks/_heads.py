@@ -44,7 +44,7 @@ class Heads(nn.Module):
 
 
 class _Joint:
-    def __init__(self, dists: dict[Any, Any]) -> None:
+    def __init__(self, dists: dict[object, object]) -> None:
         self.dists = dists
 
 

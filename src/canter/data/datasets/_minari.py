@@ -139,7 +139,7 @@ def _read_episodes(dataset: Any, folder: Path) -> Iterator[TensorDict]:
         raise UsageError(f"cannot read the dataset in {folder}: {error}") from error
 
 
-def _from_minari(value: Any) -> Any:
+def _from_minari(value: object) -> object:
     if isinstance(value, tuple):
         value = {str(position): part for position, part in enumerate(value)}
     if isinstance(value, dict):

@@ -139,7 +139,7 @@ def _to_minari(pieces: Sequence[TensorDictBase], seen: Entries, actions: Entries
     steps: TensorDictBase = torch.cat(list(pieces))
     count = len(steps)
 
-    def observations(before: Any, after: Any, key: Key) -> Any:
+    def observations(before: Any, after: Any, key: Key) -> object:
         if is_group(before):
             return {k: observations(v, after.get(k), (key, k)) for k, v in before.items()}
         before, after = _arrays(before, key), _arrays(after, key)

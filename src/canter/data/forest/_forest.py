@@ -26,7 +26,7 @@ _ROLES = ("observation", "action", "reward", "done")
 Keys = Key | Iterable[Key] | None
 
 
-def _keys_property(role: str) -> Any:
+def _keys_property(role: str) -> object:
     def get(forest: "MCTSForest") -> list[Key]:
         return as_keys(forest._keys.get(role, [role]))
 
@@ -79,7 +79,7 @@ class MCTSForest:
         self.reward_keys, self.done_keys = reward_keys, done_keys
         self.excluded_keys, self.device = as_keys(excluded_keys), as_device(device)
 
-    def get_keys_from_env(self, env: Any) -> None:
+    def get_keys_from_env(self, env: object) -> None:
         """Take from `env` the keys of each kind that has not been given."""
         for role in _ROLES:
             if role not in self._keys:
@@ -217,7 +217,7 @@ class MCTSForest:
         return view(trie, node, max_depth, compact, self.device)
 
     def to_string(
-        self, td_root: TensorDictBase, node_format_fn: Callable[[Tree], Any] | None = None
+        self, td_root: TensorDictBase, node_format_fn: Callable[[Tree], object] | None = None
     ) -> str:
         """`get_tree(td_root).to_string(node_format_fn)`."""
         return self.get_tree(td_root).to_string(node_format_fn)
@@ -267,7 +267,7 @@ class MCTSForest:
         self.load_state_dict(read_archive(FilePath(path, FILE_NAME)))
 
 
-def _checked(data: Any) -> TensorDictBase:
+def _checked(data: object) -> TensorDictBase:
     if not isinstance(data, TensorDictBase):
         raise TypeError(f"a forest takes TensorDicts, not a {type(data).__name__}")
     return data

@@ -9,7 +9,7 @@ _MAX_VERTICES = 1000
 _POINTS = 8  # the size of a label's letters
 
 
-def plot(walk: list[tuple[int, Any]], make_labels: Callable[[Any], Any], ax: Any) -> Any:
+def plot(walk: list[tuple[int, Any]], make_labels: Callable[[Any], object], ax: Any) -> object:
     """`walk` has each vertex with its depth, depth first."""
     if len(walk) > _MAX_VERTICES:
         raise UsageError(

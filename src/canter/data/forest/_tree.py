@@ -16,11 +16,11 @@ from canter.data.forest._trie import NONE, Trie
 _MAX_PATH_ENTRIES = 10**8  # in the paths of all vertices together
 
 
-def _statistic(name: str, checked: Callable[[Any], Any]) -> Any:
+def _statistic(name: str, checked: Callable[[Any], object]) -> object:
     def get(tree: "Tree") -> Any:
         return tree._trie.stats[name][tree._steps[0] if tree._steps else tree._end].item()
 
-    def set_(tree: "Tree", value: Any) -> None:
+    def set_(tree: "Tree", value: object) -> None:
         # On all of its steps, so that both parts keep it if a later fork divides them.
         trie, nodes = tree._trie, tree._steps or [tree._end]
         if tree.parent is None and tree._steps:  # also on its root, unless that has its own
@@ -97,7 +97,7 @@ class Tree:
     def num_children(self) -> int:
         return len(self.subtree or ())
 
-    def vertices(self, *, key_type: Literal["id", "hash", "path"] = "id") -> dict[Any, "Tree"]:
+    def vertices(self, *, key_type: Literal["id", "hash", "path"] = "id") -> dict[object, "Tree"]:
         """This vertex and all below it, by `node_id` or by path. "hash" means "id"."""
         if key_type == "path":
             return dict(self._with_paths())
@@ -133,7 +133,7 @@ class Tree:
             steps += vertex._steps
         return self._rollout(steps)
 
-    def to_string(self, node_format_fn: Callable[["Tree"], Any] | None = None) -> str:
+    def to_string(self, node_format_fn: Callable[["Tree"], object] | None = None) -> str:
         """A line for each vertex: its path, and `node_format_fn(vertex)` or its `node_data`."""
         describe = node_format_fn or (
             lambda vertex: " ".join(repr(vertex.node_data.to_dict()).split())
@@ -144,7 +144,9 @@ class Tree:
             if vertex._steps or not vertex.subtree
         )
 
-    def plot(self, *, make_labels: Callable[["Tree"], Any] | None = None, ax: Any = None) -> Any:
+    def plot(
+        self, *, make_labels: Callable[["Tree"], object] | None = None, ax: object = None
+    ) -> Any:
         """Draw the tree with matplotlib, in `ax` or in a new figure, and return the figure.
 
         A label is `make_labels(vertex)`; by default its actions, and its visits and value if set.

@@ -75,7 +75,7 @@ class ReplayBuffer:
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         prefetch: int | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], object] | None = None,
         batch_size: int | None = None,
         generator: torch.Generator | None = None,
         compilable: bool | None = None,
@@ -113,7 +113,7 @@ class ReplayBuffer:
         self._collate_fn = collate_fn
         self._pin = pin_memory and torch.cuda.is_available()
         self._prefetcher = Prefetcher(positive("prefetch", prefetch) if prefetch else 0)
-        self._transforms: list[Callable[[Any], Any]] = []
+        self._transforms: list[Callable[[Any], object]] = []
         if transform is not None:
             self.append_transform(transform)
         if generator is None:
@@ -157,10 +157,10 @@ class ReplayBuffer:
         self._prefetcher.replace([])
         self._generator = generator
 
-    def append_transform(self, transform: Callable[[Any], Any]) -> Self:
+    def append_transform(self, transform: Callable[[Any], object]) -> Self:
         return self.insert_transform(len(self._transforms), transform)
 
-    def insert_transform(self, index: int, transform: Callable[[Any], Any]) -> Self:
+    def insert_transform(self, index: int, transform: Callable[[Any], object]) -> Self:
         if not callable(transform):
             raise TypeError(f"a transform must be callable, not {transform!r}")
         if isinstance(transform, MultiStep):
@@ -169,7 +169,7 @@ class ReplayBuffer:
         self._transforms.insert(index, transform)
         return self
 
-    def share(self, example: Any = None) -> Self:
+    def share(self, example: object = None) -> Self:
         """Move to shared memory: pickled copies in other processes are then this same buffer.
 
         A buffer that has had no write needs `example`, a batch like those that `extend` will get.
@@ -179,7 +179,7 @@ class ReplayBuffer:
         return self
 
     @torch.compiler.disable
-    def add(self, data: Any) -> Any:
+    def add(self, data: object) -> Any:
         """Write one row and return its index; with `ndim=2`, one step of every env, and theirs."""
         return self._write(data, single=True)
 
@@ -189,7 +189,7 @@ class ReplayBuffer:
         return self._write(data, single=False)
 
     @counted_as("replay")
-    def _write(self, data: Any, single: bool, priorities: np.ndarray | None = None) -> Any:
+    def _write(self, data: object, single: bool, priorities: np.ndarray | None = None) -> Any:
         table = self._table
         if not single and table.any_object:
             data = unstack(data)
@@ -263,7 +263,9 @@ class ReplayBuffer:
         batch = self._finish(entries, extras, draw.slots.shape, draw.steps is not None)
         return (pinned(batch) if self._pin else batch), extras | marks, draw.ends_epoch
 
-    def _finish(self, entries: Leaves, extras: Leaves, shape: tuple[int, ...], timed: bool) -> Any:
+    def _finish(
+        self, entries: Leaves, extras: Leaves, shape: tuple[int, ...], timed: bool
+    ) -> object:
         """Build rows [*shape], collate and transform them. `timed` says that time is last."""
         layout = self._table.layout
         assert layout is not None
@@ -309,7 +311,7 @@ class ReplayBuffer:
 
     @torch.compiler.disable
     @counted_as("replay")
-    def update_priority(self, index: Any, priority: Any) -> None:
+    def update_priority(self, index: object, priority: object) -> None:
         """Give the rows at `index` one priority, or one each. Other samplers ignore this.
 
         Rows that were overwritten after a sample or a write gave out that index are skipped.

@@ -22,13 +22,13 @@ from canter.data.replay_buffers._objects import keep, snapshot
 Commit = Callable[[], None]
 
 
-def check_saved(saved: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def check_saved(saved: object, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(saved, torch.Tensor) or saved.shape != shape or saved.dtype != dtype:
         raise ValueError(f"a saved array is not {Field(shape, dtype)}, as it should be")
     return saved
 
 
-def array_loader(target: np.ndarray, saved: Any) -> Commit:
+def array_loader(target: np.ndarray, saved: object) -> Commit:
     source = to_numpy(check_saved(saved, target.shape, torch.from_numpy(target).dtype))
     return lambda: np.copyto(target, source)
 
@@ -39,7 +39,7 @@ class Column(abc.ABC):
         """The part of a write that can fail or is slow. It changes nothing."""
 
     @abc.abstractmethod
-    def write(self, start: int, values: Any) -> None:
+    def write(self, start: int, values: object) -> None:
         """Put prepared values in consecutive slots."""
 
     @abc.abstractmethod
@@ -165,7 +165,7 @@ class ObjectColumn(Column):
         items = self._restore(items)
         return lambda: setattr(self, "items", items)
 
-    def _restore(self, items: list[Any]) -> list[Any]:
+    def _restore(self, items: list[object]) -> list[Any]:
         return items
 
     def clear(self) -> None:
@@ -182,7 +182,7 @@ class RowColumn(ObjectColumn):
     def prepare(self, values: Rows) -> Any:
         return self._restore(values.tolist())
 
-    def _restore(self, items: list[Any]) -> list[Any]:
+    def _restore(self, items: list[object]) -> list[Any]:
         return [keep(item, self._device) for item in items]
 
     def state(self, used: int) -> Stream:
@@ -220,7 +220,7 @@ class CodecColumn(ObjectColumn):
     """Each row's tensor as whatever the user's function makes of it."""
 
     def __init__(
-        self, field: Field, compress: Callable[..., Any], decompress: Callable[..., Any]
+        self, field: Field, compress: Callable[..., object], decompress: Callable[..., Any]
     ) -> None:
         super().__init__(field)
         self._compress, self._decompress = compress, decompress

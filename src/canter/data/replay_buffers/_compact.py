@@ -89,7 +89,7 @@ class Frames:
             )
         return [before, after, self.column.prepare(frames[:, -1])]
 
-    def write(self, first: int, before: np.ndarray, after: np.ndarray, newest: Any) -> None:
+    def write(self, first: int, before: np.ndarray, after: np.ndarray, newest: object) -> None:
         count, step = len(before), self.stack.frame.nbytes
         self._runs.extend(first, before, after, np.zeros(count, np.bool_))
         write_around([self.column], [newest], self._size, first, count)

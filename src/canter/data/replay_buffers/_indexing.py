@@ -1,7 +1,5 @@
 """Which slots `buffer[index]` means."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -9,18 +7,18 @@ from canter._storage.raw import to_numpy
 from canter.data.replay_buffers._ring import Ring
 
 
-def integers(index: Any) -> np.ndarray:
+def integers(index: object) -> np.ndarray:
     array = _array(index)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"an index must be made of integers, not {array.dtype}")
     return array.astype(np.int64, copy=False)
 
 
-def _array(index: Any) -> np.ndarray:
+def _array(index: object) -> np.ndarray:
     return to_numpy(index) if isinstance(index, torch.Tensor) else np.asarray(index)
 
 
-def select(ring: Ring, ndim: int, index: Any) -> np.ndarray:
+def select(ring: Ring, ndim: int, index: object) -> np.ndarray:
     """Index the slots in use as if they were an array [rows], or [envs, time]."""
     parts = index if isinstance(index, tuple) else (index,)
     if len(parts) > ndim:
@@ -40,7 +38,7 @@ def select(ring: Ring, ndim: int, index: Any) -> np.ndarray:
     return slots
 
 
-def _along(index: Any, size: int) -> np.ndarray:
+def _along(index: object, size: int) -> np.ndarray:
     if isinstance(index, slice):
         return np.arange(*index.indices(size))
     array = _array(index)

@@ -47,7 +47,7 @@ def name(path: Path) -> str:
     return show(path) if path else "the row"
 
 
-def flatten(data: Any, path: Path = ()) -> Leaves:
+def flatten(data: object, path: Path = ()) -> Leaves:
     """Every tensor and non-tensor entry of `data` by its path."""
     if type(data) is TensorDict or isinstance(data, TensorDictBase):  # the second is slow
         return _collect(data, path, {})
@@ -76,7 +76,7 @@ def _collect(td: TensorDictBase, path: Path, out: Leaves) -> Leaves:
     return out
 
 
-def _parts(data: Any, path: Path) -> list[tuple[str, Any]]:
+def _parts(data: object, path: Path) -> list[tuple[str, Any]]:
     if isinstance(data, dict) and all(isinstance(key, str) for key in data):
         return list(data.items())
     if isinstance(data, tuple | list):
@@ -88,7 +88,7 @@ def _parts(data: Any, path: Path) -> list[tuple[str, Any]]:
     )
 
 
-def form_of(data: Any, lead: int) -> Form:
+def form_of(data: object, lead: int) -> Form:
     """How `data` nests. Its first `lead` dimensions count rows."""
     if isinstance(data, TensorDictBase):
         extra = [[list(path), list(dims)] for path, dims in sorted(groups(data).items())]
@@ -99,7 +99,7 @@ def form_of(data: Any, lead: int) -> Form:
     return None
 
 
-def leading_shape(data: Any, entries: Leaves, lead: int) -> tuple[int, ...]:
+def leading_shape(data: object, entries: Leaves, lead: int) -> tuple[int, ...]:
     if not entries:
         raise UsageError("the data has no entries, so there is nothing to store")
     if not lead:
@@ -127,7 +127,7 @@ class Layout:
         self._is_plain = self.is_tensordict and not any(form[1:]) and not self._objects
 
     @classmethod
-    def of(cls, data: Any, entries: Leaves, lead: int) -> "Layout":
+    def of(cls, data: object, entries: Leaves, lead: int) -> "Layout":
         for path, value in entries.items():
             if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
                 raise TypeError(f"{name(path)} has layout {value.layout}; make it dense")
@@ -190,7 +190,7 @@ class Layout:
             rows.names = names + rows.names[len(batch) :]
         return rows
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         fields = [
             [list(path), list(shape), dtype and dtype_name(dtype)]
             for path, (shape, dtype) in self.fields.items()
@@ -206,7 +206,7 @@ class Layout:
         return cls(saved["form"], fields)
 
 
-def stack_rows(rows: Sequence[Any]) -> Any:
+def stack_rows(rows: Sequence[object]) -> Any:
     """A list of rows as one batch, or an error that says how they differ."""
     flat = [flatten(row) for row in rows]
     layout = Layout.of(rows[0], flat[0], 0)
@@ -241,7 +241,7 @@ def assemble(
     return parts if kind == "dict" else (tuple if kind == "tuple" else list)(parts.values())
 
 
-def object_array(items: Collection[Any]) -> np.ndarray:
+def object_array(items: Collection[object]) -> np.ndarray:
     """One element per item, even where the items are sequences themselves."""
     return np.fromiter(items, object, len(items))
 

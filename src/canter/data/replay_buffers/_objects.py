@@ -20,7 +20,7 @@ class Packed(NamedTuple):
     parts: tuple[bytes, ...]
 
 
-def keep(item: Any, device: torch.device | None) -> Any:
+def keep(item: object, device: torch.device | None) -> Any:
     """What a storage holds for `item`. `snapshot` and `stack` undo it."""
     item = snapshot(item, device)
     parts: list[bytes] = []
@@ -29,12 +29,12 @@ def keep(item: Any, device: torch.device | None) -> Any:
 
 
 @functools.lru_cache(64)
-def _interned(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+def _interned(shape: tuple[object, ...]) -> tuple[object, ...]:
     return shape
 
 
-def _pack(td: TensorDict, parts: list[bytes]) -> tuple[Any, ...] | None:
-    entries: list[Any] = []
+def _pack(td: TensorDict, parts: list[bytes]) -> tuple[object, ...] | None:
+    entries: list[object] = []
     for key, value in td.items():
         if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided:
             parts.append(to_numpy(value).tobytes())
@@ -84,7 +84,7 @@ def pinned(item: Any) -> Any:
     return type(item)(map(pinned, item)) if type(item) in (list, tuple) else item
 
 
-def unstack(batch: Any) -> list[Any]:
+def unstack(batch: object) -> list[Any]:
     """The rows of a batch. A dict or a tuple holds parts of rows; anything else holds rows."""
     if isinstance(batch, dict | tuple):
         parts = [unstack(part) for part in (batch.values() if isinstance(batch, dict) else batch)]

@@ -24,7 +24,7 @@ class Prefetcher:
         self._worker: int | None = None
         self._epoch_over = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Prefetcher, (self.depth,)
 
     def next(self, make: Callable[[], Sample]) -> Sample:

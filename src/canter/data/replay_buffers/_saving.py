@@ -1,7 +1,6 @@
 """A table's state as a tree of tensors and JSON values. Call these under the table's lock."""
 
 import json
-from typing import Any
 
 from canter._errors import UsageError
 from canter._trees import Options, State
@@ -28,7 +27,7 @@ def _settings(table: Table) -> Options:
     return json.loads(json.dumps(settings))  # as they would be read back
 
 
-def table_state(table: Table) -> dict[str, Any]:
+def table_state(table: Table) -> dict[str, object]:
     """The tensors and streams in it are views of the table."""
     state = {"version": VERSION, "settings": _settings(table), "layout": None}
     if table.layout is None:

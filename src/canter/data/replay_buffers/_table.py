@@ -158,7 +158,7 @@ class Table:
         self.sampler._lay_out(ring, self.runs, self._rule.advice() if self._rule else "")
         self.layout = layout
 
-    def _lay_out_like(self, data: Any, entries: Leaves, batch: tuple[int, ...]) -> None:
+    def _lay_out_like(self, data: object, entries: Leaves, batch: tuple[int, ...]) -> None:
         if self.any_object:
             layout = Layout(OBJECT, {(): Field((), None)})
         else:
@@ -196,7 +196,7 @@ class Table:
             return {p: v.swapaxes(0, 1).reshape(count, *v.shape[2:]) for p, v in rows.items()}
         return rows
 
-    def write(self, data: Any, single: bool, priorities: np.ndarray | None) -> tuple[int, int]:
+    def write(self, data: object, single: bool, priorities: np.ndarray | None) -> tuple[int, int]:
         """Append one step or a batch, whole or not at all. Returns its first row and its size."""
         entries, batch = self._take_apart(data, single)
         if not self._settled:
@@ -258,7 +258,7 @@ class Table:
     def _append(
         self,
         count: int,
-        prepared: list[Any],
+        prepared: list[object],
         frames: list[list[Any]],
         evidence: list[np.ndarray],
         joints: Joints | None,
@@ -352,7 +352,7 @@ class Table:
         check_followed(self._breaks * (length > 1), self.ring.written)
         return self.runs.following(slots, self.ring.written, length)
 
-    def read(self, index: Any) -> tuple[Leaves, np.ndarray]:
+    def read(self, index: object) -> tuple[Leaves, np.ndarray]:
         """The entries of the rows that `buffer[index]` names, and their slots."""
         with self.lock:
             if self.layout is None:
@@ -378,7 +378,7 @@ class Table:
             return stack(rows) if slots.ndim else snapshot(rows)
         return rows
 
-    def overwrite(self, index: Any, data: Any) -> None:
+    def overwrite(self, index: object, data: object) -> None:
         if self.episode_keys or self.frame_stacks is not None or self.is_shared:
             raise UsageError(
                 "rows cannot be replaced in a buffer that is shared or compact or tracks episodes"

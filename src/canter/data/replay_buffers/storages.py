@@ -68,7 +68,7 @@ class Storage(abc.ABC):
     def __len__(self) -> int:
         return 0 if self._table is None else len(self._table)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         """Copies of stored rows, without the buffer's transforms."""
         if self._table is None:
             raise IndexError("the storage is empty: write to it through a replay buffer")
@@ -206,8 +206,8 @@ class CompressedListStorage(Storage):
         self,
         max_size: int,
         *,
-        compression_fn: Callable[..., Any] | None = None,
-        decompression_fn: Callable[..., Any] | None = None,
+        compression_fn: Callable[..., object] | None = None,
+        decompression_fn: Callable[..., object] | None = None,
         compression_level: int = 3,
         device: Device = "cpu",
         compilable: bool = False,

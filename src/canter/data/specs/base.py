@@ -52,14 +52,14 @@ class TensorSpec:
         """Zeros of the right shape and dtype, with `shape` in front."""
         return torch.zeros(as_size(shape) + self.shape, dtype=self.dtype, device=self.device)
 
-    def is_in(self, val: Any) -> bool:
+    def is_in(self, val: object) -> bool:
         """Whether `val` has this dtype, ends in this shape and lies in this range."""
         return self._problem(val) is None
 
-    def __contains__(self, val: Any) -> bool:
+    def __contains__(self, val: object) -> bool:
         return self.is_in(val)
 
-    def assert_is_in(self, value: Any) -> None:
+    def assert_is_in(self, value: object) -> None:
         if (problem := self._problem(value)) is not None:
             raise AssertionError(f"the value {problem}; its spec is {self}")
 
@@ -115,7 +115,7 @@ class TensorSpec:
                 setattr(out, name, reshape(value).clone())
         return out
 
-    def _problem(self, val: Any) -> str | None:
+    def _problem(self, val: object) -> str | None:
         """Why `val` is not in the spec, as the end of a sentence."""
         if not isinstance(val, Tensor):
             return f"is a {type(val).__name__}, not a tensor"
@@ -142,11 +142,11 @@ class TensorSpec:
         )
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: Any) -> bool:
     return torch.equal(a, b) if isinstance(a, Tensor) else bool(a == b)
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if not isinstance(value, Tensor):
         return str(value)
     distinct = value.unique().tolist() or [0]
@@ -166,7 +166,7 @@ class NonTensor(TensorSpec):
         shape: Shape = (1,),
         device: Device = None,
         dtype: None = None,
-        example_data: Any = None,
+        example_data: object = None,
     ) -> None:
         super().__init__(shape, device, dtype)
         self.example_data = example_data
@@ -179,5 +179,5 @@ class NonTensor(TensorSpec):
     def encode(self, val: Any) -> Any:
         return val
 
-    def _problem(self, val: Any) -> str | None:
+    def _problem(self, val: object) -> str | None:
         return "is a tensor" if isinstance(val, Tensor) else None

@@ -31,14 +31,14 @@ class Composite(TensorSpec):
         *,
         shape: Shape | None = None,
         device: Device = None,
-        **named: Any,
+        **named: object,
     ) -> None:
         super().__init__(shape, device, None)
         self._specs: dict[str, TensorSpec] = {}
         self._locked = False
         self.update(specs or {}).update(named)
 
-    def __setitem__(self, key: Key, spec: Any) -> None:
+    def __setitem__(self, key: Key, spec: object) -> None:
         self._check_unlocked()
         name, *rest = as_path(key)
         if rest:
@@ -71,7 +71,7 @@ class Composite(TensorSpec):
             raise KeyError(f"no spec for {show(index)}{nearest('/'.join(as_path(index)), names)}")
         return spec
 
-    def _index(self, index: Any) -> Self:
+    def _index(self, index: object) -> Self:
         parts = index if isinstance(index, tuple) else (index,)
         if Ellipsis in [part for part in parts if not isinstance(part, Tensor)]:
             at = next(i for i, part in enumerate(parts) if part is Ellipsis)
@@ -180,7 +180,7 @@ class Composite(TensorSpec):
     def zero(self, shape: Shape = ()) -> TensorDict:
         return self._fill(shape, lambda spec: spec.zero(shape))
 
-    def _fill(self, shape: Shape, make: Callable[[TensorSpec], Any]) -> TensorDict:
+    def _fill(self, shape: Shape, make: Callable[[TensorSpec], object]) -> TensorDict:
         entries = {name: make(spec) for name, spec in self._specs.items()}
         return TensorDict(entries, as_size(shape) + self.shape, device=self.device)
 
@@ -203,7 +203,7 @@ class Composite(TensorSpec):
         out._specs = {name: spec._map(reshape) for name, spec in self._specs.items()}
         return out
 
-    def _problem(self, val: Any) -> str | None:
+    def _problem(self, val: object) -> str | None:
         if not isinstance(val, TensorDictBase):
             return f"is a {type(val).__name__}, not a TensorDict"
         for path, spec in self.leaves().items():
@@ -224,7 +224,7 @@ class Composite(TensorSpec):
         return f"Composite(\n{body})"
 
 
-def _is_key(index: Any) -> bool:
+def _is_key(index: object) -> bool:
     return isinstance(index, str) or (
         isinstance(index, tuple) and len(index) > 0 and all(map(_is_key, index))
     )

@@ -243,7 +243,7 @@ class MultiCategorical(Choices):
 
     def __init__(
         self,
-        nvec: Sequence[int] | Tensor | Any,
+        nvec: Sequence[int] | Tensor | np.ndarray,
         shape: Shape | None = None,
         device: Device = None,
         dtype: torch.dtype = torch.int64,

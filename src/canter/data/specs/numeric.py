@@ -1,6 +1,6 @@
 """Specs for quantities: numbers with or without bounds."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -47,8 +47,8 @@ class Bounded(TensorSpec):
 
     def __init__(
         self,
-        low: Any,
-        high: Any,
+        low: object,
+        high: object,
         shape: Shape | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,

@@ -33,7 +33,7 @@ class PlainData(Objects):
         """A quicker `save` of some roots, which cannot tell later what has been lost."""
         return self._saved(Saver(self), roots, with_own)
 
-    def _saved(self, saver: Saver, roots: Sequence[Any], with_own: bool) -> dict[str, Any]:
+    def _saved(self, saver: Saver, roots: Sequence[Any], with_own: bool) -> dict[str, object]:
         nodes = saver.roots(roots)
         own = [
             Saver(self).node(root.state_dict(), f"{type(root).__name__}.state_dict()")

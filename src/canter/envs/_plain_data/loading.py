@@ -44,7 +44,7 @@ class Loader:
         self.made = dict(zip(data.routes, data.roots, strict=True))
         self.lost: list[str] = []
 
-    def fill(self, thing: Any, node: Node, route: str) -> None:
+    def fill(self, thing: object, node: Node, route: str) -> None:
         present = self.data.attributes(thing)
         for name, saved in node["attributes"].items():
             place = f"{route}.{name}"
@@ -116,14 +116,14 @@ class Loader:
         self.made[route] = out
         return out
 
-    def _class(self, node: Node, present: Any, route: str) -> Any:
+    def _class(self, node: Node, present: object, route: str) -> Any:
         if type(present).__name__ == node["class"]:
             return type(present)
         if (kind := (self.classes | _CONTAINERS).get(node["class"])) is None:
             raise LostError(route)
         return kind
 
-    def _items(self, node: Node, present: Any, first: Any, route: str) -> Any:
+    def _items(self, node: Node, present: object, first: Any, route: str) -> Any:
         kind = self._class(node, present if first is None else first, route)
         old = list(present) if isinstance(present, list | tuple | deque) else []
         items = [
@@ -142,7 +142,7 @@ class Loader:
             raise LostError(route)
         return tuple.__new__(kind, items)
 
-    def _dict(self, node: Node, present: Any, first: Any, route: str) -> Any:
+    def _dict(self, node: Node, present: Any, first: object, route: str) -> Any:
         old, items = dict(present.items()) if isinstance(present, Mapping) else {}, {}
         for index, (key, item) in enumerate(node["items"]):
             key = self.value(key, _ABSENT, f"{route}.keys()[{index}]")
@@ -163,7 +163,7 @@ class Loader:
             out[key] = item
         return out
 
-    def _object(self, node: Node, present: Any, first: Any, route: str) -> Any:
+    def _object(self, node: Node, present: object, first: Any, route: str) -> Any:
         out = first if type(first).__name__ == node["class"] else None
         if out is None:
             kind = self._class(node, present, route)
@@ -182,7 +182,7 @@ class Loader:
         return out
 
 
-def _set(thing: Any, name: str, value: Any) -> None:
+def _set(thing: object, name: str, value: object) -> None:
     if name.startswith("type."):
         name = name.removeprefix("type.")
         if owners := [kind for kind in type(thing).__mro__ if name in vars(kind)]:
@@ -193,7 +193,7 @@ def _set(thing: Any, name: str, value: Any) -> None:
         vars(thing)[name] = value
 
 
-def _array(node: Node, first: Any) -> np.ndarray | Tensor:
+def _array(node: Node, first: object) -> np.ndarray | Tensor:
     if node["kind"] == "tensor":
         value = node["value"]
         if isinstance(first, Tensor) and (first.shape, first.dtype) == (value.shape, value.dtype):
@@ -233,5 +233,5 @@ def _generator(node: Node, first: Any, route: str) -> Any:
     return modern
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     return value is None or type(value) in (bool, str)

@@ -37,13 +37,13 @@ class Saver:
         self.seen: dict[int, tuple[str, Any]] = {}  # each object is held, so that its id lasts
         self.is_whole, self.simulated, self.depth = True, False, 0
 
-    def roots(self, chosen: Sequence[Any]) -> list[Node]:
+    def roots(self, chosen: Sequence[object]) -> list[Node]:
         """A node for each root, or None if it is not among the `chosen`."""
         pairs, ids = list(zip(self.data.routes, self.data.roots, strict=True)), set(map(id, chosen))
         self.seen |= {id(root): (route, root) for route, root in pairs}
         return [self._object(root, route) if id(root) in ids else None for route, root in pairs]
 
-    def node(self, thing: Any, route: str) -> Node:
+    def node(self, thing: object, route: str) -> Node:
         if type(thing) in ATOMS:
             return thing
         if isinstance(thing, np.generic) and thing.dtype.kind in "biufU":
@@ -71,7 +71,7 @@ class Saver:
         # A worker that has been lent an env has its own import of the env's class.
         return node | {"first": self.data.first.get(route) is thing or ".type." in route}
 
-    def _value(self, thing: Any, route: str) -> Node:
+    def _value(self, thing: object, route: str) -> Node:
         if isinstance(thing, enum.Enum):
             return {"kind": "enum", "class": type(thing).__name__, "name": thing.name}
         if isinstance(thing, PurePath):
@@ -82,7 +82,7 @@ class Saver:
             return {"kind": "complex", "value": [thing.real, thing.imag]}
         return self._items(thing, route)
 
-    def _mutable(self, thing: Any, route: str) -> Node:
+    def _mutable(self, thing: object, route: str) -> Node:
         if self.depth > _MAX_DEPTH:
             return None
         if isinstance(thing, np.ndarray | Tensor):
@@ -133,7 +133,7 @@ class Saver:
         raw = torch.from_numpy(np.array(thing, order="C").reshape(-1).view(np.uint8))
         return {"kind": "array", "dtype": thing.dtype.str, "shape": thing.shape, "bytes": raw}
 
-    def _object(self, thing: Any, route: str) -> Node:
+    def _object(self, thing: object, route: str) -> Node:
         nodes, unchanged, first = {}, [], self.data.first
         for name, value in self.data.attributes(thing).items():
             nodes[name] = self.node(value, place := f"{route}.{name}")
@@ -146,7 +146,7 @@ class Saver:
         kind = type(thing).__name__
         return {"kind": "object", "class": kind, "attributes": nodes, "unchanged": unchanged}
 
-    def _other(self, thing: Any) -> Node:
+    def _other(self, thing: object) -> Node:
         self.is_whole = False
         if package_of(type(thing)) in SIMULATORS:
             self.simulated = True

@@ -28,26 +28,26 @@ class NotTransferableError(Exception):
     """An env might not behave the same in another process."""
 
 
-def is_library_code(thing: Any) -> bool:
+def is_library_code(thing: object) -> bool:
     if not isinstance(thing, CODE):
         return False
     name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
     return (name or "builtins").partition(".")[0] in _LIBRARIES
 
 
-def reachable(root: Any) -> dict[int, Any]:
+def reachable(root: object) -> dict[int, Any]:
     """By id, the mutable objects that a pickle of `root` would hold, and the user's code in it."""
     survey = _Survey()
     survey.dump(root)
     return survey.found
 
 
-def shared_objects(envs: Sequence[Any]) -> list[Any]:
+def shared_objects(envs: Sequence[object]) -> list[Any]:
     """What is no one env's own: code, and whatever several of them refer to."""
     found = [reachable(env) for env in envs]
     counts = collections.Counter(key for own in found for key in own)
-    shared: dict[int, Any] = {}
-    templates: dict[int, Any] = {}
+    shared: dict[int, object] = {}
+    templates: dict[int, object] = {}
     for key, thing in {key: thing for own in found for key, thing in own.items()}.items():
         if not _is_local(thing):
             if counts[key] > 1 or isinstance(thing, CODE):
@@ -61,7 +61,7 @@ def shared_objects(envs: Sequence[Any]) -> list[Any]:
     return [x for x in shared.values() if type(x) is not CellType] + list(templates.values())
 
 
-def dumps(envs: Any, shared: Sequence[Any]) -> bytes:
+def dumps(envs: object, shared: Sequence[object]) -> bytes:
     """A pickle that names the `shared` objects by their places."""
     pickler = _ExactPickler(file := io.BytesIO(), shared)
     with warnings.catch_warnings():
@@ -73,7 +73,7 @@ def dumps(envs: Any, shared: Sequence[Any]) -> bytes:
 
 def loads(data: bytes, shared: Sequence[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: Any) -> Any:
+        def persistent_load(self, place: Any) -> object:
             return shared[place]
 
     return Unpickler(io.BytesIO(data)).load()
@@ -83,7 +83,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, 4)  # from protocol 5 on, a loaded array is a view
 
-    def template(self, function: FunctionType) -> Any:
+    def template(self, function: FunctionType) -> object:
         """A shared function with the same code and globals."""
         return None
 
@@ -104,7 +104,7 @@ class _Survey(_Pickler):
         super().__init__(io.BytesIO())
         self.found: dict[int, Any] = {}
 
-    def persistent_id(self, thing: Any) -> Any:
+    def persistent_id(self, thing: object) -> object:
         is_code = isinstance(thing, CODE) and not _is_local(thing)
         if not isinstance(thing, _IMMUTABLE) and not (is_code and is_library_code(thing)):
             self.found[id(thing)] = thing
@@ -121,12 +121,12 @@ class _ExactPickler(_Pickler):
         self.seen: dict[int, Any] = {}
         self.spans: list[tuple[int, int]] = []  # the memory of each array and tensor
 
-    def template(self, function: FunctionType) -> Any:
+    def template(self, function: FunctionType) -> object:
         if id(function.__code__) not in self.templates:
             raise NotTransferableError(f"it has made a new function, {function.__qualname__}")
         return self.templates[id(function.__code__)]
 
-    def persistent_id(self, thing: Any) -> Any:
+    def persistent_id(self, thing: object) -> object:
         if (place := self.places.get(id(thing))) is not None:
             return place
         if not isinstance(thing, _IMMUTABLE + CODE) and id(thing) not in self.seen:
@@ -134,9 +134,9 @@ class _ExactPickler(_Pickler):
             self._check(thing)
         return None
 
-    def _check(self, thing: Any) -> None:
+    def _check(self, thing: object) -> None:
         if isinstance(thing, np.ndarray):
-            owner: Any = thing
+            owner = thing
             while isinstance(owner, np.ndarray) and owner.base is not None:
                 owner = owner.base
             if not thing.flags.forc or not isinstance(owner, np.ndarray | bytes):
@@ -166,7 +166,7 @@ class _ExactPickler(_Pickler):
             end = start + size
 
 
-def _is_local(thing: Any) -> bool:
+def _is_local(thing: object) -> bool:
     """Whether it is a function that no import leads to, such as a lambda."""
     return isinstance(thing, FunctionType) and "<" in thing.__qualname__
 
@@ -177,7 +177,7 @@ def _closure(template: FunctionType, *cells: CellType) -> FunctionType:
     return function
 
 
-def _blank(kind: type) -> Any:
+def _blank(kind: type) -> object:
     return object.__new__(kind)
 
 
@@ -185,10 +185,10 @@ def _cell() -> CellType:
     return CellType()
 
 
-def _set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+def _set_attributes(thing: object, attributes: dict[str, object]) -> None:
     vars(thing).update(attributes)
 
 
-def _set_slots(thing: Any, slots: dict[str, Any]) -> None:
+def _set_slots(thing: object, slots: dict[str, object]) -> None:
     for name, value in slots.items():
         setattr(thing, name, value)

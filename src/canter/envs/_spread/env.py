@@ -240,8 +240,8 @@ class SpreadEnv(SerialEnv):
         self._helpers = self._transfer = None
 
     def _each(
-        self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
-    ) -> list[Any]:
+        self, function: Callable[..., Any], arguments: Sequence[object] | None = None
+    ) -> list[object]:
         helpers = self._helpers
         if function is _state_dict and self._is_lent and helpers is not None and helpers.can_answer:
             try:

@@ -145,7 +145,7 @@ class Helpers:
         self.pool.results([w.submit("load", saved[w.index], dict(os.environ)) for w in workers])
         self.rebase(None, _LEAST_WAIT)
 
-    def rebase(self, snapshot: list[Any] | None, wait: float = _LEAST_WAIT) -> None:
+    def rebase(self, snapshot: list[object] | None, wait: float = _LEAST_WAIT) -> None:
         self.snapshot, self.log = snapshot, []
         self.snapshot_at = time.perf_counter() + wait
 

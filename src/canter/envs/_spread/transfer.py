@@ -45,7 +45,7 @@ class Transfer:
         """Whether the state outside the envs is as the workers know it."""
         return True
 
-    def as_before(self) -> contextlib.AbstractContextManager[Any]:
+    def as_before(self) -> contextlib.AbstractContextManager[object]:
         """A block in which that state is as the workers know it."""
         return contextlib.nullcontext()
 
@@ -81,7 +81,7 @@ class ByValue(Transfer):
     guard_seconds = 40e-6
     _generators: list[Any] | None = None  # in a worker, their states when it started
 
-    def __init__(self, factory: Any, first: EnvBase) -> None:
+    def __init__(self, factory: object, first: EnvBase) -> None:
         code = [x for x in reachable(first).values() if isinstance(x, type)]
         constructors = [vars(base).get("__init__") for kind in code for base in kind.__mro__]
         self._guards = _SharedState([factory, *code, *constructors])
@@ -105,7 +105,7 @@ class ByValue(Transfer):
         if self._values_in_code() != state["values"]:
             raise NotTransferableError("a global or a class has other values in a new process")
 
-    def _values_in_code(self) -> list[Any]:
+    def _values_in_code(self) -> list[object]:
         """A worker imports modules anew, without what the script has since set in them."""
         return [_plain_values(_SharedState([x])) for x in self.shared if isinstance(x, CODE)]
 
@@ -136,7 +136,7 @@ class ByValue(Transfer):
         finally:
             present.restore()
 
-    def _random_states(self) -> list[Any]:
+    def _random_states(self) -> list[object]:
         states = self._guards.random_states()
         return [torch.get_rng_state().numpy().tobytes(), *map(comparable, states)]
 
@@ -144,7 +144,7 @@ class ByValue(Transfer):
 class _SharedState(Guards):
     """A snapshot of what envs share, and of all that it leads to outside the libraries."""
 
-    def _visit(self, thing: Any) -> Iterable[Any]:
+    def _visit(self, thing: object) -> Iterable[object]:
         if is_library_code(thing):
             return ()
         found = list(super()._visit(thing))
@@ -153,7 +153,7 @@ class _SharedState(Guards):
         return found
 
 
-def _plain_values(guards: Guards) -> Any:
+def _plain_values(guards: Guards) -> object:
     """The numbers and strings in a snapshot. Sorted, since a copied class has another order."""
     kinds = (int, float, complex, str, bytes, np.generic, type(None))
     values = [repr(x) for x in guards._values if isinstance(x, kinds)]

@@ -36,14 +36,14 @@ def preprocessed(env: gymnasium.Env, frame_skip: int) -> gymnasium.Env:
     return wrappers.TransformObservation(env, _as_pixels, spaces.Dict(pixels=env.observation_space))
 
 
-def _as_pixels(observation: Any) -> dict[str, Any]:
+def _as_pixels(observation: object) -> dict[str, object]:
     return {"pixels": observation}
 
 
 class AtariDriver(GymDriver):
     """The emulator has a generator of its own, for sticky actions."""
 
-    def get_random(self) -> Any:
+    def get_random(self) -> object:
         emulator = bytearray(self.env.unwrapped.clone_state(include_rng=True).serialize())
         return {
             "numpy": super().get_random(),

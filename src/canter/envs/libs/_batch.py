@@ -3,7 +3,6 @@
 import secrets
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -53,13 +52,13 @@ class BatchDriver(Driver):
         )
 
 
-def outcome_writer(arrays: Arrays) -> Callable[[Any, Any, Any], np.ndarray]:
+def outcome_writer(arrays: Arrays) -> Callable[[object, object, object], np.ndarray]:
     """A function that copies a batch of rewards and flags, and returns which envs are done."""
     done, terminated, truncated = (arrays[name,][:, 0] for name in FLAGS)
     write_reward = writer(arrays["reward",][:, 0], ("reward",))
     write_ended, write_cut = writer(terminated, ("terminated",)), writer(truncated, ("truncated",))
 
-    def write(reward: Any, ended: Any, cut: Any) -> np.ndarray:
+    def write(reward: object, ended: object, cut: object) -> np.ndarray:
         write_reward(reward)
         write_ended(ended)
         write_cut(cut)

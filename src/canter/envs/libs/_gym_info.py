@@ -24,7 +24,7 @@ Specs = Mapping[Path, TensorSpec]
 
 def flat(info: Info, masks: Collection[Path] = (ACTION_MASK,), at: Path = ()) -> dict[Path, Any]:
     """The leaves of `info`. Under `masks`, a tuple of arrays is a group, and None is no leaf."""
-    out: dict[Path, Any] = {}
+    out: dict[Path, object] = {}
     if len(names := [*map(str, info)]) > len(set(names)):
         raise SpecError(f"two keys of the env's info are written alike: {list(info)}; rename one")
     for name, value in zip(names, info.values(), strict=True):
@@ -95,7 +95,7 @@ def mask_specs(samples: Sequence[Info], actions: Specs) -> dict[Path, TensorSpec
     return info_specs(own, actions)
 
 
-def _spec_of(values: list[Any]) -> TensorSpec:
+def _spec_of(values: list[object]) -> TensorSpec:
     try:
         array = np.array([value for value in values if value is not None])
     except ValueError:  # its shape varies
@@ -137,7 +137,7 @@ def info_writer(paths: Sequence[Path], arrays: Arrays) -> Callable[[Info, bool],
     return write
 
 
-def info_of(infos: Info, row: int) -> dict[Any, Any]:
+def info_of(infos: Info, row: int) -> dict[object, Any]:
     """One env's part of a vector env's `info`, in which `"_name"` says who has `"name"`."""
     flags = {f"_{name}" for name in infos}
     return {
@@ -147,7 +147,7 @@ def info_of(infos: Info, row: int) -> dict[Any, Any]:
     }
 
 
-def some_action(space: Any, info: Info, observation: object = None) -> Any:
+def some_action(space: spaces.Space, info: Info, observation: object = None) -> Any:
     """An action to probe an env with: a legal one, and always the same."""
     space = copy.deepcopy(space)
     space.seed(0)
@@ -184,7 +184,7 @@ def _for_sampling(space: Any, mask: Any) -> Any:
     return dict(zip(parts, masks, strict=True)) if isinstance(space, spaces.Dict) else tuple(masks)
 
 
-def _options(space: Any) -> int:
+def _options(space: spaces.Space) -> int:
     """The length of a flat mask for `space`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return sum(map(_options, space.values() if isinstance(space, spaces.Dict) else space))

@@ -83,7 +83,7 @@ def without_trace(data: PlainData | None) -> Iterator[None]:
         data.load(before)
 
 
-def copied(info: Mapping[str, Any]) -> dict[str, Any]:
+def copied(info: Mapping[str, object]) -> dict[str, Any]:
     """An `info` that stays as it is when the env writes over its dicts and arrays."""
     return {
         name: copied(x) if isinstance(x, dict) else x.copy() if isinstance(x, np.ndarray) else x

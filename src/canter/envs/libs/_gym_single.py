@@ -125,7 +125,7 @@ class FrameSkip(gymnasium.Wrapper):
         super().__init__(env)
         self._count = count
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, object]]:
         total: Any = 0.0
         for _ in range(self._count):
             observation, reward, terminated, truncated, info = self.env.step(action)

@@ -27,7 +27,7 @@ def root_path(space: Space, name: str) -> Path:
     return ("pixels",) if name == "observation" and image and space.shape[-1] == 3 else (name,)  # type: ignore[index]
 
 
-def _children(space: Space) -> Iterator[tuple[Any, Space]] | None:
+def _children(space: Space) -> Iterator[tuple[object, Space]] | None:
     if isinstance(space, spaces.Dict):
         return iter(space.spaces.items())
     return enumerate(space.spaces) if isinstance(space, spaces.Tuple) else None
@@ -101,7 +101,7 @@ def observation_writer(
     index = np.zeros(batch + counts.shape, np.int64)
     write_index, start = writer(index, path), np.asarray(space.start, np.int64)
 
-    def write_choice(value: Any) -> None:
+    def write_choice(value: object) -> None:
         write_index(value)
         chosen = index - start
         if ((chosen < 0) | (chosen >= counts)).any():
@@ -116,7 +116,7 @@ def observation_writer(
         return write_choice
     first, n = int(start), int(counts)
 
-    def write_one(value: Any) -> None:
+    def write_one(value: object) -> None:
         if isinstance(value, int | np.integer) and 0 <= (chosen := int(value) - first) < n:
             array[()] = chosen
         else:
@@ -127,7 +127,7 @@ def observation_writer(
 
 def action_reader(
     space: Space, arrays: Arrays, path: Path, categorical: bool, batch: tuple[int, ...] = ()
-) -> Callable[[], Any]:
+) -> Callable[[], object]:
     """A function that makes a fresh value of `space`, or a `batch` of them, from its arrays."""
     if (children := _children(space)) is not None:
         parts = {
@@ -163,14 +163,14 @@ def action_reader(
 
 def _index_reader(
     space: spaces.Discrete, array: np.ndarray, path: Path, categorical: bool
-) -> Callable[[], Any]:
+) -> Callable[[], object]:
     """One choice, in plain Python: numpy's calls would cost as much as a simple env's step."""
     start, n = int(space.start), int(space.n)
     scalar = np.dtype(space.dtype).type  # as `sample` gives it; `contains` is slower on an int
     item = array.item
-    made: dict[int, Any] = {}
+    made: dict[int, object] = {}
 
-    def read_index() -> Any:
+    def read_index() -> object:
         try:
             return made[item()]  # making a scalar takes ten times as long
         except KeyError:
@@ -182,7 +182,7 @@ def _index_reader(
             made[index] = value
         return value
 
-    def read_one_hot() -> Any:
+    def read_one_hot() -> object:
         values = array.tolist()
         if values.count(0) != n - 1 or 1 not in values:
             raise SpecError(f"{show(path)} must be one-hot, but is {values}")

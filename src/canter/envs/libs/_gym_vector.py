@@ -211,7 +211,7 @@ class VectorDriver(BatchDriver):
 class _Lasting(dict[str, Any]):
     """Reset options. The env pops its mask, which the wrappers outside it then need too."""
 
-    def pop(self, key: str, default: Any = None) -> Any:
+    def pop(self, key: str, default: object = None) -> Any:
         return self.get(key, default)
 
 
@@ -224,7 +224,9 @@ def _allow_partial_resets(env: VectorEnv) -> None:
             vars(layer)["reset"] = partial(_reset_returns, layer)
 
 
-def _reset_observations(layer: Any, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
+def _reset_observations(
+    layer: Any, *, seed: object = None, options: Any = None
+) -> tuple[object, Info]:
     rows = (options or {}).get("reset_mask", ...)
     observations, info = layer.env.reset(seed=seed, options=options)
     fresh = layer.observations(observations[rows])
@@ -233,7 +235,7 @@ def _reset_observations(layer: Any, *, seed: Any = None, options: Any = None) ->
     return out, info
 
 
-def _reset_returns(layer: Any, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
+def _reset_returns(layer: Any, *, seed: object = None, options: Any = None) -> tuple[object, Info]:
     rows = (options or {}).get("reset_mask", ...)
     layer.accumulated_reward[rows] = 0
     if hasattr(layer, "_prev_dones"):
@@ -273,7 +275,7 @@ def _refuse_reused_buffer(make: Any, row: int) -> None:
             )
 
 
-def _reset_cartpoles(env: Any, rows: np.ndarray, seed: int | None) -> tuple[Any, Info]:
+def _reset_cartpoles(env: Any, rows: np.ndarray, seed: int | None) -> tuple[object, Info]:
     """What `make_vec("CartPole-v1")` returns ignores a reset mask, so put the other envs back."""
     before = {name: getattr(env, name) for name in ("state", "steps", "prev_done")}
     out = env.reset(seed=seed)

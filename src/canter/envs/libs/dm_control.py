@@ -86,7 +86,7 @@ class _TaskDriver(GymDriver):
     def get_random(self) -> Any:
         return self.env.unwrapped.task.random.get_state(legacy=False)
 
-    def set_random(self, state: Any) -> None:
+    def set_random(self, state: object) -> None:
         self.env.unwrapped.task.random.set_state(state)
 
 
@@ -94,7 +94,7 @@ class _AsGymnasium(gymnasium.Env):
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"]}  # type: ignore[misc]
     render_mode = "rgb_array"
 
-    def __init__(self, env: Any, camera: dict[str, Any]) -> None:
+    def __init__(self, env: Any, camera: dict[str, object]) -> None:
         self._env, self._camera, self._running = env, camera, False
         self.physics, self.task = env.physics, env.task
         boxes = {name: _box(spec) for name, spec in env.observation_spec().items()}

@@ -121,7 +121,7 @@ class GymWrapper(Adapter):
         self._driver.info_paths = list(dict.fromkeys([*self._driver.info_paths, *specs]))
         self.observation_spec_unbatched = self.observation_spec_unbatched.update(specs)
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         if (seed := kwargs.pop("seed", None)) is not None:
             self._set_seed(checked_seed(seed))
         if "options" in kwargs and isinstance(self._driver, GymDriver):
@@ -154,7 +154,7 @@ class GymEnv(GymWrapper):
         info_keys: InfoKeys = None,
         atari_preprocessing: bool = False,
         device: Device = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if not isinstance(env_name, str):
             raise TypeError("GymEnv takes an id; for an env of your own, use GymWrapper(MyEnv())")
@@ -220,7 +220,7 @@ def _checked_skip(frame_skip: int) -> int:
 
 
 def _with_pixels(env: gymnasium.Env, only: bool) -> gymnasium.Env:
-    space: Any = env.observation_space
+    space = env.observation_space
     if root_path(space, "observation") == ("pixels",) or "pixels" in getattr(space, "spaces", ()):
         return env
     if env.render_mode != "rgb_array":

@@ -53,9 +53,9 @@ class PettingZooWrapper(Adapter):
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         return_state: bool = False,
-        group_map: Mapping[str, Sequence[Any]] | None = None,
+        group_map: Mapping[str, Sequence[object]] | None = None,
         use_mask: bool = True,
         categorical_actions: bool = True,
         seed: int | None = None,
@@ -81,7 +81,7 @@ class PettingZooWrapper(Adapter):
         self._driver = _ZooDriver(env, self.group_map, categorical_actions, done_on_any)
         infos = env.reset()[1]  # only a reset shows whether `info` holds masks
         flag = Binary(1, dtype=torch.bool)
-        observed: dict[str, Any] = {}
+        observed: dict[str, object] = {}
         actions, rewards, flags = Composite(), Composite(), Composite(done=flag)
         for group, agents in self.group_map.items():
             space, action = env.observation_space(agents[0]), env.action_space(agents[0])
@@ -110,11 +110,13 @@ class PettingZooWrapper(Adapter):
 
 class _ZooDriver(ReplayDriver):
     def __init__(
-        self, env: Any, groups: dict[str, list[Any]], categorical: bool, done_on_any: bool
+        self, env: object, groups: dict[str, list[object]], categorical: bool, done_on_any: bool
     ) -> None:
         super().__init__(env)
         self.groups, self.categorical, self.done_on_any = groups, categorical, done_on_any
-        self.flags: dict[Any, tuple[bool, bool]] = {}  # each agent's last terminated and truncated
+        self.flags: dict[
+            object, tuple[bool, bool]
+        ] = {}  # each agent's last terminated and truncated
         self.running = False
         self.seeder = np.random.default_rng()  # seeds each episode if the env shows no generator
 
@@ -131,7 +133,7 @@ class _ZooDriver(ReplayDriver):
         writers = [self._agent_observer(agent, own) for agent, own in self._rows(arrays).items()]
         write_state = writer(arrays["state",], ("state",)) if ("state",) in arrays else None
 
-        def write(observed: tuple[Any, Any]) -> None:
+        def write(observed: tuple[object, object]) -> None:
             acting = set(env.agents)
             if not acting <= possible:
                 raise SpecError(
@@ -152,7 +154,7 @@ class _ZooDriver(ReplayDriver):
         legal = {path: array for path, array in own.items() if path[:1] == _LEGAL}
         write_legal = info_writer(list(legal), legal)
 
-        def write_agent(observations: Any, infos: Any, acting: set[Any]) -> None:
+        def write_agent(observations: Any, infos: Any, acting: set[object]) -> None:
             acts = agent in acting
             if agent in observations:
                 write(observations[agent])
@@ -265,12 +267,12 @@ def _without_mask(space: Any) -> spaces.Space:
     return spaces.Dict([(name, part) for name, part in space.items() if name != "action_mask"])
 
 
-def _alike(env: Any, a: Any, b: Any) -> bool:
+def _alike(env: Any, a: object, b: object) -> bool:
     return all(space(a) == space(b) for space in (env.observation_space, env.action_space))
 
 
 def _groups(env: Any) -> dict[str, list[Any]]:
-    kinds: dict[str, list[list[Any]]] = {}  # for each name without its number, the equal agents
+    kinds: dict[str, list[list[object]]] = {}  # for each name without its number, the equal agents
     for agent in env.possible_agents:
         name = re.sub(r"_?\d+$", "", str(agent)) or "agent"
         own = kinds.setdefault(f"{name}_agents" if name in _TAKEN else name, [])
@@ -283,7 +285,7 @@ def _groups(env: Any) -> dict[str, list[Any]]:
     }
 
 
-def _checked_groups(env: Any, groups: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+def _checked_groups(env: Any, groups: Mapping[str, Sequence[object]]) -> dict[str, list[Any]]:
     listed = [agent for agents in groups.values() for agent in agents]
     if sorted(map(repr, listed)) != sorted(map(repr, env.possible_agents)) or not all(
         groups.values()

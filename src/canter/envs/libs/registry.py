@@ -52,7 +52,9 @@ def make_env(name: str, **kwargs: Any) -> EnvBase:
     return _gym(name, kwargs)
 
 
-def make_batched(name: str, num_envs: int, device: Device = None, **kwargs: Any) -> EnvBase | None:
+def make_batched(
+    name: str, num_envs: int, device: Device = None, **kwargs: object
+) -> EnvBase | None:
     """`num_envs` envs with the keys of `make_env`'s, or None unless the simulator batches them."""
     if name.startswith("native/"):
         return NATIVE[_known(name, NATIVE)](num_envs, device=device, **kwargs)
@@ -117,7 +119,9 @@ def _zoo_modules() -> dict[str, str]:
     return modules
 
 
-def _zoo(name: str, *, device: Device = None, return_state: bool = False, **kwargs: Any) -> EnvBase:
+def _zoo(
+    name: str, *, device: Device = None, return_state: bool = False, **kwargs: object
+) -> EnvBase:
     modules = _zoo_modules()
     try:
         module = importlib.import_module(modules[_known(f"pettingzoo/{name}", modules)])

@@ -1,6 +1,7 @@
 """What the native envs share: their state, their time limit and their random starts."""
 
 import secrets
+from types import ModuleType
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -72,11 +73,11 @@ class NativeEnv(InPlaceEnv):
         self.elapsed.fill_(-1)  # no episode yet
         self._set_seed(secrets.randbits(64))
 
-    def _move(self, xp: Any, state: Array, action: Array) -> tuple[Array, Array, Array]:
+    def _move(self, xp: ModuleType, state: Array, action: Array) -> tuple[Array, Array, Array]:
         """The next state, the reward, and whether the episode has terminated."""
         raise NotImplementedError
 
-    def _observe(self, xp: Any, state: Array) -> Array:
+    def _observe(self, xp: ModuleType, state: Array) -> Array:
         return state
 
     def _check(self, action: Array) -> None:
@@ -105,7 +106,7 @@ class NativeEnv(InPlaceEnv):
         self.elapsed.add_(1 if rows is None else rows)
         return self._result(terminated, self.elapsed >= self.max_episode_steps, reward)
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         self._refuse_keywords(kwargs)
         no = torch.zeros_like(self.elapsed, dtype=torch.bool)
         rows = ~no if (given := self._chosen(tensordict, "_reset")) is None else given

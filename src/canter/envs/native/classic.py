@@ -1,7 +1,7 @@
 """Two classic control problems, with the constants of Gymnasium's versions."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -38,7 +38,7 @@ class CartPole(NativeEnv):
         if (action * action != action).any():
             raise SpecError(f'"action" must be 0 or 1, but is {action.tolist()}')
 
-    def _move(self, xp: Any, state: Array, action: Array) -> tuple[Array, Array, Array]:
+    def _move(self, xp: ModuleType, state: Array, action: Array) -> tuple[Array, Array, Array]:
         gravity, pole, total, half_length, dt = 9.8, 0.1, 1.1, 0.5, 0.02  # in m, kg and s
         velocity, angle, spin = state[..., 1], state[..., 2], state[..., 3]
         one = xp.ones_like(angle)
@@ -78,7 +78,7 @@ class Pendulum(NativeEnv):
         self.observation_spec_unbatched = Composite(observation=observation)
         self.action_spec_unbatched = Bounded(-2, 2, (1,), dtype=torch.float32)
 
-    def _move(self, xp: Any, state: Array, action: Array) -> tuple[Array, Array, Array]:
+    def _move(self, xp: ModuleType, state: Array, action: Array) -> tuple[Array, Array, Array]:
         dt = 0.05  # the rod weighs 1 kg and is 1 m long
         angle, spin, torque = state[..., 0], state[..., 1], action[..., 0].clip(-2, 2)
         from_upright = (angle + math.pi) % (2 * math.pi) - math.pi
@@ -86,5 +86,5 @@ class Pendulum(NativeEnv):
         spin = (spin + dt * (1.5 * self.g * xp.sin(angle) + 3 * torque)).clip(-8, 8)
         return xp.stack([angle + dt * spin, spin], -1), -cost, xp.zeros_like(cost, dtype=xp.bool)
 
-    def _observe(self, xp: Any, state: Array) -> Array:
+    def _observe(self, xp: ModuleType, state: Array) -> Array:
         return xp.stack([xp.cos(state[..., 0]), xp.sin(state[..., 0]), state[..., 1]], -1)

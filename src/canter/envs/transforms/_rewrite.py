@@ -57,10 +57,10 @@ class Rewrite(Transform):
             a: self._inv_apply_transform(entries[b]) for a, b in self._pairs_inv if b in entries
         }
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         return mapped_spec(spec, self._apply_transform)
 
-    def _outer_spec_of(self, spec: Any) -> TensorSpec:
+    def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
         """What the policy may write, for an env that reads `spec`."""
         return spec
 
@@ -222,7 +222,7 @@ def _array(value: Any) -> np.ndarray:
     return value.numpy(force=True) if isinstance(value, Tensor) else value
 
 
-def bounds(spec: Any) -> tuple[Tensor, Tensor] | None:
+def bounds(spec: TensorSpec) -> tuple[Tensor, Tensor] | None:
     """The lowest and highest values of a spec, or None if it has no limits."""
     if isinstance(spec, Bounded):
         return spec.low, spec.high

@@ -191,7 +191,7 @@ class Transform(nn.Module):
         is_defined = type(self)._apply_transform is not Transform._apply_transform
         return self.out_keys if is_defined else []
 
-    def _around_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _around_reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         inner = None if tensordict is None else tensordict.copy()
         # A reset has no action to invert, but it may have a state.
         if inner is not None and any(inner.get(k, None) is not None for k in self.out_keys_inv):
@@ -235,7 +235,7 @@ class _Function(Transform):
         return self._call(tensordict_reset)
 
 
-def as_transform(transform: Any) -> Transform:
+def as_transform(transform: "Transform | Callable[[TensorDictBase], TensorDictBase]") -> Transform:
     if isinstance(transform, Transform):
         return transform
     if isinstance(transform, type) or not callable(transform):
@@ -258,10 +258,14 @@ class Compose(Transform):
         self.transforms: Any = nn.ModuleList(map(as_transform, transforms))
         self._on_change: Callable[[], None] | None = None  # set by the env that holds it
 
-    def append(self, transform: Any) -> "Compose":
+    def append(
+        self, transform: "Transform | Callable[[TensorDictBase], TensorDictBase]"
+    ) -> "Compose":
         return self.insert(len(self), transform)
 
-    def insert(self, index: int, transform: Any) -> "Compose":
+    def insert(
+        self, index: int, transform: "Transform | Callable[[TensorDictBase], TensorDictBase]"
+    ) -> "Compose":
         if not -len(self) <= index <= len(self):
             raise IndexError(f"cannot insert at {index} among {len(self)} transforms")
         index += len(self) if index < 0 else 0

@@ -1,7 +1,7 @@
 """An env with transforms on top."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from tensordict import TensorDictBase
@@ -40,7 +40,7 @@ class _Layer(EnvBase):
         out = self.transform._around_step(tensordict)
         return self._checked(out, step=True)
 
-    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _checked_reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         return self._checked(self.transform._around_reset(tensordict, **kwargs), step=False)
 
     def _checked(self, out: Any, *, step: bool) -> TensorDictBase:
@@ -83,7 +83,13 @@ class TransformedEnv(EnvBase):
     tensor([1, 2, 3, 4, 5])
     """
 
-    def __init__(self, base_env: EnvBase, transform: Any = None, *, device: Device = None) -> None:
+    def __init__(
+        self,
+        base_env: EnvBase,
+        transform: Transform | Callable[[TensorDictBase], TensorDictBase] | None = None,
+        *,
+        device: Device = None,
+    ) -> None:
         if not isinstance(base_env, EnvBase):
             raise TypeError(f"TransformedEnv takes a canter env, not a {type(base_env).__name__}")
         if device is not None:
@@ -134,7 +140,9 @@ class TransformedEnv(EnvBase):
         """Add a transform after the others."""
         return self.insert_transform(len(self._composed()), transform)
 
-    def insert_transform(self, index: int, transform: Any) -> Self:
+    def insert_transform(
+        self, index: int, transform: "Transform | Callable[[TensorDictBase], TensorDictBase]"
+    ) -> Self:
         self._composed().insert(index, transform)
         return self
 
@@ -146,7 +154,7 @@ class TransformedEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self._layers[-1]._next_of(tensordict)
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         return self._layers[-1]._first_of(tensordict, **kwargs)
 
     def _set_seed(self, seed: int) -> None:

@@ -49,7 +49,7 @@ class RenameTransform(Rewrite):
 
     _inv_apply_transform = _apply_transform  # type: ignore[assignment]
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         return spec.clone()
 
     def _masks(self, masks: dict[Path, Mask]) -> dict[Path, Mask]:
@@ -114,7 +114,7 @@ class ActionMask(Rewrite):
     def _masks(self, masks: dict[Path, Mask]) -> dict[Path, Mask]:
         return masks | self._found
 
-    def _bind(self, now: Any, next: Any) -> Any:
+    def _bind(self, now: object, next: object) -> Any:
         return self.parent._bind(now, next)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -109,13 +109,13 @@ class ObservationNorm(Rewrite):
             raise UsageError("ObservationNorm has no loc and scale yet: call its init_stats first")
         return affine(value, self.loc, self.scale, divide=divide)
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         return _floats(spec)  # without bounds, which loading other statistics would falsify
 
-    def _outer_spec_of(self, spec: Any) -> TensorSpec:
+    def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
         return mapped_spec(spec, self._apply_transform) if self.initialized else _floats(spec)
 
-    def _load_from_state_dict(self, state: Saved, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Saved, prefix: str, *args: object) -> None:
         for name in ("loc", "scale"):
             if not getattr(self, name).numel() and prefix + name in state:
                 setattr(self, name, state[prefix + name].to(self.loc.device, copy=True))
@@ -200,10 +200,10 @@ class VecNorm(Rewrite):
         self._require(self.in_keys, leaves(tensordict), "an entry")
         return self._rewritten(tensordict, self._normalized(leaves(tensordict)))
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         return _floats(spec)
 
-    def _load_from_state_dict(self, state: Saved, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Saved, prefix: str, *args: object) -> None:
         names = [f"{prefix}moments.{i}.mean" for i in range(len(self.in_keys))]
         if not self.moments and all(name in state for name in names):
             self._allocate([state[name].shape for name in names])

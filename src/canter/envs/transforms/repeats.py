@@ -77,7 +77,7 @@ class NoopResetEnv(Transform):
     def _set_seed(self, seed: int) -> None:
         self.stream.copy_(torch.tensor([seed, 0]))
 
-    def _around_reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _around_reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         env = self.parent
         root = env._first_of(tensordict, **kwargs)
         rows = _rows(tensordict, "_reset", root)

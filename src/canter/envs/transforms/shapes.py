@@ -1,6 +1,6 @@
 """Transforms that reshape and join entries."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -74,7 +74,7 @@ class UnsqueezeTransform(Rewrite):
     def _inv_apply_transform(self, state: Tensor) -> Tensor:
         return state.squeeze(self.dim)
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         return spec.unsqueeze(self.dim) if -self.dim > spec._event_dims else super()._spec_of(spec)
 
     _outer_spec_of = _spec_of
@@ -221,7 +221,7 @@ class CatFrames(Rewrite):
             stack.copy_(out[target].detach())
         return out
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         out = mapped_spec(spec, self._repeated)
         if isinstance(out, Bounded) and self.padding == "constant":
             pad = torch.full_like(out.low, self.padding_value)
@@ -231,7 +231,7 @@ class CatFrames(Rewrite):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         raise UsageError("CatFrames works only inside a TransformedEnv")
 
-    def _load_from_state_dict(self, state: Saved, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: Saved, prefix: str, *args: object) -> None:
         """An env of another batch size, as for evaluation, keeps its own frames."""
         own = {prefix + name: stack for name, stack in self.named_buffers()}
         unfit = {

@@ -1,7 +1,6 @@
 """Transforms that change each number on its own."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +62,7 @@ class RewardScaling(_OnRewards):
         return affine(obs, self.loc, self.scale, divide=self.standard_normal)
 
 
-def as_float(value: Any) -> Tensor:
+def as_float(value: object) -> Tensor:
     """Floats of the default dtype, unless `value` has its own, or is too large for that one."""
     tensor = torch.as_tensor(value).clone()
     if tensor.is_floating_point() and hasattr(value, "dtype"):
@@ -130,7 +129,7 @@ class ClipTransform(_OnRewards):
 
     _inv_apply_transform = _apply_transform  # type: ignore[assignment]
 
-    def _outer_spec_of(self, spec: Any) -> TensorSpec:
+    def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
         return self._spec_of(spec)
 
 
@@ -227,7 +226,7 @@ class DoubleToFloat(Rewrite):
     def _inv_apply_transform(self, state: Tensor) -> Tensor:
         return state.double()
 
-    def _outer_spec_of(self, spec: Any) -> TensorSpec:
+    def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
         if not isinstance(spec, Bounded):
             return mapped_spec(spec, Tensor.float)
         low, high = rounded_inward(spec.low, spec.high, torch.float32)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from canter._capture import require
@@ -81,7 +82,7 @@ class ValueEstimator(Keyed):
         self.register_buffer("lmbda", None)
         self.to(device)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "gamma":
             self._default_gamma = None
@@ -228,7 +229,7 @@ class TD0Estimator(ValueEstimator):
         self,
         *,
         gamma: Factor,
-        value_network: Any,
+        value_network: TensorDictModuleBase | None,
         differentiable: bool = False,
         device: Device = None,
     ) -> None:
@@ -272,7 +273,7 @@ class TDLambdaEstimator(ValueEstimator):
         *,
         gamma: Factor,
         lmbda: Factor,
-        value_network: Any,
+        value_network: TensorDictModuleBase | None,
         differentiable: bool = False,
         time_dim: int | None = None,
         device: Device = None,
@@ -304,7 +305,7 @@ class GAE(ValueEstimator):
         *,
         gamma: Factor,
         lmbda: Factor,
-        value_network: Any,
+        value_network: TensorDictModuleBase | None,
         average_gae: bool = False,
         differentiable: bool = False,
         time_dim: int | None = None,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -49,8 +48,8 @@ class VTrace(ValueEstimator):
         self,
         *,
         gamma: Factor,
-        actor_network: Any,
-        value_network: Any,
+        actor_network: object,
+        value_network: object,
         rho_thresh: Factor = 1.0,
         c_thresh: Factor = 1.0,
         average_adv: bool = False,

@@ -1,6 +1,6 @@
 """Samplers of consecutive steps from one episode."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -185,7 +185,7 @@ class SliceSampler(_Slicer):
     def _blocks(self) -> list[Block]:
         return [*super()._blocks(), self._ends, self._span]
 
-    def _queue(self) -> tuple[Any, ...]:
+    def _queue(self) -> tuple[object, ...]:
         ring = self._ring
         return self._ends.array, self._span.array, self._runs.age.array, ring.num_envs, ring.oldest
 
