@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from canter._trees import Options
 
+_Result = TypeVar("_Result")
 # A division that could raise makes numba count references to every view of an array in the loop.
 _OPTIONS: Options = {"nogil": True, "error_model": "numpy"}
 
@@ -16,7 +17,7 @@ class _OptionalCache:
     def __init__(self, cache: Any) -> None:
         self._cache = cache
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._cache, name)
 
     def load_overload(self, signature: object, context: object) -> object:
@@ -32,7 +33,7 @@ class _OptionalCache:
             self._cache.save_overload(signature, compiled)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., object]:
+def kernel(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Compile a serial kernel, cached on disk wherever there is a writable place for it."""
     import numba
 

@@ -76,7 +76,7 @@ def groups(td: TensorDictBase) -> dict[Path, tuple[int, ...]]:
 
 
 def build(
-    entries: Mapping[Path, Any],
+    entries: Mapping[Path, object],
     batch_size: Sequence[int],
     extra_dims: Mapping[Path, tuple[int, ...]] | None = None,
     device: torch.device | None = None,

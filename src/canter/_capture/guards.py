@@ -58,7 +58,7 @@ class _Unchanged:
     def __init__(
         self, views: list[Iterable[object]], arrays: list[tuple[np.ndarray, np.ndarray]]
     ) -> None:
-        self._empty: list[Iterable[Any]] = []
+        self._empty: list[Iterable[object]] = []
         self._filled: list[Iterable[object]] = []
         self._slots: list[Iterable[object]] = []
         for view in views:
@@ -143,7 +143,7 @@ class Guards:
             if now.flags.writeable:
                 now[...] = then
 
-    def _visit(self, thing: Any) -> Iterable[Any]:
+    def _visit(self, thing: Any) -> Iterable[object]:
         """Guard `thing`, and return what it leads to."""
         if isinstance(thing, dict):
             saved = dict(thing)
@@ -270,7 +270,7 @@ def comparable(state: Any) -> Any:
     return state if is_long else [comparable(part) for part in state]
 
 
-def _identity(thing: Any, containers: tuple[type, ...]) -> Any:
+def _identity(thing: Any, containers: tuple[type, ...]) -> object:
     return (type(thing), len(thing)) if type(thing) in containers else id(thing)
 
 

@@ -1,7 +1,7 @@
 """Runs a step for real, and then takes back all that it did to tensors and generators."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -36,7 +36,7 @@ class Sandbox:
         torch.rand(1, device="cpu")  # so that a step that seeds the generator always changes it
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         for storage, before in self._storages.values():
             if storage.nbytes() == before.nbytes():
                 storage.copy_(before)

@@ -123,7 +123,7 @@ def _tidied(data: bytes) -> str:
     return re.sub(rf"({_QUOTED})|[\t\xa0\u202f]", lambda found: found[1] or " ", text)
 
 
-def _scalar(text: str, path: Keys) -> Any:
+def _scalar(text: str, path: Keys) -> object:
     """Unquoted text as a value. Unlike in YAML 1.1, 3e-4 is a number and 1:30 is none."""
     if text in _WORDS:
         return _WORDS[text]
@@ -238,8 +238,8 @@ class _Reader(yaml.BaseLoader):
 
     def _mapping(self, node: Any, path: Keys, depth: int) -> dict[object, object]:
         own: dict[object, object] = {}
-        shared: dict[Any, Any] = {}
-        seen: dict[Any, int] = {}
+        shared: dict[object, object] = {}
+        seen: dict[object, int] = {}
         for name, item in node.value:
             line, key = name.start_mark.line + 1, self._plain(name, (), depth)
             if isinstance(key, list | dict):

@@ -29,7 +29,7 @@ _MOST = {"N": 256, "w": 4096, "h": 4096, "frame_skip": 1000, "noops": 10_000}
 _MAX_TRANSFORMS = 64
 
 
-def _checked(value: object) -> tuple[dict[str, Any], ...]:
+def _checked(value: object) -> tuple[dict[str, object], ...]:
     """Nothing of the user's is imported here, so their classes' arguments are checked later."""
     if isinstance(value, str):
         value = parse_settings([f"transforms={value.strip() or '[]'}"])["transforms"]

@@ -28,7 +28,7 @@ class Reference(str):
         return super().__new__(cls, f"{place}:{name}")
 
 
-def load(code: str | Callable[..., Any]) -> Callable[..., Any]:
+def load(code: str | Callable[..., object]) -> Callable[..., Any]:
     """The class or function that a reference names. One that is given itself is passed on."""
     if not isinstance(code, str):
         return code

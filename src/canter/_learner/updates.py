@@ -341,5 +341,5 @@ def _dense(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def _take(value: Any, rows: Tensor) -> Any:
+def _take(value: Any, rows: Tensor) -> object:
     return value.index_select(0, rows) if isinstance(value, Tensor) else value[rows]

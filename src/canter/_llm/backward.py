@@ -29,7 +29,7 @@ def accumulate(loss: Tensor) -> None:
     loss.backward()
 
 
-def _add(weights: dict[int, Any], gradients: tuple[object, ...], _: object) -> tuple[Any, ...]:
+def _add(weights: dict[int, Any], gradients: tuple[object, ...], _: object) -> tuple[object, ...]:
     for index, weight in weights.items():
         if gradients[index] is not None:
             weight.grad += gradients[index]

@@ -124,7 +124,7 @@ class Decoder:
             self.model(input_ids=self._one_token(), use_cache=False)
 
     def run(
-        self, tokens: Tensor, to_head: Callable[[Tensor], Tensor] | None = None, **inputs: Any
+        self, tokens: Tensor, to_head: Callable[[Tensor], Tensor] | None = None, **inputs: object
     ) -> tuple[Tensor, Any]:
         """The last hidden states, and the model's output. Its head sees only what `to_head` gives.
 
@@ -281,7 +281,7 @@ class Reading:
         )
         return hidden, out.logits
 
-    def run(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+    def run(self, tokens: Tensor, **inputs: object) -> tuple[Tensor, Any]:
         with self._recomputed_layers() if self.recompute else contextlib.nullcontext():
             return self.decoder.run(tokens, self.to_head, **inputs)
 
@@ -326,7 +326,7 @@ def _recomputed(
     cache = next((x for x in (*arguments, *keywords.values()) if isinstance(x, Cache)), None)
     before = None
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: object) -> Any:
         nonlocal before
         if cache is not None:
             if before is None:

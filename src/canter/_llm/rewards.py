@@ -17,7 +17,7 @@ class RewardError(RuntimeError):
     """A reward function raised an error, which is this one's cause."""
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: object) -> str:
     function = getattr(function, "func", function)  # a `partial`
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 

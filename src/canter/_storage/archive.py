@@ -64,7 +64,7 @@ def write_archive(path: Path, tree: dict[str, object]) -> None:
         raise OSError(error.errno, f"could not save: {error.strerror}", str(path)) from error
 
 
-def _write(file: BinaryIO, node: object) -> dict[str, Any]:
+def _write(file: BinaryIO, node: object) -> dict[str, object]:
     if isinstance(node, dict):
         return {"dict": {name: _write(file, value) for name, value in node.items()}}
     if not isinstance(node, torch.Tensor | Stream):

@@ -94,7 +94,7 @@ def _read(source: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
 def _outline(node: object, name: str, tensors: dict[str, Tensor]) -> object:
     """`node` as JSON, with its tensors moved into `tensors` under readable names."""
 
-    def child(key: object, value: Any) -> object:
+    def child(key: object, value: object) -> object:
         return _outline(value, f"{name}/{key}" if name else str(key), tensors)
 
     if isinstance(node, Tensor) and node.dtype in _DTYPES:

@@ -78,7 +78,7 @@ class Worker(BaseWorker):
             theirs.close()
             os.close(lifeline)
 
-    def submit(self, target: object, *arguments: Any) -> Ticket:
+    def submit(self, target: object, *arguments: object) -> Ticket:
         call = dumps((target, arguments))
         number = next(self._numbers)
         ticket = self.expect(number)
@@ -178,7 +178,7 @@ class Pool(BasePool):
     def __init__(
         self,
         build: Callable[..., object],
-        arguments: Callable[[int], tuple[Any, ...]],
+        arguments: Callable[[int], tuple[object, ...]],
         memories: Sequence[Sequence[Shared]],
         timeout: float,
         restarts: int,

@@ -31,7 +31,7 @@ _WARN_AFTER = 15.0
 _GONE_WITHIN = 30.0  # a killed actor, unless its node is cut off
 
 
-def message(target: Any, *arguments: object, tensors: Flat | None = None) -> Message:
+def message(target: object, *arguments: object, tensors: Flat | None = None) -> Message:
     return dumps((target, arguments)), None if tensors is None else tensors.array
 
 
@@ -57,7 +57,7 @@ class RayWorker(BaseWorker):
         )
         self.greeting.vital = True
 
-    def submit(self, target: Any, *arguments: Any) -> RayTicket:
+    def submit(self, target: object, *arguments: Any) -> RayTicket:
         """Call a method of the worker's object, after any news that it has not had."""
         messages, ticket = [message(target, *arguments)], RayTicket(self)
         if self.failure is not None:
@@ -68,7 +68,7 @@ class RayWorker(BaseWorker):
         self.open[self.actor.call.remote(*messages)] = ticket
         return ticket
 
-    def receive(self, reference: Any) -> None:
+    def receive(self, reference: object) -> None:
         if (ticket := self.open.get(reference)) is None:  # an earlier call has failed it
             return
         name = f"worker {self.index}"
@@ -122,7 +122,7 @@ class RayPool(BasePool):
 
     def __init__(
         self,
-        build: Callable[..., Any],
+        build: Callable[..., object],
         arguments: Callable[[int], tuple[Any, ...]],
         count: int,
         timeout: float,
@@ -143,7 +143,7 @@ class RayPool(BasePool):
         if here:
             node = ray.get_runtime_context().get_node_id()
             self._options["label_selector"] = {"ray.io/node-id": node}
-        self.news: list[Any] = []  # references to calls that every worker makes before its next
+        self.news: list[object] = []  # references to calls that every worker makes before its next
         self._finalizer = weakref.finalize(self, _close, ray, self._job, self.workers, os.getpid())
         with self.closing_on_error():
             for index in range(count):
@@ -155,7 +155,7 @@ class RayPool(BasePool):
         self.workers[index : index + 1] = [RayWorker(index, actor, self.ray, self.news)]
         self._moved, self._warned = time.monotonic(), False
 
-    def publish(self, method: str, *arguments: Any, tensors: Flat) -> None:
+    def publish(self, method: str, *arguments: object, tensors: Flat) -> None:
         """Store one call, for each worker to fetch when it next has work. It ends earlier ones."""
         self.check()
         self.news[:] = [self.ray.put(message(method, *arguments, tensors=tensors))]

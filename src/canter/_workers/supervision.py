@@ -33,10 +33,10 @@ def raised(who: str, original: Exception | None, traceback: str) -> WorkerError:
 class BaseWorker:
     def __init__(self, index: int) -> None:
         self.index = index
-        self.open: dict[Any, Any] = {}  # the tickets that await an answer
+        self.open: dict[object, Any] = {}  # the tickets that await an answer
         self.failure: WorkerError | None = None
 
-    def submit(self, target: Any, *arguments: Any) -> Ticket:
+    def submit(self, target: object, *arguments: Any) -> Ticket:
         """Call the method named `target` of the worker's object."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class BaseWorker:
 class BasePool:
     _finalizer: weakref.finalize
 
-    def __init__(self, build: Callable[..., Any], timeout: float, restarts: float) -> None:
+    def __init__(self, build: Callable[..., object], timeout: float, restarts: float) -> None:
         if not timeout > 0 or restarts < 0:
             raise ValueError("timeout must be above 0, and restart_workers at least 0")
         self._build, self.timeout, self.restarts_left = build, timeout, restarts
@@ -135,7 +135,7 @@ class BasePool:
             tickets[lost.worker.index] = submit(self.workers[lost.worker.index])
         return self.results(tickets)
 
-    def replace(self, ticket: Ticket, arguments: tuple[Any, ...]) -> Any:
+    def replace(self, ticket: Ticket, arguments: tuple[object, ...]) -> Any:
         """Start a worker in the place of the one whose call failed, or close the pool and raise."""
         assert ticket.error is not None
         index = ticket.worker.index

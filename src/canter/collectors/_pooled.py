@@ -36,14 +36,14 @@ class PooledCollector(BaseCollector):
         policy: Callable[..., Any] | None = None,
         *,
         num_workers: int | None = None,
-        policy_factory: Any = None,
+        policy_factory: Callable[[], object] | Sequence[Callable[[], object]] | None = None,
         frames_per_batch: int,
         total_frames: int = -1,
         device: Any = None,
         storing_device: Device = None,
-        env_device: Any = None,
-        policy_device: Any = None,
-        create_env_kwargs: Any = None,
+        env_device: Device | Sequence[Device] = None,
+        policy_device: Device | Sequence[Device] = None,
+        create_env_kwargs: object = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
@@ -129,7 +129,7 @@ class PooledCollector(BaseCollector):
         return Pool(Server, self._arguments, memories, timeout, restarts)
 
     @property
-    def _job(self) -> tuple[Any, ...]:
+    def _job(self) -> tuple[object, ...]:
         return (
             self._steps,
             self.replay_buffer,
@@ -154,7 +154,7 @@ class PooledCollector(BaseCollector):
             pool.close()
         buffer.share(for_buffer(example, buffer))
 
-    def _arguments(self, index: int) -> tuple[Any, ...]:
+    def _arguments(self, index: int) -> tuple[object, ...]:
         ids = ((self._lives[index] * _IDS_PER_LIFE * self.num_workers) + index, self.num_workers)
         seed = self._seed_of(index)
         return _inherit.settings(), seed, ids, self._masked, self._options[index]
@@ -162,10 +162,10 @@ class PooledCollector(BaseCollector):
     def _seed_of(self, index: int) -> int:
         return derive_seed(self._seed, index + self._lives[index] * self.num_workers)
 
-    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+    def _ask(self, method: str, *arguments: object) -> list[Any]:
         return self._ask_each(method, [arguments] * self.num_workers)
 
-    def _ask_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def _ask_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         """Call every worker, once it has finished any batch that it is collecting."""
         return self._pool.ask(
             lambda worker: worker.submit(method, *arguments[worker.index]),
@@ -247,7 +247,7 @@ class PooledCollector(BaseCollector):
                 self._order(index, self._ordered < self.init_random_frames)
                 self._ordered += self.frames_per_batch
 
-    def next(self) -> Any:
+    def next(self) -> TensorDictBase | None:
         if not self.closed and (self.update_at_each_batch or self._policy_has_changed()):
             self.update_policy_weights_()
         return super().next()

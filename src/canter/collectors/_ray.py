@@ -52,7 +52,7 @@ class RayCollector(PooledCollector):
     def __init__(
         self,
         create_env_fn: Any,
-        policy: Callable[..., Any] | None = None,
+        policy: Callable[..., object] | None = None,
         *,
         sync: bool = True,
         max_lag: int = 0,
@@ -90,15 +90,15 @@ class RayCollector(PooledCollector):
         return RayPool(_Server, self._arguments, count, timeout, restarts, **self._placement)
 
     @property
-    def _job(self) -> tuple[Any, ...]:
+    def _job(self) -> tuple[object, ...]:
         """Only this process writes to a buffer, so that a batch is in it once or not at all."""
         return self._steps, None, None
 
-    def _share(self, buffer: Any) -> None:
+    def _share(self, buffer: object) -> None:
         if hasattr(buffer, "_feed_from"):
             buffer._feed_from(self)
 
-    def next(self) -> Any:
+    def next(self) -> TensorDictBase | None:
         with self._turn:
             limited = hasattr(self.replay_buffer, "_has_room")
             if limited and not self.closed and self._wants(self.frames):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from canter._devices import widest_float
 from canter._keys import Leaves, as_path, build, suffixed
 from canter.data import Binary, Bounded, MultiCategorical
+from canter.data.specs.base import TensorSpec
 from canter.data.specs.discrete import Choice, Choices, MultiOneHot
 from canter.envs import EnvBase
 from canter.envs._acting import Acting, memory_of
@@ -53,7 +54,7 @@ def describe_random_actions(data: Leaves, acting: Acting, env: EnvBase) -> None:
                 data[as_path(log_prob_key)] = terms.reshape(*old.shape, -1).sum(-1).to(old.dtype)
 
 
-def _log_density(spec: object, action: Tensor, mask: Tensor | None, time: int) -> Tensor:
+def _log_density(spec: TensorSpec, action: Tensor, mask: Tensor | None, time: int) -> Tensor:
     """Terms that add up to the log-probability of `spec.rand()` giving `action`."""
     one = torch.ones_like(action, dtype=widest_float(action.device))
     if isinstance(spec, Choices) and mask is not None:

@@ -2,7 +2,7 @@
 
 import signal
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -52,7 +52,12 @@ class Server:
     def describe(self) -> torch.Size:
         return self.collector.env.batch_size
 
-    def begin(self, steps: int, buffer: object, postproc: Any) -> None:
+    def begin(
+        self,
+        steps: int,
+        buffer: object,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None,
+    ) -> None:
         self.collector._steps = steps
         self.collector.replay_buffer, self.collector.postproc = buffer, postproc
 

@@ -49,7 +49,7 @@ class BaseCollector:
         self.closed = False
         self._lost_episodes = False  # whether the last `load_state_dict` had to drop open ones
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[TensorDictBase | None]:
         while self._wants(self.frames):
             yield self.next()
 

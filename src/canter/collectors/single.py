@@ -23,6 +23,7 @@ from canter.collectors.base import (
     steps_for,
     weights_of,
 )
+from canter.data import ReplayBuffer
 from canter.data.specs.base import Device, as_device
 from canter.envs import EnvBase, EnvCreator, ExplorationType, set_exploration_type
 from canter.envs._acting import Acting, device_of
@@ -63,7 +64,7 @@ class Collector(BaseCollector):
     def __init__(
         self,
         create_env_fn: EnvBase | Callable[..., EnvBase],
-        policy: Callable[..., Any] | None = None,
+        policy: Callable[..., object] | None = None,
         *,
         policy_factory: Callable[[], Any] | None = None,
         frames_per_batch: int,
@@ -80,7 +81,7 @@ class Collector(BaseCollector):
         split_trajs: bool | None = None,
         exploration_type: ExplorationType = ExplorationType.RANDOM,
         set_truncated: bool = False,
-        replay_buffer: Any = None,
+        replay_buffer: ReplayBuffer | None = None,
         compile_policy: bool | None = None,
         track_policy_version: bool = False,
     ) -> None:
@@ -124,12 +125,12 @@ class Collector(BaseCollector):
             is_long = repays_capture(total_frames, env.batch_size.numel())
             compile_policy = on_cpu and is_long and _is_traceable(self.policy)
         self._policy_device, self._compile = at if moves else None, compile_policy
-        self._on_compiling: Callable[[bool], Any] = bool  # told when compiling starts and ends
+        self._on_compiling: Callable[[bool], object] = bool  # told when compiling starts and ends
         self._connect()
         self._ids = np.zeros(env.batch_size.numel(), np.int64)  # of each env's trajectory
         self._starting = np.ones(env.batch_size.numel(), bool)  # whether it needs a new one
         self._next_id, self._id_stride = 0, 1
-        self._between: Callable[[], Any] | None = None  # called between steps
+        self._between: Callable[[], object] | None = None  # called between steps
 
     def _connect(self) -> None:
         """Prepare to step the env with the specs and transforms that it has now."""

@@ -62,7 +62,7 @@ def _drawing(source: EnvSource) -> EnvSource:
     return source
 
 
-def _camera(env: EnvBase, stream: Stream) -> tuple[Callable[[], Any], float]:
+def _camera(env: EnvBase, stream: Stream) -> tuple[Callable[[], object], float]:
     """A function that draws the first env, and the simulator's steps in a second."""
     own: Any = innermost(env)
     if isinstance(own, native.CartPole | native.Pendulum):

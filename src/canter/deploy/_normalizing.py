@@ -258,7 +258,7 @@ def _gym_sites(env: GymWrapper) -> Iterator[_Site]:
                 yield site
 
 
-def _put(layers: tuple[Any, ...], method: str, function: Function) -> None:
+def _put(layers: tuple[object, ...], method: str, function: Function) -> None:
     for layer in layers:
         vars(layer)[method] = partial(_as_floats, function)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,7 +90,7 @@ class Policy(Deployed):
         return self._step.run(tensordict)
 
     @torch.no_grad()
-    def act(self, observation: object, info: Mapping[str, object] | None = None) -> object:
+    def act(self, observation: object, info: Mapping[str, object] | None = None) -> Any:
         """The best action for an observation of the env, or for a batch from a vector env.
 
         `info` is needed if it holds the action mask. A policy with memory keeps it from call to

@@ -89,7 +89,9 @@ class RayReplayBuffer:
     def __getstate__(self) -> State:
         return vars(self) | {"_pool": None, "_feeders": deque()}
 
-    def _call(self, method: str, *arguments: Any, tensors: Flat | None = None) -> tuple[Any, Flat]:
+    def _call(
+        self, method: str, *arguments: object, tensors: Flat | None = None
+    ) -> tuple[Any, Flat]:
         import ray
 
         if self._pool is not None:
@@ -128,7 +130,7 @@ class RayReplayBuffer:
             self._wait("insert")
         return indices
 
-    def _extend_now(self, data: TensorDictBase, force: bool = True) -> Any:
+    def _extend_now(self, data: TensorDictBase, force: bool = True) -> object:
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"this buffer holds TensorDicts, not a {type(data).__qualname__}")
         return self._call("extend", _packed(data, flat := Flat()), force, tensors=flat)[0]
@@ -161,7 +163,7 @@ class RayReplayBuffer:
         sample = _unpacked(*answer)
         return sample if self.device is None else sample.to(self.device)
 
-    def _feed_from(self, collector: Any) -> None:
+    def _feed_from(self, collector: object) -> None:
         self._feeders.append(weakref.ref(collector))
 
     def _collect(self) -> bool:
@@ -273,7 +275,7 @@ class _Server:
         """The buffer goes with the process."""
 
 
-def _packed(data: TensorDictBase, memory: Flat) -> tuple[Any, ...]:
+def _packed(data: TensorDictBase, memory: Flat) -> tuple[object, ...]:
     return pack(leaves(data), memory), data.batch_size, groups(data), data.names
 
 

@@ -1,6 +1,7 @@
 """`EnvBase.rollout`: one run of the stepping loop."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tensordict import TensorDictBase
 

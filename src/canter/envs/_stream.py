@@ -1,7 +1,7 @@
 """The one stepping loop. Rollouts, collectors and evaluation all run it."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class Stream:
         steps: int,
         acting: Acting | None,
         until: Until = None,
-        between: Callable[[], Any] | None = None,
+        between: Callable[[], object] | None = None,
     ) -> Leaves:
         """Take `steps` steps, or fewer if `until` is met. Finished envs are otherwise reset."""
         self.env._check_open()

@@ -132,12 +132,12 @@ class ParallelEnv(BatchedEnv):
             self._board = Board(self._shared_layout, memory)
             self._pool.results([w.submit("bind", self._shared_layout) for w in self._pool.workers])
 
-    def _arguments(self, index: int) -> tuple[Any, ...]:
+    def _arguments(self, index: int) -> tuple[object, ...]:
         part = self._parts[index]
         return self._make[part], part.start, _inherit.settings()
 
     def _each(
-        self, function: Callable[..., Any], arguments: Sequence[Any] | None = None
+        self, function: Callable[..., object], arguments: Sequence[object] | None = None
     ) -> list[Any]:
         def submit(worker: Worker) -> Ticket:
             own = arguments and arguments[self._parts[worker.index]]

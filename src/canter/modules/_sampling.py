@@ -55,7 +55,7 @@ class Sampler(TensorDictModuleBase):
             width = torch.as_tensor(high) - torch.as_tensor(low)
             if not (width.isfinite() & (width > 0)).all():
                 raise ValueError(f"TanhNormal needs finite bounds with low < high: {low}, {high}")
-        self.within: Any = None  # a spec to project actions into
+        self.within = None  # a spec to project actions into
         self.in_keys = list(self.arguments.values())
         self.out_keys = [
             *self.dist_sample_keys,
@@ -69,7 +69,7 @@ class Sampler(TensorDictModuleBase):
         trained = any(getattr(x, "requires_grad", False) for x in self.distribution_kwargs.values())
         return isinstance(self.distribution_class, type) and not trained
 
-    def get_dist(self, tensordict: TensorDictBase, detach: bool = False) -> Any:
+    def get_dist(self, tensordict: TensorDictBase, detach: bool = False) -> Distribution:
         arguments = {name: required(tensordict, key) for name, key in self.arguments.items()}
         if detach:
             arguments = {name: value.detach() for name, value in arguments.items()}
@@ -95,7 +95,7 @@ class Sampler(TensorDictModuleBase):
         )
 
 
-def heads(dist: object, keys: Sequence[Key]) -> dict[Key, Any]:
+def heads(dist: Distribution, keys: Sequence[Key]) -> dict[Key, Any]:
     """The distribution of each action."""
     if not hasattr(dist, "dists"):
         return {keys[0]: dist}
@@ -138,7 +138,7 @@ def entropy(dist: Distribution, samples: int) -> Tensor:
         return -dist.log_prob(draw((samples,))).mean(0)
 
 
-def kl(old: Any, new: Any, samples: int) -> Tensor:
+def kl(old: Distribution, new: Any, samples: int) -> Tensor:
     """KL(old, new), estimated from `samples` draws if it has no closed form."""
     if isinstance(old, TanhNormal):  # the same squashing of both changes nothing
         old, new = old.base_dist, new.base_dist

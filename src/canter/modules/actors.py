@@ -38,7 +38,7 @@ class Actor(TensorDictModule):
 
     def __init__(
         self,
-        module: Callable[..., Any],
+        module: Callable[..., object],
         in_keys: Key | Sequence[Key] | None = None,
         out_keys: Key | Sequence[Key] | None = None,
         *,
@@ -48,7 +48,7 @@ class Actor(TensorDictModule):
         super().__init__(module, as_keys(in_keys or "observation"), as_keys(out_keys or "action"))
         self.spec, self.safe = _as_composite(spec, self.out_keys[0], safe), safe
 
-    def forward(self, *args: Any, **kwargs: object) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         out = super().forward(*args, **kwargs)
         if not self.safe:
             return out
@@ -93,7 +93,7 @@ class TanhModule(TensorDictModuleBase):
         in_keys: Key | Sequence[Key],
         out_keys: Key | Sequence[Key] | None = None,
         *,
-        spec: object = None,
+        spec: TensorSpec | None = None,
         low: float | Tensor | None = None,
         high: float | Tensor | None = None,
         clamp: bool = False,
@@ -147,7 +147,7 @@ class ValueOperator(TensorDictModule):
 
     def __init__(
         self,
-        module: Callable[..., Any],
+        module: Callable[..., object],
         in_keys: Key | Sequence[Key] | None = None,
         out_keys: Key | Sequence[Key] | None = None,
     ) -> None:
@@ -159,7 +159,7 @@ class ValueOperator(TensorDictModule):
 class Chain(TensorDictSequential):
     """A sequence whose constructor takes particular parts, so that a slice is a plain sequence."""
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         found = self.module[index]
         return TensorDictSequential(*found) if isinstance(index, slice) else found
 
@@ -167,11 +167,11 @@ class Chain(TensorDictSequential):
 class _Stochastic(Chain):
     """A network, followed by something that draws actions from what it wrote."""
 
-    def __init__(self, network: Any, head: Any) -> None:
+    def __init__(self, network: object, head: Any) -> None:
         super().__init__(network, head)
         self.dist_sample_keys, self.log_prob_keys = head.dist_sample_keys, head.log_prob_keys
 
-    def get_dist(self, tensordict: TensorDictBase) -> Any:
+    def get_dist(self, tensordict: TensorDictBase) -> Distribution:
         """Run the network on `tensordict`, and return the distribution of actions."""
         network, head = self.module
         return head.get_dist(network(tensordict))
@@ -203,7 +203,7 @@ class ProbabilisticActor(_Stochastic):
 
     def __init__(
         self,
-        module: Any,
+        module: Callable[..., object],
         in_keys: Key | Sequence[Key] | Mapping[str, Key],
         out_keys: Key | Sequence[Key] | None = None,
         *,
@@ -277,7 +277,10 @@ class ActorValueOperator(Chain):
     """
 
     def __init__(
-        self, common_operator: Any, policy_operator: object, value_operator: object
+        self,
+        common_operator: TensorDictModuleBase,
+        policy_operator: TensorDictModuleBase,
+        value_operator: TensorDictModuleBase,
     ) -> None:
         super().__init__(common_operator, policy_operator, value_operator)
 
@@ -305,7 +308,7 @@ class RandomPolicy:
     torch.Size([2])
     """
 
-    def __init__(self, action_spec: Any, action_key: Key = "action") -> None:
+    def __init__(self, action_spec: TensorSpec, action_key: Key = "action") -> None:
         self.action_spec, self.action_key = action_spec, as_key(action_key)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -128,7 +128,7 @@ class OneHotCategorical(Categorical):
     def _one_hot(self, index: Tensor) -> Tensor:
         return (index.unsqueeze(-1) == torch.arange(self._num_events, device=index.device)).long()
 
-    def sample(self, sample_shape: object = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self._one_hot(super().sample(sample_shape))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -227,7 +227,7 @@ class TanhNormal(distributions.Distribution):
         self.base_dist = IndependentNormal(loc, scale, upscale, tanh_loc, event_dims)
         self.loc, self.scale = self.base_dist.loc, self.base_dist.scale
         self.low: Any = low
-        self.high: Any = high
+        self.high = high
         if not (isinstance(low, int | float) and isinstance(high, int | float)):
             low, high = rounded_inward(torch.as_tensor(low), torch.as_tensor(high), loc.dtype)
             self.low, self.high = low.to(loc.device), high.to(loc.device)

@@ -219,7 +219,7 @@ class OrnsteinUhlenbeckProcessModule(_Exploration):
         mu: float = 0.0,
         sigma: float = 0.2,
         dt: float = 1e-2,
-        x0: object = None,
+        x0: float | Tensor | None = None,
         sigma_min: float | None = None,
         n_steps_annealing: int = 1000,
         *,

@@ -1,6 +1,6 @@
 """Policies that take the action of the highest value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -111,12 +111,12 @@ class QValueActor(Chain):
 
     def __init__(
         self,
-        module: object,
+        module: Callable[..., object],
         *,
         in_keys: Key | Sequence[Key] | None = None,
         spec: TensorSpec | None = None,
         safe: bool = False,
-        action_space: object = None,
+        action_space: str | TensorSpec | None = None,
         action_value_key: Key | None = None,
         action_key: Key | None = None,
         chosen_action_value_key: Key | None = None,

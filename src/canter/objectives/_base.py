@@ -77,7 +77,7 @@ def shaped(value: Tensor, shape: torch.Size, key: Key) -> Tensor:
     raise ValueError(f"{show(key)} has shape {list(value.shape)}, where {list(shape)} is needed")
 
 
-def joint_log_prob(heads: dict[Key, Any], batch: TensorDictBase) -> Tensor:
+def joint_log_prob(heads: dict[Key, object], batch: TensorDictBase) -> Tensor:
     """The log-probability of the batch's actions together, given the distribution of each."""
     first, *rest = (log_prob(head, batch, key) for key, head in heads.items())
     return sum((shaped(x, first.shape, "an action's log-probability") for x in rest), first)

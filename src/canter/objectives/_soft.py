@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from canter._errors import UsageError
 from canter._keys import Key
@@ -37,7 +38,7 @@ def draw(dist: Any, *shape: int) -> tuple[Tensor, Tensor]:
     return action, dist.log_prob(action)
 
 
-def skip_draw(dist: Any, *shape: int) -> None:
+def skip_draw(dist: Distribution, *shape: int) -> None:
     """Use up the noise of a draw. A term then gets the same noise alone as it does in `forward`."""
     (dist.base_dist if isinstance(dist, TanhNormal) else dist).sample(shape)
 
@@ -104,11 +105,11 @@ class SoftLoss(OffPolicyLoss):
                 self.log_alpha.clamp_(*self._limits)
         return self.log_alpha
 
-    def _dist(self, actor: Network, batch: TensorDictBase) -> Any:
+    def _dist(self, actor: Network, batch: TensorDictBase) -> Distribution:
         dist, keys = distribution(actor, batch)[0], actor.dist_sample_keys
         return _sampling.heads(dist, keys)[keys[0]]
 
-    def _policy(self, dist: object, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def _policy(self, dist: Distribution, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """A draw for each row, and its log-probability as a column."""
         action, log_prob = draw(dist)
         size = action.numel() // log_prob.numel()

@@ -1,7 +1,6 @@
 """Conservative Q-learning, CQL(H), on top of SAC (Kumar et al. 2020)."""
 
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -146,11 +145,11 @@ class CQLLoss(SoftLoss):
             gap = self._gap_alone(batch)
         return self._multiplier(gap, batch)
 
-    def _next_dist(self, batch: TensorDictBase) -> Any:
+    def _next_dist(self, batch: TensorDictBase) -> Distribution:
         with torch.no_grad(), self._as_targets("actor_network"):
             return self._dist(self._target("actor_network"), self._following(batch))
 
-    def _cloning(self, dist: object, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
+    def _cloning(self, dist: Distribution, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         key = self.tensor_keys.action
         taken = shaped(_sampling.log_prob(dist, batch, key), log_prob.shape, key)
         return self._term(self.alpha * log_prob - taken, batch)
@@ -180,7 +179,7 @@ class CQLLoss(SoftLoss):
         return self._gap(self._stored_q(self.qvalue_network, batch), dist, next_dist, batch)
 
     def _gap(
-        self, q: Tensor, dist: object, next_dist: Distribution, batch: TensorDictBase
+        self, q: Tensor, dist: Distribution, next_dist: Distribution, batch: TensorDictBase
     ) -> Tensor:
         """The weighted gap of each critic, beyond the threshold if there is one."""
         with torch.no_grad():

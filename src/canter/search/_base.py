@@ -70,7 +70,7 @@ class Search(TensorDictModuleBase):
         self.out_keys = [as_key(self._model.action), *OUTPUTS]
         self._last: Simulation | None = None
         self._compile = compile
-        self._capture: tuple[int, Any, Capture] | None = None  # with its roots and its network
+        self._capture: tuple[int, object, Capture] | None = None  # with its roots and its network
 
     def _rule(self) -> Rule:
         raise NotImplementedError

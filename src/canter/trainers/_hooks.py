@@ -129,7 +129,7 @@ class Witness:
         self.changers.append(Changer(event=event, name=key[1], every=every, changed=changed[0]))
         return True
 
-    def _snapshot(self) -> dict[str, Any]:
+    def _snapshot(self) -> dict[str, object]:
         found = [x for table in self._tables for x in table.values()]
         tensors = [x for x in found if x is not None and x.layout is torch.strided]
         numbers = [x for own in self._losses for x in own.values() if type(x) in _NUMBERS]
@@ -141,7 +141,7 @@ class Witness:
             "replay buffer": [(len(x), x.write_count) for x in self._buffers],
         }
 
-    def _weights(self, tensors: list[Tensor]) -> Any:
+    def _weights(self, tensors: list[Tensor]) -> object:
         """Their bytes, because a write through `.data` or numpy leaves no other trace."""
         if not self._addresses and any(map(is_lazy, tensors)):
             return None
@@ -151,7 +151,7 @@ class Witness:
             self._large = [x for x in tensors if not _is_small(x)]
         return b"".join(self._views), [*map(_sample, self._large)]
 
-    def _batch(self) -> dict[object, Any]:
+    def _batch(self) -> dict[object, object]:
         if not isinstance(batch := self.trainer.batch, TensorDictBase):
             return {}
         return {path: _content(x) for path, x in leaves(batch).items() if isinstance(x, Tensor)}

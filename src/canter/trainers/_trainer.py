@@ -142,7 +142,7 @@ class Trainer(Loop):
         self._shows_progress = progress and not _ranks.rank()
         self._show: Callable[[Loop], None] | None = None
         self._changers: list[_hooks.Changer] = []
-        self._hook_states: dict[str, Any] = {}  # that wait for their hooks to be added again
+        self._hook_states: dict[str, object] = {}  # that wait for their hooks to be added again
         self._opened_with: dict[str, object] = {}  # the settings, which a hook may change since
         self._has_hung = self._in_checkpoint = False
         self._rescheduled = False  # whether it was resumed with other schedules

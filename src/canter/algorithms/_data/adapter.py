@@ -13,6 +13,7 @@ from canter.algorithms._specs import EnvSpecs, is_number
 from canter.algorithms.networks._features import Normalized
 from canter.algorithms.networks._heads import Heads
 from canter.data import Bounded, Categorical, OneHot
+from canter.data.specs.base import TensorSpec
 
 ACTION: Path = ("action",)
 _NEEDS = {"discrete": "one Discrete action", "continuous": "Box actions with finite bounds"}
@@ -35,7 +36,7 @@ def action_kind(specs: EnvSpecs) -> str | None:
     return "continuous" if all(map(_is_finite_box, specs.actions.values())) else None
 
 
-def _is_finite_box(spec: object) -> bool:
+def _is_finite_box(spec: TensorSpec) -> bool:
     if not isinstance(spec, Bounded) or not spec.dtype.is_floating_point:
         return False
     return bool(((spec.high - spec.low).isfinite() & (spec.low < spec.high)).all())

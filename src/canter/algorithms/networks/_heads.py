@@ -28,9 +28,7 @@ class Heads(nn.Module):
         self.keys = [as_key(path) for path in specs]
         self.masks = [masks.get(path) for path in specs]
         self.mask_keys = {f"mask_{i}": path for i, path in enumerate(mask_paths(masks))}
-        self.parts: Any = nn.ModuleList(
-            _head(path, spec, agent_dims) for path, spec in specs.items()
-        )
+        self.parts = nn.ModuleList(_head(path, spec, agent_dims) for path, spec in specs.items())
         self.sizes: list[Any] = [part.size for part in self.parts]
 
     def forward(self, output: Tensor, **masks: Tensor) -> Any:

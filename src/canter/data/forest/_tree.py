@@ -16,7 +16,7 @@ from canter.data.forest._trie import NONE, Trie
 _MAX_PATH_ENTRIES = 10**8  # in the paths of all vertices together
 
 
-def _statistic(name: str, checked: Callable[[Any], object]) -> object:
+def _statistic(name: str, checked: Callable[[Any], object]) -> Any:
     def get(tree: "Tree") -> Any:
         return tree._trie.stats[name][tree._steps[0] if tree._steps else tree._end].item()
 

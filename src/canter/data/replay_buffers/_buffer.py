@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from canter._clock import counted_as
@@ -184,7 +185,7 @@ class ReplayBuffer:
         return self._write(data, single=True)
 
     @torch.compiler.disable
-    def extend(self, data: Any) -> Tensor:
+    def extend(self, data: object) -> Tensor:
         """Write a batch or a list of rows, and return their indices in the batch's shape."""
         return self._write(data, single=False)
 
@@ -303,7 +304,7 @@ class ReplayBuffer:
             table.issued.read(extras["index",], newest)
         return self._finish(entries, extras, slots.shape, False)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: object) -> None:
         """Replace stored rows. They keep their priorities and their place in the ring."""
         self._prefetcher.wait()
         is_many = self._table.any_object and (isinstance(index, slice) or np.ndim(index) > 0)
@@ -311,7 +312,7 @@ class ReplayBuffer:
 
     @torch.compiler.disable
     @counted_as("replay")
-    def update_priority(self, index: object, priority: object) -> None:
+    def update_priority(self, index: object, priority: ArrayLike | Tensor) -> None:
         """Give the rows at `index` one priority, or one each. Other samplers ignore this.
 
         Rows that were overwritten after a sample or a write gave out that index are skipped.

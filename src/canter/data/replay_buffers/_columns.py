@@ -165,7 +165,7 @@ class ObjectColumn(Column):
         items = self._restore(items)
         return lambda: setattr(self, "items", items)
 
-    def _restore(self, items: list[object]) -> list[Any]:
+    def _restore(self, items: list[object]) -> list[object]:
         return items
 
     def clear(self) -> None:

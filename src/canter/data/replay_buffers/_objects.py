@@ -102,7 +102,7 @@ def unstack(batch: object) -> list[Any]:
 
 def stack(items: list[Any]) -> Any:
     """One batch from rows that are alike. Rows that are not come back as a list of copies."""
-    first: Any = items[0] if items else None
+    first = items[0] if items else None
     if len(set(map(type, items))) == 1:
         if type(first) is Packed and all(item.shape == first.shape for item in items):
             columns = zip(*(item.parts for item in items), strict=True)

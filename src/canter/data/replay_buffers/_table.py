@@ -370,7 +370,7 @@ class Table:
                 return self.columns[path].read(slots).to(self.device)
         return None
 
-    def get(self, index: Any) -> Any:
+    def get(self, index: object) -> Any:
         entries, slots = self.read(index)
         assert self.layout is not None
         rows = self.layout.build(entries, slots.shape, self.device)

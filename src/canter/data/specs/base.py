@@ -176,7 +176,7 @@ class NonTensor(TensorSpec):
 
     rand = zero
 
-    def encode(self, val: Any) -> Any:
+    def encode(self, val: object) -> Any:
         return val
 
     def _problem(self, val: object) -> str | None:

@@ -96,7 +96,7 @@ class Composite(TensorSpec):
     def __len__(self) -> int:
         return len(self._specs)
 
-    def get(self, key: Key, default: Any = None) -> Any:
+    def get(self, key: Key, default: object = None) -> Any:
         spec: Any = self
         for name in as_path(key):
             if not isinstance(spec, Composite) or name not in spec._specs:
@@ -184,7 +184,7 @@ class Composite(TensorSpec):
         entries = {name: make(spec) for name, spec in self._specs.items()}
         return TensorDict(entries, as_size(shape) + self.shape, device=self.device)
 
-    def encode(self, val: Mapping[str, Any]) -> TensorDict:
+    def encode(self, val: Mapping[str, object]) -> TensorDict:
         entries = {name: self[name].encode(value) for name, value in val.items()}
         return TensorDict(entries, self.shape, device=self.device)
 

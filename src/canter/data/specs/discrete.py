@@ -1,8 +1,9 @@
 """Specs for choices among a few options."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -119,7 +120,7 @@ class OneHot(Choice):
     ) -> None:
         super().__init__(n, _ending_in(int(n), shape), device, dtype, mask)
 
-    def encode(self, val: Any) -> Tensor:
+    def encode(self, val: object) -> Tensor:
         return self._from_index(torch.as_tensor(val, device=self.device).long())
 
     def _from_index(self, index: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from canter._capture import require
@@ -47,8 +48,8 @@ class Bounded(TensorSpec):
 
     def __init__(
         self,
-        low: object,
-        high: object,
+        low: ArrayLike | Tensor,
+        high: ArrayLike | Tensor,
         shape: Shape | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,

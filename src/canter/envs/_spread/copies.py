@@ -71,7 +71,7 @@ def dumps(envs: object, shared: Sequence[object]) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes, shared: Sequence[Any]) -> Any:
+def loads(data: bytes, shared: Sequence[object]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: Any) -> object:
             return shared[place]

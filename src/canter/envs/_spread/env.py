@@ -240,7 +240,7 @@ class SpreadEnv(SerialEnv):
         self._helpers = self._transfer = None
 
     def _each(
-        self, function: Callable[..., Any], arguments: Sequence[object] | None = None
+        self, function: Callable[..., object], arguments: Sequence[object] | None = None
     ) -> list[object]:
         helpers = self._helpers
         if function is _state_dict and self._is_lent and helpers is not None and helpers.can_answer:

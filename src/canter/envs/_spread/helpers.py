@@ -66,7 +66,7 @@ class _Server:
             self.refused = f"it reaches outside its process, with {event}"
             raise NotTransferableError(self.refused)
 
-    def load(self, saved: Any, variables: dict[str, str]) -> None:
+    def load(self, saved: object, variables: dict[str, str]) -> None:
         os.environ.clear()
         os.environ.update(variables)
         with warnings.catch_warnings():
@@ -160,7 +160,7 @@ class Helpers:
         snapshot = self.ask("save")
         self.rebase(snapshot, max(_LEAST_WAIT, _WAIT_PER_COST * (time.perf_counter() - began)))
 
-    def run(self, command: int, rows: Rows, meanwhile: Callable[[], Any]) -> bool:
+    def run(self, command: int, rows: Rows, meanwhile: Callable[[], object]) -> bool:
         """Step or reset on the board. Returns whether the workers did it as this process would."""
         board, pool = self.board, self.pool
         workers = pool.workers

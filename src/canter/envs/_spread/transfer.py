@@ -37,7 +37,7 @@ class Transfer:
     def save(self, envs: Sequence[EnvBase]) -> Any:
         raise NotImplementedError
 
-    def load(self, saved: Any, envs: Sequence[EnvBase]) -> list[EnvBase]:
+    def load(self, saved: object, envs: Sequence[EnvBase]) -> list[EnvBase]:
         """The envs that were saved. They take the place of `envs`, and may be the same objects."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class ByValue(Transfer):
         code = [x for x in reachable(first).values() if isinstance(x, type)]
         constructors = [vars(base).get("__init__") for kind in code for base in kind.__mro__]
         self._guards = _SharedState([factory, *code, *constructors])
-        self.shared: list[Any] = []
+        self.shared: list[object] = []
 
     def check_made(self) -> None:
         if not self._guards.untouched():  # other code may now hold a part of an env

@@ -111,7 +111,7 @@ class GymDriver(ReplayDriver):
     def get_random(self) -> Any:
         return self.env.unwrapped.np_random.bit_generator.state
 
-    def set_random(self, state: Any) -> None:
+    def set_random(self, state: object) -> None:
         self.env.unwrapped.np_random.bit_generator.state = state
 
     def attribute(self, name: str) -> Any:
@@ -125,7 +125,7 @@ class FrameSkip(gymnasium.Wrapper):
         super().__init__(env)
         self._count = count
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, object]]:
+    def step(self, action: object) -> tuple[Any, Any, bool, bool, dict[str, object]]:
         total: Any = 0.0
         for _ in range(self._count):
             observation, reward, terminated, truncated, info = self.env.step(action)

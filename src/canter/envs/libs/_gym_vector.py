@@ -123,7 +123,7 @@ class VectorDriver(BatchDriver):
             self.copies[row] = True
         return begun
 
-    def _reset(self, rows: np.ndarray, *, seeded: bool) -> tuple[Any, Info]:
+    def _reset(self, rows: np.ndarray, *, seeded: bool) -> tuple[object, Info]:
         seed = None
         if seeded and (self.seeds[rows] >= 0).any():
             seed = self._seed_argument(rows)

@@ -1,6 +1,7 @@
 """The DeepMind Control Suite."""
 
 import os
+from types import ModuleType
 from typing import Any, ClassVar
 
 import gymnasium
@@ -66,7 +67,7 @@ class DMControlEnv(GymWrapper):
         return _TaskDriver
 
 
-def _suite() -> Any:
+def _suite() -> ModuleType:
     """dm_control chooses how to draw when it is imported, and fails there if that cannot work."""
     allow_headless()
     try:
@@ -118,7 +119,7 @@ class _AsGymnasium(gymnasium.Env):
         terminated = last and step.discount == 0
         return step.observation, step.reward, terminated, last and not terminated, {}
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray:
         return self.physics.render(**self._camera)
 
     def close(self) -> None:

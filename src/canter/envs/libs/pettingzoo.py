@@ -120,7 +120,7 @@ class _ZooDriver(ReplayDriver):
         self.running = False
         self.seeder = np.random.default_rng()  # seeds each episode if the env shows no generator
 
-    def _rows(self, arrays: Arrays) -> dict[Any, Arrays]:
+    def _rows(self, arrays: Arrays) -> dict[object, Arrays]:
         """Each agent's part of the arrays, by its key within the group."""
         return {
             agent: {path[1:]: array[row, ...] for path, array in arrays.items() if path[0] == group}
@@ -146,7 +146,7 @@ class _ZooDriver(ReplayDriver):
 
         return write
 
-    def _agent_observer(self, agent: Any, own: Arrays) -> Callable[[Any, Any, set[Any]], None]:
+    def _agent_observer(self, agent: object, own: Arrays) -> Callable[[Any, Any, set[Any]], None]:
         space = self.env.observation_space(agent)
         write = observation_writer(_without_mask(space), own, _OBSERVATION, self.categorical)
         blanks = [array for path, array in own.items() if path[:1] == _OBSERVATION]
@@ -271,7 +271,7 @@ def _alike(env: Any, a: object, b: object) -> bool:
     return all(space(a) == space(b) for space in (env.observation_space, env.action_space))
 
 
-def _groups(env: Any) -> dict[str, list[Any]]:
+def _groups(env: Any) -> dict[str, list[object]]:
     kinds: dict[str, list[list[object]]] = {}  # for each name without its number, the equal agents
     for agent in env.possible_agents:
         name = re.sub(r"_?\d+$", "", str(agent)) or "agent"
@@ -285,7 +285,7 @@ def _groups(env: Any) -> dict[str, list[Any]]:
     }
 
 
-def _checked_groups(env: Any, groups: Mapping[str, Sequence[object]]) -> dict[str, list[Any]]:
+def _checked_groups(env: Any, groups: Mapping[str, Sequence[object]]) -> dict[str, list[object]]:
     listed = [agent for agents in groups.values() for agent in agents]
     if sorted(map(repr, listed)) != sorted(map(repr, env.possible_agents)) or not all(
         groups.values()

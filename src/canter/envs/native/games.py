@@ -1,7 +1,6 @@
 """Two board games. They are stateless: a position is all in its TensorDict."""
 
 import itertools
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -50,7 +49,7 @@ class InARow(EnvBase):
         self.action_spec_unbatched = Categorical(actions)
         self._action_masks = {("action",): Mask((("action_mask",),))}
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         self._refuse_keywords(kwargs)
         size = tensordict.shape if tensordict is not None and tensordict.ndim else self.batch_size
         stones = self._lines.new_zeros(size.numel(), 2, len(self._lines))

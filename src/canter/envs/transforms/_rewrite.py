@@ -235,7 +235,7 @@ def bounds(spec: TensorSpec) -> tuple[Tensor, Tensor] | None:
     return spec.zero(), high.to(spec.dtype)
 
 
-def mapped_spec(spec: Any, function: Callable[[Tensor], Tensor]) -> TensorSpec:
+def mapped_spec(spec: TensorSpec, function: Callable[[Tensor], Tensor]) -> TensorSpec:
     """The spec of `function`'s results, for a function that is monotonic in each element."""
     limits = bounds(spec)
     if limits is None and spec.dtype.is_floating_point:

@@ -1,7 +1,5 @@
 """Transforms for pixels. They take `"pixels"` by default."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -118,7 +116,7 @@ class Resize(_OnPixels):
         out = out if obs.is_floating_point() else out.round().to(obs.dtype)
         return out.reshape(*obs.shape[:-2], self.w, self.h)
 
-    def _spec_of(self, spec: Any) -> TensorSpec:
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
         shape = self._apply_transform(spec.zero()).shape
         if (limits := bounds(spec)) is None:
             return Unbounded(shape, spec.device, spec.dtype)

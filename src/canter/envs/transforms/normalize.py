@@ -18,7 +18,7 @@ from canter.envs.transforms.base import Keys
 from canter.envs.transforms.values import affine, as_float
 
 
-def _floats(spec: Any) -> TensorSpec:
+def _floats(spec: TensorSpec) -> TensorSpec:
     return Unbounded(spec.shape, spec.device, spec.dtype if spec.dtype.is_floating_point else None)
 
 

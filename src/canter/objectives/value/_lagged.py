@@ -1,9 +1,8 @@
 """Learning on-policy from batches that an older policy collected."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from canter.modules import _sampling
@@ -44,7 +43,9 @@ class LaggedGAE(GAE):
         return advantage if self.has_ratio else weighted, value + weighted
 
 
-def truncated_ratio(actor: Any, batch: TensorDictBase, shape: torch.Size) -> Tensor:
+def truncated_ratio(
+    actor: TensorDictModuleBase, batch: TensorDictBase, shape: torch.Size
+) -> Tensor:
     """Rho for each action of the batch, in `shape`. `actor` is the present policy."""
     seen = batch.select(*actor.in_keys, strict=False)
     heads = _sampling.heads(actor.get_dist(seen), actor.dist_sample_keys)

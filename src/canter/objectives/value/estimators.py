@@ -1,7 +1,6 @@
 """Return estimators as modules: they run a critic on a batch, and write advantages into it."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -70,7 +69,7 @@ class ValueEstimator(Keyed):
         self,
         *,
         gamma: Factor,
-        value_network: Any,
+        value_network: TensorDictModuleBase | None,
         differentiable: bool = False,
         time_dim: int | None = None,
         device: Device = None,

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from canter._keys import Key
@@ -48,8 +49,8 @@ class VTrace(ValueEstimator):
         self,
         *,
         gamma: Factor,
-        actor_network: object,
-        value_network: object,
+        actor_network: TensorDictModuleBase,
+        value_network: TensorDictModuleBase | None,
         rho_thresh: Factor = 1.0,
         c_thresh: Factor = 1.0,
         average_adv: bool = False,

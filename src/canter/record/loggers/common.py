@@ -1,9 +1,11 @@
 """What all loggers share."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
+from numpy.typing import ArrayLike
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -22,11 +24,11 @@ class Logger:
     3 loss/actor 0.5
     """
 
-    def __init__(self, exp_name: str, log_dir: Any = None) -> None:
+    def __init__(self, exp_name: str, log_dir: str | os.PathLike[str] | None = None) -> None:
         self.exp_name, self.log_dir = exp_name, log_dir
         self._counts: Counter[str] = Counter()
 
-    def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
+    def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
         """Log one number. Without `step`, the numbers of each name are counted from 0."""
         raise NotImplementedError(f"{type(self).__name__} must define log_scalar")
 
@@ -60,7 +62,7 @@ class Logger:
         raise NotImplementedError(f"{type(self).__name__} cannot log settings")
 
     def log_histogram(
-        self, name: str, data: Any, *, step: int | None = None, bins: int = 10
+        self, name: str, data: ArrayLike | Tensor, *, step: int | None = None, bins: int = 10
     ) -> None:
         raise NotImplementedError(f"{type(self).__name__} cannot log a histogram")
 
@@ -86,7 +88,7 @@ class Logger:
 
 
 def flat(tree: Any, separator: str, prefix: tuple[str, ...] = ()) -> dict[str, Any]:
-    out: dict[str, Any] = {}
+    out: dict[str, object] = {}
     for key, value in tree.items():
         path = (*prefix, *(as_path(key) if isinstance(key, tuple) else [str(key)]))
         nested = isinstance(value, Mapping | TensorDictBase)

@@ -3,7 +3,7 @@
 import itertools
 import os
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 from torch import Tensor
 
@@ -35,13 +35,14 @@ class CSVLogger(Logger):
     ) -> None:
         if f".{video_format}" not in FORMATS:
             raise UsageError(f'video_format is "mp4" or "gif", not {video_format!r}')
-        super().__init__(exp_name, "csv_logs" if log_dir is None else log_dir)
+        log_dir = "csv_logs" if log_dir is None else log_dir
+        super().__init__(exp_name, log_dir)
         self.video_format, self.video_fps = video_format, video_fps
-        self._folder = Path(self.log_dir, exp_name).expanduser().absolute()
+        self._folder = Path(log_dir, exp_name).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._scalars: dict[str, Path] = {}
 
-    def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
+    def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
         value = number(name, value)
         if name not in self._scalars:
             self._scalars[name] = self._file("scalars", name, ".csv")

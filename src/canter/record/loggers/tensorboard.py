@@ -4,9 +4,10 @@ import html
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from canter._errors import require
@@ -27,7 +28,7 @@ class TensorboardLogger(Logger):
     """
 
     def __init__(
-        self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs", **kwargs: Any
+        self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs", **kwargs: object
     ) -> None:
         super().__init__(exp_name, log_dir)
         require("tensorboard", "tensorboard")
@@ -36,7 +37,7 @@ class TensorboardLogger(Logger):
             str(Path(log_dir, exp_name).expanduser()), **{"flush_secs": 10} | kwargs
         )
 
-    def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
+    def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
         self.experiment.add_scalar(name, number(name, value), self._step_of(name, step))
 
     def log_video(
@@ -59,7 +60,7 @@ class TensorboardLogger(Logger):
         self.experiment.add_text("hparams", f"<pre>{html.escape(lines)}</pre>")  # it is Markdown
 
     def log_histogram(
-        self, name: str, data: Any, *, step: int | None = None, bins: int = 10
+        self, name: str, data: ArrayLike | Tensor, *, step: int | None = None, bins: int = 10
     ) -> None:
         if (values := torch.as_tensor(data).detach().flatten()).numel():
             self.experiment.add_histogram(name, values, self._step_of(name, step), bins=bins)

@@ -4,9 +4,10 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from canter._errors import require
@@ -53,10 +54,10 @@ class WandbLogger(Logger):
         options = {"name": exp_name, "id": id, "project": project, "reinit": "create_new"}
         self.experiment = self._wandb.init(**(options | kwargs))
 
-    def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
+    def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
         self._log_numbers({name: number(name, value)}, step)
 
-    def _log_numbers(self, numbers: Mapping[str, Any], step: int | None) -> None:
+    def _log_numbers(self, numbers: Mapping[str, object], step: int | None) -> None:
         """Steps are logged as values, because W&B drops a row whose own step goes back."""
         axes: dict[str, int] = {}
         for name in numbers:
@@ -78,7 +79,7 @@ class WandbLogger(Logger):
         self.experiment.config.update(dict(cfg), allow_val_change=True)
 
     def log_histogram(
-        self, name: str, data: Any, *, step: int | None = None, bins: int = 10
+        self, name: str, data: ArrayLike | Tensor, *, step: int | None = None, bins: int = 10
     ) -> None:
         values = torch.as_tensor(data).flatten().numpy(force=True)
         self._log_numbers({name: self._wandb.Histogram(values, num_bins=bins)}, step)
