@@ -22,7 +22,7 @@ def both(function, width="avx2", in_torch=()):
     executable = Executable(found, with_width(width))
     assert sorted(set(executable.in_torch)) == sorted(in_torch)
     outputs = dict(zip(found.outputs, executable([]), strict=True))
-    written = {view: x.detach() for view, x in found.held if view.buffer in found.written}
+    written = {view: x.detach() for view, x in found.captured if view.buffer in found.written}
     return outputs | written, eager
 
 

@@ -258,7 +258,7 @@ def test_one_command_rewrites_the_tables_and_draws_the_chart(tmp_path):
     (tmp_path / "results.json").write_text(json.dumps(results))
     page.main(["--results", str(tmp_path / "results.json"), "--docs", str(tmp_path)])
     new, new_details = page.read(tmp_path)
-    assert "| GAE 1x512 | 1,000,000 |" in new_details
+    assert "| GAE 1x512 | 1.00 | 2.00 |" in new_details
     assert "|  | SBX | 200,000 |" in new
     assert page.BLOCK.sub("", new) == page.BLOCK.sub("", text)
     assert (tmp_path / "images/speed.png").read_bytes().startswith(b"\x89PNG")
