@@ -45,6 +45,9 @@ def measure(group, row, labels, device, rounds=None, clock=time.perf_counter):
                     raise
                 found[label] = {"error": f"{error!r:.120}"}
             spent[label] = clock() - start
+        ready = clock() + group.lead_in
+        while group.judged in timers and clock() < ready:
+            timers[group.judged]()
         times = timing.take_turns(timers, rounds or group.rounds, row.slow)
     for label, own in times.items():
         call = statistics.median(own)

@@ -44,6 +44,7 @@ class Group:
     # is a limit to the one before.
     timed: bool = True
     judged: str | None = None  # the label of canter's side that counts; by default, its fastest
+    lead_in: float = 0  # seconds that the judged side runs first, in which it may start workers
 
 
 def is_ours(label):

@@ -12,5 +12,14 @@ def training(name, work):
 
 ROWS = [training(name, work) for name, work in WORKLOADS.items()]
 GROUPS = [
-    Group("training", "frames/s", ROWS, rounds=7, seconds=0.4, parallel=True, judged="canter")
+    Group(
+        "training",
+        "frames/s",
+        ROWS,
+        rounds=7,
+        seconds=0.4,
+        parallel=True,
+        judged="canter",
+        lead_in=10,
+    )
 ]

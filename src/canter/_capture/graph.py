@@ -113,9 +113,7 @@ class Trace:
     ops: list[Op] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # of each buffer, in bytes
     arguments: list[View] = field(default_factory=list)
-    captured: list[tuple[View, Tensor]] = field(
-        default_factory=list
-    )  # weights, say. They stay live
+    captured: list[tuple[View, Tensor]] = field(default_factory=list)  # such as weights; live
     constants: list[tuple[View, Tensor]] = field(default_factory=list)  # made by `torch.tensor`
     draws: list[Draw] = field(default_factory=list)  # in the order of eager code
     outputs: dict[Hashable, View] = field(default_factory=dict)
