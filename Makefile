@@ -19,7 +19,8 @@ demo: $(VENV)/.core
 test: lint docs pytest
 
 quick: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS) -m "not (processes or ray or llm or slow)"
+	$(BIN)/pytest $(ARGS) -m "not (processes or ray or llm)" \
+		tests/algorithms tests/collectors tests/modules tests/objectives tests/test_formats.py
 
 .PHONY: pytest quick
 pytest: $(VENV)/.dev

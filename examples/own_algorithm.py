@@ -59,13 +59,12 @@ class MyAlgorithm(Algorithm):
         self.exploration_policy = TensorDictSequential(self.policy, noise)
         critic = networks.q_critic(specs, config)
         loss = MyLoss(self.policy, critic)
+        critic_adam = torch.optim.Adam(critic.parameters(), config.lr)
+        actor_adam = torch.optim.Adam(self.policy.parameters(), config.lr)
+        move_target = SoftUpdate(loss, tau=config.tau).step
         phases = [  # in this order, and each trains only its own optimiser's weights
-            Phase(torch.optim.Adam(critic.parameters(), config.lr), ["loss_critic"]),
-            Phase(
-                torch.optim.Adam(self.policy.parameters(), config.lr),
-                ["loss_actor"],
-                after=SoftUpdate(loss, tau=config.tau).step,
-            ),
+            Phase(critic_adam, ["loss_critic"], config.max_grad_norm),
+            Phase(actor_adam, ["loss_actor"], config.max_grad_norm, after=move_target),
         ]
         self.learner = Learner(loss, phases)
 

@@ -11,6 +11,7 @@ Key: TypeAlias = str | tuple[Any, ...]  # as users write it
 Path: TypeAlias = tuple[str, ...]  # always a flat tuple
 Leaves: TypeAlias = dict[Path, Any]
 
+STACK = "update"  # the name of the first dimension of a stack of minibatches
 MASK: Path = ("collector", "mask")  # False on padding
 TRAJ_IDS: Path = ("collector", "traj_ids")
 SLICE_END: Path = ("collector", "slice_end")  # True on the last row of a sampled slice

@@ -30,7 +30,7 @@ from canter.algorithms import (
     networks,
 )
 from canter.cli import main
-from canter.trainers import Trainer, export_policy, load_policy, resume
+from canter.trainers import Learner, Trainer, export_policy, load_policy, resume
 from canter.trainers._named import TRAINERS as BUILT_IN
 
 MINE = f"{ROOT}/examples/own_algorithm.py:MyAlgorithm"
@@ -344,3 +344,34 @@ def test_a_users_numbers_are_read_like_the_built_in_ones():
             Config(**wrong)
     defaults = Config._defaults_for({"continuous"})
     assert (defaults["steps"], defaults["epochs"]) == (2, 10)  # the second is PPO's
+
+
+class Forgetful(DQN):
+    def __init__(self, config, specs):
+        super().__init__(config, specs)
+        self.exploration_policy = None
+
+
+class Unclipped(DQN):
+    def __init__(self, config, specs):
+        super().__init__(config, specs)
+        self.learner = Learner(self.loss, self.learner.phases[0].optimizer)
+
+
+class OneStepForAll(DQN):
+    @algorithms.stacked
+    def update(self, minibatches):
+        return self.learner.update(minibatches)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [
+        (Forgetful, {}, "never acts with its EGreedyModule"),
+        (Unclipped, {"max_grad_norm": 0.1}, "gives max_grad_norm to no Learner"),
+        (OneStepForAll, {}, "call update_each, or take @stacked off"),
+    ],
+)
+def test_a_mistake_that_would_pass_in_silence_is_refused(algorithm, settings, message):
+    with pytest.raises(UsageError, match=message):
+        Trainer(algorithm, "CartPole-v1", total_frames=128, progress=False, **settings).train()

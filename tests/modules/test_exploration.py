@@ -154,3 +154,11 @@ def test_mistakes():
         AdditiveGaussianModule(Bounded(-1, 1, (2,)))(zeros(2, 1))
     with pytest.raises(ValueError, match="a mask of shape"):
         EGreedyModule(Categorical(2), action_mask_key="m")(zeros(2).set("m", torch.ones(2)))
+
+
+def test_a_number_that_is_assigned_goes_into_the_same_tensor():
+    module = EGreedyModule(Categorical(3))
+    level = module.eps
+    module.eps = 0.25
+    assert module.eps is level
+    assert level == 0.25

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from toys import TRAINERS
 
 from canter._config.base import plain
-from canter._config.text import as_yaml, commented, parse_settings, settings_in
+from canter._config.text import parse_settings, settings_in
+from canter._config.writing import as_yaml, commented
 from canter._errors import UsageError
 from canter.trainers import PPOConfig, PPOTrainer
 

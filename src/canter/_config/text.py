@@ -1,17 +1,16 @@
-"""Settings as text: YAML or JSON files, and `key=value` words."""
+"""Reading settings: YAML or JSON files, and `key=value` words."""
 
 import dataclasses
 import itertools
 import json
 import re
-import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from canter._config.base import Dotted, Group, SettingError, merged, plain
+from canter._config.base import Dotted, Group, SettingError, merged
 from canter._errors import UsageError
 from canter._trees import GivenOptions, Options
 
@@ -273,40 +272,9 @@ class _Reader(yaml.BaseLoader):
         return shared | own
 
 
-class _Writer(yaml.SafeDumper):
-    """Quotes all text that YAML 1.1 or `_scalar` would read as something else."""
-
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_str(self, text: str) -> Any:
-        try:
-            is_plain = _scalar(text, ("kwargs", "")) is text and text.isprintable()
-        except _Mistake:
-            is_plain = False
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
-
-    def represent_list(self, items: Any) -> Any:
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
-
-
-_Writer.add_representer(str, _Writer.represent_str)
-_Writer.add_representer(list, _Writer.represent_list)
-
-
-def as_yaml(values: Mapping[str, object]) -> str:
-    return yaml.dump(dict(values), Dumper=_Writer, sort_keys=False, width=2**20)
-
-
-def commented(config: Group) -> str:
-    """Every setting as YAML, below what its field's docstring says."""
-    blocks = []
-    for key, field in type(config).model_fields.items():
-        value = getattr(config, key)
-        lines = textwrap.wrap(" ".join((field.description or "").split()), 94)
-        text = "".join(f"# {line}\n" for line in lines)
-        if isinstance(value, Group):
-            blocks.append(f"{text}{key}:\n{textwrap.indent(commented(value), '  ')}")
-        else:
-            blocks.append(text + as_yaml({key: plain(value)}))
-    return "".join(blocks)
+def is_bare_text(text: str) -> bool:
+    """Whether `text` is read as itself without quotes."""
+    try:
+        return _scalar(text, ("kwargs", "")) is text and text.isprintable()
+    except _Mistake:
+        return False

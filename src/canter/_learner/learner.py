@@ -16,7 +16,7 @@ from canter._capture import Capture, Program
 from canter._capture.adam import TracedAdam
 from canter._capture.tracing import MODES
 from canter._errors import UsageError
-from canter._keys import unchecked
+from canter._keys import STACK, unchecked
 from canter._learner import averaging
 from canter._learner.phase import Phase
 from canter._learner.results import metrics_of
@@ -124,6 +124,11 @@ class Learner:
 
         What the loss adds to the batch, such as `"td_error"`, is added to `batch`.
         """
+        if batch.ndim > 1 and batch.names[0] == STACK:
+            raise UsageError(
+                "this is a stack of minibatches, [updates, rows], for which update would make only "
+                "one step: call update_each, or take @stacked off your method"
+            )
         self._check_targets(1)
         with updating(self, batch) as job:
             phases = job.run(None)
@@ -183,7 +188,8 @@ class Learner:
         """
         if minibatches.ndim < 2:
             raise UsageError(
-                "update_each takes a stack, [updates, rows]; for one batch, use update"
+                "update_each takes a stack, [updates, rows], which an algorithm gets in an update "
+                "that is marked @stacked; for one batch, use update"
             )
         count, size, *steps = minibatches.shape
         self._check_targets(count)

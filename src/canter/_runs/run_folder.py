@@ -14,7 +14,8 @@ import filelock
 import yaml
 
 from canter import _ranks
-from canter._config.text import Settings, as_yaml, read_settings, settings_in
+from canter._config.text import Settings, read_settings, settings_in
+from canter._config.writing import as_yaml
 from canter._errors import UsageError
 from canter._runs.checkpoints import Checkpoints
 from canter._runs.migration import migrate_settings

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from canter._config import user_code
 from canter._errors import UsageError, nearest
-from canter._keys import leaves
+from canter._keys import STACK, leaves
 from canter._sources.env_source import Env
 from canter._sources.evaluation import Evaluation
 from canter._storage.tree import save_tree
@@ -24,7 +24,6 @@ from canter.objectives._targets import delayed_networks
 
 Metrics: TypeAlias = Mapping[str, SupportsFloat]  # a TensorDict of scalars is one too
 POLICY_FORMAT = "canter.policy"
-STACK = "update"  # the name of a stack's first dimension
 _Loss = TypeVar("_Loss", bound=LossModule)
 
 

@@ -26,6 +26,9 @@ class PPO(Algorithm):
         + critic_coeff (V(s) - value_target)^2
         - entropy_coeff H(policy(s))
 
+    The actor and the critic are two MLPs on shared features. `Advantages` is GAE, which bootstraps
+    from the final observation where an episode is truncated.
+
     >>> from canter.algorithms import PPO
     >>> from canter.trainers import Trainer
     >>> Trainer(PPO, "CartPole-v1", total_frames=1024, progress=False).train()["frames"]
@@ -33,7 +36,7 @@ class PPO(Algorithm):
     """
 
     class Config(OnPolicyConfig):
-        """PPO's settings."""
+        """PPO's settings, beside those of `OnPolicyConfig`. `canter config ppo` prints them all."""
 
         gamma: float = 0.999
         minibatch_size: int = Field(256, ge=1)
@@ -80,7 +83,7 @@ class PPO(Algorithm):
     def __init__(self, config: Config, specs: EnvSpecs) -> None:
         super().__init__(config, specs)
         self.policy, self.critic = networks.actor_critic(specs, config)
-        self.advantages = Advantages(
+        self.advantages = Advantages(  # the loss has the ratio r, so stale data needs no other
             self.policy, self.critic, specs, config, config.lmbda, has_ratio=True
         )
         objectives: dict[str, tuple[type[LossModule], dict[str, float]]] = {
@@ -100,7 +103,7 @@ class PPO(Algorithm):
             **options,
         )
         if isinstance(self.loss, KLPENPPOLoss):
-            self.loss.training = False  # or its penalty would adapt at every minibatch
+            self.loss.training = False  # only so that `update` adapts the penalty, once a batch
         optimizer = Adam(self.loss.parameters(), config.lr, eps=1e-5, fused=True)
         self.learner = Learner(self.loss, optimizer, max_grad_norm=config.max_grad_norm)
 
@@ -111,7 +114,7 @@ class PPO(Algorithm):
             batch,
             epochs=self.config.epochs,
             minibatch_size=self.config.minibatch_size,
-            sequence_length=self.config.sequence_steps,
+            sequence_length=self.config.sequence_steps,  # None unless the policy is recurrent
         )
         if isinstance(self.loss, KLPENPPOLoss):
             self.loss.adapt(batch)  # to how far the whole batch has moved the policy

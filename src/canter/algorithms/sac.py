@@ -25,7 +25,10 @@ class SAC(Algorithm):
         actor:   -V(s), with gradients through the draw of b              eq. 9
         alpha:   -log(alpha) (log policy(b | s) + target_entropy)   objectives.temperature_loss
 
-    For a discrete action, exact means replace the draws: `objectives.expected_soft_value`.
+    No gradient passes through V', through Q's weights in the actor's term, or through the policy
+    in alpha's. The policy is a Gaussian, squashed by tanh. For a discrete action, exact means
+    replace the draws: `objectives.expected_soft_value`. The trainer gives the loss its `gamma`.
+    With `replay.n_steps`, r is a discounted sum, and s' lies that many steps on.
 
     >>> from canter.algorithms import SAC
     >>> from canter.trainers import Trainer
@@ -35,14 +38,14 @@ class SAC(Algorithm):
     """
 
     class Config(OffPolicyConfig):
-        """SAC's settings."""
+        """SAC's settings, beside those of `OffPolicyConfig`. `canter config sac` prints them all."""
 
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
         alpha: float = Field(1.0, gt=0)
         """The weight of entropy at the start. It is then learned."""
         target_entropy: float | None = None
-        """What entropy is steered to: by default -1 for each number, or 0.3 log(legal actions)."""
+        """The entropy to aim at: by default -(action dimensions), or 0.3 log(legal actions)."""
 
         env_defaults = {
             "discrete": {
@@ -91,4 +94,5 @@ class SAC(Algorithm):
 
     @stacked
     def update(self, minibatches: TensorDictBase) -> Metrics:
+        """One step for each of a stack of minibatches from the replay buffer, [updates, rows]."""
         return self.learner.update_each(minibatches)

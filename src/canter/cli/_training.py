@@ -144,7 +144,8 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
 
     import_library()
-    from canter._config.text import as_yaml, commented, parse_settings
+    from canter._config.text import parse_settings
+    from canter._config.writing import as_yaml, commented
     from canter.algorithms._registry import algorithm_named
     from canter.trainers._setup import data_for
 

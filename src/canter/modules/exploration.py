@@ -5,6 +5,7 @@ captured policy sees it and `state_dict` saves it.
 """
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -45,6 +46,14 @@ class _Exploration(TensorDictModuleBase):
         for side in ("low", "high"):
             bound = getattr(self.spec, side).clone() if isinstance(self.spec, Bounded) else None
             self.register_buffer(side, bound, persistent=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A number goes into the buffer of that name, where a captured policy sees it."""
+        buffer = vars(self).get("_buffers", {}).get(name)
+        if buffer is not None and isinstance(value, int | float):
+            buffer.fill_(value)
+        else:
+            super().__setattr__(name, value)
 
     def step(self, frames: int = 1) -> None:
         """Move along the schedule by so many frames."""

@@ -132,9 +132,12 @@ def expectile_loss(error: Tensor, expectile: Tensor) -> Tensor:
     return torch.where(error > 0, expectile, 1 - expectile) * error.square()
 
 
-def weighted_cloning(log_prob: Tensor, advantage: Tensor, temperature: Tensor) -> Tensor:
-    """-min(exp(temperature A), 100) log pi(a | s), [...] (Kostrikov et al. 2022, eq. 7)."""
-    return -(temperature * advantage.detach()).exp().clamp(max=_MAX_WEIGHT) * log_prob
+def weighted_cloning(log_prob: Tensor, advantage: Tensor, beta: Tensor) -> Tensor:
+    """-min(exp(beta A), 100) log pi(a | s), [...] (Kostrikov et al. 2022, eq. 7).
+
+    `beta` is an inverse temperature, though `IQLLoss` calls it `temperature`, as TorchRL does.
+    """
+    return -(beta * advantage.detach()).exp().clamp(max=_MAX_WEIGHT) * log_prob
 
 
 def conservative_gap(

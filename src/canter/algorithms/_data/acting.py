@@ -35,6 +35,7 @@ from canter.collectors._ray import RayCollector
 from canter.collectors.base import BaseCollector
 from canter.data._moments import RunningMoments, moments_in
 from canter.envs import EnvBase
+from canter.modules.exploration import _Exploration
 from canter.objectives import LossModule
 
 _SHARED_OUT = ("num_envs", "frames_per_batch", "minibatch_size")  # among the ranks
@@ -131,8 +132,20 @@ class EnvData(DataSource):
             raise UsageError(
                 f"{self.name} does not call make_loss, so it takes neither loss nor loss_kwargs"
             )
-        averaged = [x.optimizer for own in learners_in(algorithm) for x in own.phases]
-        if to_train and _ranks.count() > 1 and set(optimizers_in(algorithm)) - set(averaged):
+        phases = [phase for learner in learners_in(algorithm) for phase in learner.phases]
+        steps_itself = set(optimizers_in(algorithm)) - {phase.optimizer for phase in phases}
+        usual = type(self.config).model_fields["max_grad_norm"].default
+        may_clip = steps_itself or not phases or any(phase.max_grad_norm for phase in phases)
+        if to_train and self.config.max_grad_norm not in (None, usual) and not may_clip:
+            raise UsageError(f"{self.name} gives max_grad_norm to no Learner or Phase")
+        unused = set(modules_in(algorithm)) - set(algorithm.policy.modules())
+        explorers = [x for x in vars(algorithm).values() if isinstance(x, _Exploration)]
+        if algorithm.exploration_policy is None and unused & set(explorers):
+            raise UsageError(
+                f"{self.name} never acts with its {type(explorers[0]).__name__}: set "
+                "self.exploration_policy to the policy followed by that module"
+            )
+        if to_train and _ranks.count() > 1 and steps_itself:
             raise UsageError(
                 f"{self.name} steps an optimiser itself, so the ranks' weights would drift apart: "
                 "give it to a Learner, which averages their gradients"

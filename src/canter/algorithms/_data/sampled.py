@@ -9,12 +9,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import Leaves, build, leaves
+from canter._keys import STACK, Leaves, build, leaves
 from canter._learner.coverage import check_phases
 from canter.algorithms._data.acting import EnvData
 from canter.algorithms._data.modes import in_training_mode, set_to_eval
 from canter.algorithms._state import learners_in
-from canter.algorithms.base import STACK, metrics_of, stacked
+from canter.algorithms.base import metrics_of, stacked
 from canter.data import PrioritizedSampler, TensorDictReplayBuffer
 from canter.modules import set_recurrent_mode
 
