@@ -48,7 +48,7 @@ class Program:
         self._changes = [i for i, x in enumerate(trace.arguments) if x.buffer in trace.written]
         self._marks, self._layouts = self._mark(), self._layout()
         self._spans = written_spans(trace)
-        self._first_watch = guards  # keeps alive the objects whose ids are in this program's key
+        self._first_guards = guards  # keeps alive the objects whose ids are in this program's key
         self.guards = guards  # of the Python state when it was last asked for
 
     @functools.cached_property

@@ -36,7 +36,7 @@ class PPO(Algorithm):
     """
 
     class Config(OnPolicyConfig):
-        """PPO's settings, beside those of `OnPolicyConfig`. `canter config ppo` prints them all."""
+        """PPO's settings, beside those of `OnPolicyConfig`. `canter config ppo` prints all."""
 
         gamma: float = 0.999
         minibatch_size: int = Field(256, ge=1)

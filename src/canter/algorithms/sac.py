@@ -38,7 +38,7 @@ class SAC(Algorithm):
     """
 
     class Config(OffPolicyConfig):
-        """SAC's settings, beside those of `OffPolicyConfig`. `canter config sac` prints them all."""
+        """SAC's settings, beside those of `OffPolicyConfig`. `canter config sac` prints all."""
 
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
