@@ -111,15 +111,15 @@ def main(words, results):
     header(*columns, packages=["torch"])
     mean = None
     for algorithm, env, settings, seeds, target in ROWS:
-        algorithm = " ".join([algorithm, *(f"{key}={x}" for key, x in settings.items())])
+        command = " ".join([algorithm, *(f"{key}={x}" for key, x in settings.items())])
         label = env.rpartition(":")[2]
-        if not all(word in [label, *algorithm.split()] for word in words):
+        if not all(word in [label, *command.split()] for word in words):
             continue
         if "dataset" in settings:
             target = mean = round(make_dataset()) if mean is None else mean
         runs = [
             remembered(
-                results, f"{algorithm} {label} {seed}", partial(run, algorithm, env, settings, seed)
+                results, f"{command} {label} {seed}", partial(run, algorithm, env, settings, seed)
             )
             for seed in range(seeds)
         ]
@@ -127,7 +127,7 @@ def main(words, results):
         median = statistics.median(scores)
         digits = 2 if max(map(abs, scores)) <= 1 else 0
         row(
-            f"`{algorithm}`",
+            f"`{command}`",
             label,
             f"{runs[0]['frames']:,}",
             f"{median:,.{digits}f}",

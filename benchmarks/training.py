@@ -52,9 +52,9 @@ def on_torch_threads(label, make):
 def new_trainer(algorithm, env, **settings):
     import canter.trainers
 
-    algorithm = getattr(canter.trainers, f"{algorithm}Trainer")
+    kind = getattr(canter.trainers, f"{algorithm}Trainer")
     usual = {"total_frames": ENDLESS, "checkpoint_every": 0, "eval_every": 0}
-    return algorithm(env, progress=False, **usual | settings)
+    return kind(env, progress=False, **usual | settings)
 
 
 def canter(algorithm, env, frames, settings, device, **more):
