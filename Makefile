@@ -4,7 +4,8 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 export RLTOOLS_VENV ?= .venv-rltools
 BIN := $(VENV)/bin
-ARGS ?= -n 2 --dist worksteal
+# Many tests wait for other processes, so three at once keep two cores busy.
+ARGS ?= -n 3 --dist worksteal
 
 # The tests start many processes, which would each compile all that they import without a cache.
 unexport PYTHONDONTWRITEBYTECODE

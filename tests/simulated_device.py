@@ -132,6 +132,7 @@ def use(name, out):
     from canter.trainers import Trainer, load_policy, resume
 
     env, settings = RUNS[name]
+    settings = settings if "native/" in env else settings | {"env_kwargs": {"max_episode_steps": 9}}
     with Trainer(
         name.partition("-")[0], env, out=out, device=NAME, progress=False, **TINY | settings
     ) as first:
