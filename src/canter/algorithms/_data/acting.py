@@ -138,11 +138,12 @@ class EnvData(DataSource):
         may_clip = steps_itself or not phases or any(phase.max_grad_norm for phase in phases)
         if to_train and self.config.max_grad_norm not in (None, usual) and not may_clip:
             raise UsageError(f"{self.name} gives max_grad_norm to no Learner or Phase")
-        unused = set(modules_in(algorithm)) - set(algorithm.policy.modules())
+        acting = set(algorithm.policy.modules())
         explorers = [x for x in vars(algorithm).values() if isinstance(x, _Exploration)]
-        if algorithm.exploration_policy is None and unused & set(explorers):
+        unused = [module for module in explorers if module not in acting]
+        if algorithm.exploration_policy is None and unused:
             raise UsageError(
-                f"{self.name} never acts with its {type(explorers[0]).__name__}: set "
+                f"{self.name} never acts with its {type(unused[0]).__name__}: set "
                 "self.exploration_policy to the policy followed by that module"
             )
         if to_train and _ranks.count() > 1 and steps_itself:
