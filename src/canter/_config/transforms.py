@@ -19,6 +19,15 @@ from canter.envs.transforms import Transform
 _NEEDLESS = {
     "RewardSum": "a trainer logs returns itself, and a deployed policy sees no reward",
     "InitTracker": "a trainer follows the starts of episodes itself",
+    "TensorDictPrimer": "a trainer carries a recurrent state itself",
+    **dict.fromkeys(
+        ("BurnInTransform", "DoneTransform", "RandomCropTensorDict", "Reward2GoTransform"),
+        "it is for stored steps, not for an env",
+    ),
+    **dict.fromkeys(
+        ("DTypeCastTransform", "EndOfLifeTransform", "SelectTransform"),
+        "a config cannot hold it, so add it in a function that makes your env",
+    ),
 }
 _OWN = {
     name: getattr(transforms, name)

@@ -1,6 +1,6 @@
 """Collectors: a policy and envs in, batches out."""
 
-from canter.collectors.multi import MultiAsyncCollector, MultiSyncCollector
+from canter.collectors.multi import AsyncCollector, MultiAsyncCollector, MultiSyncCollector
 from canter.collectors.single import Collector
 
 SyncDataCollector = Collector
@@ -8,6 +8,7 @@ MultiSyncDataCollector = MultiSyncCollector
 MultiaSyncDataCollector = MultiAsyncCollector
 
 __all__ = [
+    "AsyncCollector",
     "Collector",
     "MultiAsyncCollector",
     "MultiSyncCollector",

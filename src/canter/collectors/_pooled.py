@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from canter._errors import UsageError
 from canter._keys import Leaves, build, groups, leaves, with_time
+from canter._torchrl.keywords import ignores_tuning
 from canter._trees import GivenOptions, Saved, State
 from canter._workers.memory import Memory, Shared
 from canter._workers.parcel import Label, joined, pack, unpack
@@ -30,6 +31,7 @@ _IDS_PER_LIFE = 2**40  # a worker that replaces another numbers its trajectories
 class PooledCollector(BaseCollector):
     _workers_share_a_batch: bool
 
+    @ignores_tuning("Collectors")
     def __init__(
         self,
         create_env_fn: Any,

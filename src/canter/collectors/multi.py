@@ -1,8 +1,12 @@
 """Collection in worker processes, each with its own env and its own copy of the policy."""
 
+from collections.abc import Callable
+from typing import Any
+
 from tensordict import TensorDictBase
 
 from canter.collectors._pooled import PooledCollector
+from canter.collectors.single import Collector
 
 
 class MultiSyncCollector(PooledCollector):
@@ -56,3 +60,25 @@ class MultiAsyncCollector(PooledCollector):
 
     def _batch(self) -> TensorDictBase:
         return self._first_finished()
+
+
+class AsyncCollector(MultiAsyncCollector):
+    """A `MultiAsyncCollector` with one worker.
+
+    >>> from canter.collectors import AsyncCollector
+    >>> from canter.envs import GymEnv
+    >>> def count_frames():
+    ...     with AsyncCollector(lambda: GymEnv("CartPole-v1"), frames_per_batch=50) as collector:
+    ...         return len(collector.next())
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Callable[..., object],
+        policy: Callable[..., object] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__([create_env_fn], policy, **options)
+
+
+Collector._in_workers = {True: MultiSyncCollector, False: MultiAsyncCollector}

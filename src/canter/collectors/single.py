@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from canter._capture import Capture
 from canter._errors import UsageError
 from canter._keys import TRAJ_IDS, Leaves
+from canter._torchrl.keywords import ignores_tuning
 from canter._trees import GivenOptions, Saved, State
 from canter.collectors._warmup import describe_random_actions
 from canter.collectors.base import (
@@ -51,7 +52,10 @@ class Collector(BaseCollector):
         split_trajs: give one padded row for each trajectory.
         replay_buffer: write batches into it, and give None in their place.
         compile_policy: capture the policy as one compiled graph, if that can be done. By default
-            a module on the CPU is, unless `total_frames` is too few to repay that.
+            a module on the CPU is, unless `total_frames` is too few to repay that. A dict of
+            `torch.compile`'s options means True.
+        num_collectors: make a `MultiAsyncCollector` of so many workers instead, or with `sync` a
+            `MultiSyncCollector`. `backend` is "direct" without workers, and "process" with them.
         track_policy_version: add `("collector", "policy_version")`.
 
     >>> from canter.collectors import Collector
@@ -61,6 +65,19 @@ class Collector(BaseCollector):
     [torch.Size([50]), torch.Size([50])]
     """
 
+    _in_workers: ClassVar[dict[bool, Callable[..., BaseCollector]]]  # by `sync`; `multi` sets it
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        if cls is not Collector or keywords.get("num_collectors") is None:
+            return super().__new__(cls)
+        if keywords.pop("backend", None) not in (None, "process", "multiprocessing"):
+            raise UsageError(
+                "num_collectors starts processes here; for Ray, see canter.distributed"
+            )
+        kind = cls._in_workers[bool(keywords.pop("sync", None))]
+        return kind(*arguments, num_workers=keywords.pop("num_collectors"), **keywords)
+
+    @ignores_tuning("Collectors")
     def __init__(
         self,
         create_env_fn: EnvBase | Callable[..., EnvBase],
@@ -82,9 +99,14 @@ class Collector(BaseCollector):
         exploration_type: ExplorationType = ExplorationType.RANDOM,
         set_truncated: bool = False,
         replay_buffer: ReplayBuffer | None = None,
-        compile_policy: bool | None = None,
+        compile_policy: bool | GivenOptions | None = None,
         track_policy_version: bool = False,
+        num_collectors: int | None = None,
+        sync: bool | None = None,
+        backend: str | None = None,
     ) -> None:
+        if num_collectors or sync is not None or backend not in (None, "direct"):
+            raise UsageError("sync and backend say how num_collectors workers run: give that too")
         storing_device, policy_device, env_device = (
             as_device(device if own is None else own)
             for own in (storing_device, policy_device, env_device)
@@ -94,8 +116,9 @@ class Collector(BaseCollector):
         )
         if policy is not None and policy_factory is not None:
             raise TypeError("give either policy or policy_factory")
-        if not isinstance(compile_policy, bool | None):
-            raise TypeError("compile_policy is True or False: capture has no options")
+        if not isinstance(compile_policy, bool | Mapping | None):
+            raise TypeError(f"compile_policy is True or False, not {compile_policy!r}")
+        compile_policy = True if isinstance(compile_policy, Mapping) else compile_policy
         if not isinstance(create_env_fn, EnvBase):
             create_env_fn = EnvCreator(create_env_fn, create_env_kwargs)()
         elif create_env_kwargs:

@@ -1,11 +1,12 @@
 """How experience is described and kept."""
 
-from canter.data.datasets import MinariExperienceReplay, write_minari
+from canter.data.datasets import D4RLExperienceReplay, MinariExperienceReplay, write_minari
 from canter.data.forest._forest import MCTSForest
 from canter.data.forest._tree import Tree
 from canter.data.replay_buffers import (
     CompressedListStorage,
     LazyMemmapStorage,
+    LazyStackStorage,
     LazyTensorStorage,
     ListStorage,
     MultiStep,
@@ -16,28 +17,36 @@ from canter.data.replay_buffers import (
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
+    SliceSamplerWithoutReplacement,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
+    TensorStorage,
 )
 from canter.data.specs import (
     Binary,
     Bounded,
     Categorical,
+    CategoricalBox,
     Composite,
     MultiCategorical,
     NonTensor,
     OneHot,
     TensorSpec,
     Unbounded,
+    UnboundedContinuous,
+    UnboundedDiscrete,
 )
 
 __all__ = [
     "Binary",
     "Bounded",
     "Categorical",
+    "CategoricalBox",
     "Composite",
     "CompressedListStorage",
+    "D4RLExperienceReplay",
     "LazyMemmapStorage",
+    "LazyStackStorage",
     "LazyTensorStorage",
     "ListStorage",
     "MCTSForest",
@@ -53,10 +62,14 @@ __all__ = [
     "ReplayBuffer",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "SliceSamplerWithoutReplacement",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
     "TensorSpec",
+    "TensorStorage",
     "Tree",
     "Unbounded",
+    "UnboundedContinuous",
+    "UnboundedDiscrete",
     "write_minari",
 ]

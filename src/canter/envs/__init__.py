@@ -2,18 +2,24 @@
 
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
-from canter.envs.libs.dm_control import DMControlEnv
+from canter.envs.libs.dm_control import DMControlEnv, DMControlWrapper
 from canter.envs.libs.envpool import MultiThreadedEnv
-from canter.envs.libs.gym import GymEnv, GymWrapper
-from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs.libs.gym import GymEnv, GymWrapper, set_gym_backend
+from canter.envs.libs.pettingzoo import PettingZooEnv, PettingZooWrapper
+from canter.envs.libs.vmas import VmasEnv, VmasWrapper
 from canter.envs.parallel import ParallelEnv
 from canter.envs.transforms import (
     ActionMask,
+    BurnInTransform,
     CatFrames,
     CatTensors,
+    CenterCrop,
     ClipTransform,
     Compose,
+    DoneTransform,
     DoubleToFloat,
+    DTypeCastTransform,
+    EndOfLifeTransform,
     ExcludeTransform,
     FlattenObservation,
     FrameSkipTransform,
@@ -21,29 +27,48 @@ from canter.envs.transforms import (
     InitTracker,
     NoopResetEnv,
     ObservationNorm,
+    PermuteTransform,
+    RandomCropTensorDict,
     RenameTransform,
     Resize,
+    Reward2GoTransform,
     RewardClipping,
     RewardScaling,
     RewardSum,
+    SelectTransform,
     SignTransform,
+    SqueezeTransform,
     StepCounter,
+    TensorDictPrimer,
     ToTensorImage,
     Transform,
     TransformedEnv,
     UnsqueezeTransform,
     VecNorm,
 )
-from canter.envs.utils import ExplorationType, check_env_specs, set_exploration_type, step_mdp
+from canter.envs.utils import (
+    ExplorationType,
+    MarlGroupMapType,
+    check_env_specs,
+    make_composite_from_td,
+    set_exploration_type,
+    step_mdp,
+)
 
 __all__ = [
     "ActionMask",
+    "BurnInTransform",
     "CatFrames",
     "CatTensors",
+    "CenterCrop",
     "ClipTransform",
     "Compose",
     "DMControlEnv",
+    "DMControlWrapper",
+    "DTypeCastTransform",
+    "DoneTransform",
     "DoubleToFloat",
+    "EndOfLifeTransform",
     "EnvBase",
     "EnvCreator",
     "ExcludeTransform",
@@ -54,25 +79,37 @@ __all__ = [
     "GymEnv",
     "GymWrapper",
     "InitTracker",
+    "MarlGroupMapType",
     "MultiThreadedEnv",
     "NoopResetEnv",
     "ObservationNorm",
     "ParallelEnv",
+    "PermuteTransform",
+    "PettingZooEnv",
     "PettingZooWrapper",
+    "RandomCropTensorDict",
     "RenameTransform",
     "Resize",
+    "Reward2GoTransform",
     "RewardClipping",
     "RewardScaling",
     "RewardSum",
+    "SelectTransform",
     "SerialEnv",
     "SignTransform",
+    "SqueezeTransform",
     "StepCounter",
+    "TensorDictPrimer",
     "ToTensorImage",
     "Transform",
     "TransformedEnv",
     "UnsqueezeTransform",
     "VecNorm",
+    "VmasEnv",
+    "VmasWrapper",
     "check_env_specs",
+    "make_composite_from_td",
     "set_exploration_type",
+    "set_gym_backend",
     "step_mdp",
 ]

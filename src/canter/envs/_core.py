@@ -26,6 +26,7 @@ class EnvCore(HasSpecs):
 
     batch_locked = True  # False lets a stateless env take TensorDicts of any batch size
     _traceable = False  # whether `step` and a masked `reset` can be captured with the policy
+    _primed: frozenset[Path] = frozenset()  # entries that a policy may replace under "next"
     # No graph depends on these.
     _unguarded = ("_latest_entries", "_times_used", "_step_layout", "_role_specs")
 
@@ -98,7 +99,11 @@ class EnvCore(HasSpecs):
         for path in self._step_layout.states:
             if given.get(path, None) is None and path in self._latest_entries:
                 given.set(path, self._latest_entries[path])
-        out = self._checked_step(given.exclude("next"))
+        inputs = given.exclude("next")
+        for path in self._primed:
+            if (value := given.get(("next", *path), None)) is not None:
+                inputs.set(path, value)
+        out = self._checked_step(inputs)
         if (rows := chosen(given, "_step")) is not None:
             old = leaves(given)
             for path, value in leaves(out).items():

@@ -36,7 +36,7 @@ class InPlaceEnv(EnvBase):
     @property
     def _in_place(self) -> bool:
         on_cpu = self.device is None or self.device.type == "cpu"
-        return on_cpu and not overrides(self, *STEPPING_METHODS)
+        return on_cpu and not self._primed and not overrides(self, *STEPPING_METHODS)
 
     @cached_property
     def _own(self) -> tuple[Frame, Stepper]:
@@ -100,7 +100,7 @@ class Bridge(InPlaceEnv):
         for role in ROLES:
             self._set_role_spec(role, env._role_spec(role).to("cpu"))
         self.observation_spec = self.state_spec.clone().update(self.observation_spec)
-        self._action_masks = env._action_masks
+        self._action_masks, self._primed = env._action_masks, env._primed
         self._root: Leaves = {}
         self._data = ModuleData(env)
         self.offered: TensorDictBase | None = None  # the user's input to the next reset

@@ -60,7 +60,7 @@ class BasePath:
 
     def _forget(self, entries: Leaves, rows: Tensor) -> None:
         for path in self.memory:
-            if (value := entries.get(path)) is not None:
+            if (value := entries.get(path)) is not None and path not in self.env._primed:
                 entries[path] = value.masked_fill(align(rows.to(value.device), value), 0)
 
     def _all_rows(self) -> list[Leaves]:

@@ -4,11 +4,12 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+from tensordict import TensorDictBase
 from torch import nn
 
 from canter._errors import SpecError
-from canter._keys import Key, sibling
-from canter.data import Categorical, Composite, Unbounded
+from canter._keys import Key, is_group, sibling
+from canter.data import Categorical, Composite, NonTensor, Unbounded
 from canter.data.specs.base import Device, Shape, as_device, as_size
 from canter.envs._layout import FLAGS, Layout
 
@@ -56,6 +57,7 @@ class HasSpecs(nn.Module):
     observation_spec_unbatched = full_observation_spec_unbatched = _spec_property(
         "observation", batched=False
     )
+    state_spec_unbatched = full_state_spec_unbatched = _spec_property("state", batched=False)
     done_spec_unbatched = full_done_spec_unbatched = _spec_property("done", batched=False)
     action_spec_unbatched = _spec_property("action", unwrap=True, batched=False)
     reward_spec_unbatched = _spec_property("reward", unwrap=True, batched=False)
@@ -139,3 +141,28 @@ class HasSpecs(nn.Module):
     @cached_property
     def _step_layout(self) -> Layout:
         return Layout({role: self._role_spec(role) for role in ROLES}, self.batch_size)
+
+
+def make_composite_from_td(
+    data: TensorDictBase, *, unsqueeze_null_shapes: bool = True
+) -> Composite:
+    """Unbounded specs with the keys, shapes and dtypes of `data`.
+
+    `unsqueeze_null_shapes` gives a scalar the shape [1].
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import make_composite_from_td
+    >>> make_composite_from_td(TensorDict(x=torch.zeros(3)))["x"]
+    Unbounded(shape=[3], dtype=torch.float32, device=cpu)
+    """
+    out = Composite(shape=data.shape, device=data.device)
+    for name, value in data.items():
+        if is_group(value):
+            out[name] = make_composite_from_td(value, unsqueeze_null_shapes=unsqueeze_null_shapes)
+        elif isinstance(value, torch.Tensor):
+            shape = value.shape or ((1,) if unsqueeze_null_shapes else ())
+            out[name] = Unbounded(shape, value.device, value.dtype)
+        else:
+            out[name] = NonTensor(example_data=value.data)
+    return out

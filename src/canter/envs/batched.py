@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 
 from canter._errors import SpecError
 from canter._keys import leaves, show
+from canter._torchrl.keywords import ignores_tuning
 from canter._trees import GivenOptions, Saved, State
 from canter.data import Composite
 from canter.data.specs.base import Device
@@ -30,6 +31,7 @@ class EnvCreator:
     2
     """
 
+    @ignores_tuning("EnvCreator")
     def __init__(
         self, create_env_fn: Factory, create_env_kwargs: GivenOptions | None = None
     ) -> None:
@@ -65,6 +67,7 @@ def description(env: EnvBase) -> dict[str, Any]:
     return {
         "specs": {role: env._role_spec(role) for role in ROLES},
         "masks": env._action_masks,
+        "primed": env._primed,
         "bridged": isinstance(env, Bridge),
     }
 
@@ -77,7 +80,7 @@ class BatchedEnv(InPlaceEnv):
         self.batch_size = (len(members), *members[0]["specs"]["action"].shape)
         for role in ROLES:
             self._set_role_spec(role, _stacked([member["specs"][role] for member in members]))
-        self._action_masks = members[0]["masks"]
+        self._action_masks, self._primed = members[0]["masks"], members[0]["primed"]
         self._reads_reset_input = any(member["bridged"] for member in members)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
@@ -156,6 +159,7 @@ class SerialEnv(BatchedEnv):
     torch.Size([4, 10, 1])
     """
 
+    @ignores_tuning("SerialEnv")
     def __init__(
         self,
         num_workers: int,

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from canter._errors import UsageError, WorkerError
+from canter._torchrl.keywords import ignores_tuning
 from canter._trees import GivenOptions, State
 from canter._workers.memory import Shared
 from canter._workers.pool import DEFAULT_TIMEOUT, Pool, Worker, usable_cores
@@ -99,6 +100,19 @@ class ParallelEnv(BatchedEnv):
     torch.Size([4, 10])
     """
 
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        count = arguments[0] if arguments else keywords.get("num_workers")
+        needs_process = keywords.keys() & {"num_processes", "timeout", "restart_workers"}
+        if (
+            cls is ParallelEnv
+            and count == 1
+            and keywords.get("serial_for_single")
+            and not needs_process
+        ):
+            return SerialEnv(*arguments, **keywords)
+        return super().__new__(cls)
+
+    @ignores_tuning("ParallelEnv")
     def __init__(
         self,
         num_workers: int,

@@ -5,5 +5,14 @@ from tensordict.nn import set_interaction_type as set_exploration_type
 
 from canter.envs._check import check_env_specs
 from canter.envs._mdp import step_mdp
+from canter.envs._specs import make_composite_from_td
+from canter.envs.libs._groups import MarlGroupMapType
 
-__all__ = ["ExplorationType", "check_env_specs", "set_exploration_type", "step_mdp"]
+__all__ = [
+    "ExplorationType",
+    "MarlGroupMapType",
+    "check_env_specs",
+    "make_composite_from_td",
+    "set_exploration_type",
+    "step_mdp",
+]

@@ -23,7 +23,59 @@ from canter.data.specs.numeric import rounded_inward
 from canter.modules._sampling import Sampler, heads, log_prob, required
 
 
-class Actor(TensorDictModule):
+class SafeModule(TensorDictModule):
+    """A `TensorDictModule` with a `spec` of its outputs. With `safe`, they are projected into it.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.data import Bounded
+    >>> from canter.modules import SafeModule
+    >>> double = SafeModule(lambda x: 2 * x, ["x"], ["y"], Bounded(-1, 1, (1,)), safe=True)
+    >>> double(TensorDict(x=torch.ones(1)))["y"]
+    tensor([1.])
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., object],
+        in_keys: Key | Sequence[Key],
+        out_keys: Key | Sequence[Key],
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+    ) -> None:
+        super().__init__(module, as_keys(in_keys), as_keys(out_keys))
+        self.spec, self.safe = _as_composite(spec, self.out_keys[0], safe), safe
+
+    def forward(self, *args: object, **kwargs: object) -> Any:
+        out = super().forward(*args, **kwargs)
+        if not self.safe:
+            return out
+        if isinstance(out, TensorDictBase):
+            return out.update(self.spec.project(out))
+        values = zip(self.out_keys, out if isinstance(out, tuple) else (out,), strict=True)
+        kept = tuple(self.spec[key].project(x) if key in self.spec else x for key, x in values)
+        return kept if isinstance(out, tuple) else kept[0]
+
+
+class SafeSequential(TensorDictSequential):
+    """A `TensorDictSequential` whose `spec` joins those of its modules.
+
+    >>> from torch import nn
+    >>> from canter.data import Bounded
+    >>> from canter.modules import Actor, SafeSequential
+    >>> SafeSequential(Actor(nn.Linear(3, 1), spec=Bounded(-1, 1, (1,)))).spec.keys()
+    ['action']
+    """
+
+    @property
+    def spec(self) -> Composite:
+        joined = Composite()
+        for own in (getattr(module, "spec", None) for module in self.module):
+            joined.update(own if isinstance(own, Composite) else {})
+        return joined
+
+
+class Actor(SafeModule):
     """A deterministic policy, from `"observation"` to `"action"` by default.
 
     With `safe`, actions are projected into `spec`.
@@ -45,18 +97,7 @@ class Actor(TensorDictModule):
         spec: TensorSpec | None = None,
         safe: bool = False,
     ) -> None:
-        super().__init__(module, as_keys(in_keys or "observation"), as_keys(out_keys or "action"))
-        self.spec, self.safe = _as_composite(spec, self.out_keys[0], safe), safe
-
-    def forward(self, *args: object, **kwargs: object) -> Any:
-        out = super().forward(*args, **kwargs)
-        if not self.safe:
-            return out
-        if isinstance(out, TensorDictBase):
-            return out.update(self.spec.project(out))
-        values = zip(self.out_keys, out if isinstance(out, tuple) else (out,), strict=True)
-        kept = tuple(self.spec[key].project(x) if key in self.spec else x for key, x in values)
-        return kept if isinstance(out, tuple) else kept[0]
+        super().__init__(module, in_keys or "observation", out_keys or "action", spec, safe)
 
 
 def _as_composite(spec: object, key: Key, safe: bool) -> Any:
@@ -252,7 +293,9 @@ class _Behind(_Stochastic):
 
 def with_distribution(policy: Any) -> Any:
     """Gives `get_dist` to a plain sequence that ends in a stochastic policy."""
-    if type(policy) is not TensorDictSequential or not hasattr(policy[-1], "log_prob_keys"):
+    if type(policy) not in (TensorDictSequential, SafeSequential) or not hasattr(
+        policy[-1], "log_prob_keys"
+    ):
         return policy
     *before, last = policy.module
     return (
@@ -296,6 +339,45 @@ class ActorValueOperator(Chain):
 
     def get_value_head(self) -> Any:
         return self.module[2]
+
+
+class ActorCriticOperator(ActorValueOperator):
+    """A policy and a critic of its actions, on one shared network.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.modules import MLP, Actor, ActorCriticOperator, ValueOperator
+    >>> common = TensorDictModule(nn.Linear(3, 8), ["observation"], ["hidden"])
+    >>> critic = ValueOperator(MLP(10, 1), ["hidden", "action"])
+    >>> both = ActorCriticOperator(common, Actor(nn.Linear(8, 2), ["hidden"]), critic)
+    >>> both.get_value_operator().in_keys, both.get_critic_operator().in_keys
+    (['observation', 'action'], ['observation'])
+    """
+
+    def get_critic_operator(self) -> TensorDictSequential:
+        """The value of the policy's own action. `get_value_operator` values a given one."""
+        return TensorDictSequential(*self.module)
+
+
+class ActorCriticWrapper(Chain):
+    """A policy and then a critic, which share nothing.
+
+    >>> from torch import nn
+    >>> from canter.modules import Actor, ActorCriticWrapper, ValueOperator
+    >>> ActorCriticWrapper(Actor(nn.Linear(3, 2)), ValueOperator(nn.Linear(3, 1))).out_keys
+    ['action', 'state_value']
+    """
+
+    def __init__(
+        self, policy_operator: TensorDictModuleBase, value_operator: TensorDictModuleBase
+    ) -> None:
+        super().__init__(policy_operator, value_operator)
+
+    def get_policy_operator(self) -> TensorDictModuleBase:
+        return self.module[0]
+
+    def get_value_operator(self) -> TensorDictModuleBase:
+        return self.module[1]
 
 
 class RandomPolicy:

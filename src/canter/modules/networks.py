@@ -1,5 +1,6 @@
 """Plain networks."""
 
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -8,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from canter._torchrl.keywords import ignores_tuning
 from canter._trees import GivenOptions
 from canter.data.specs.base import Device
+
+ACTIVATIONS = {"elu": nn.ELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
 
 def _widths(depth: int | None, num_cells: int | Sequence[int] | None) -> list[int]:
@@ -59,6 +63,8 @@ class MLP(_Stack):
         dropout: float | None = None,
         bias_last_layer: bool = True,
         *,
+        layer_class: Callable[..., nn.Module] = nn.Linear,
+        layer_kwargs: GivenOptions | None = None,
         activate_last_layer: bool = False,
         device: Device = None,
     ) -> None:
@@ -72,9 +78,10 @@ class MLP(_Stack):
         for index, (before, size) in enumerate(zip([in_features, *sizes], sizes, strict=False)):
             hidden = index < len(sizes) - 1
             bias = hidden or bias_last_layer
-            layers.append(
-                nn.LazyLinear(size, bias) if before is None else nn.Linear(before, size, bias)
-            )
+            if before is None and layer_class is not nn.Linear:
+                raise ValueError("with a layer_class, MLP needs in_features")
+            make = nn.LazyLinear if before is None else functools.partial(layer_class, before)
+            layers.append(make(size, bias=bias, **(layer_kwargs or {})))
             if hidden or activate_last_layer:
                 layers += [] if dropout is None else [nn.Dropout(dropout)]
                 layers += [] if norm_class is None else [norm_class(**(norm_kwargs or {}))]
@@ -92,6 +99,7 @@ class ConvNet(_Stack):
     """Convolutions over [..., channels, height, width], flattened to [..., features].
 
     `kernel_sizes`, `strides` and `paddings` hold for every layer, or list one entry for each.
+    `squeeze_output` drops a height and a width of 1, as pooling leaves them.
 
     >>> import torch
     >>> from canter.modules import ConvNet
@@ -115,6 +123,7 @@ class ConvNet(_Stack):
         bias_last_layer: bool = True,
         aggregator_class: Callable[..., nn.Module] | None = nn.Flatten,
         aggregator_kwargs: GivenOptions | None = None,
+        squeeze_output: bool = False,
         *,
         device: Device = None,
     ) -> None:
@@ -143,10 +152,12 @@ class ConvNet(_Stack):
             [] if aggregator_class is None else [aggregator_class(**(aggregator_kwargs or {}))]
         )
         super().__init__(*layers)
+        self.squeeze_output = squeeze_output
         self.to(device)
 
     def forward(self, inputs: Tensor) -> Tensor:
         out = super().forward(inputs.reshape(-1, *inputs.shape[-3:]))
+        out = out.squeeze((-2, -1)) if self.squeeze_output and out.ndim == 4 else out
         return out.reshape(*inputs.shape[:-3], *out.shape[1:])
 
 
@@ -163,13 +174,15 @@ class MultiAgentMLP(nn.Module):
     torch.Size([5, 3, 2])
     """
 
+    @ignores_tuning("MultiAgentMLP")
     def __init__(
         self,
         n_agent_inputs: int | None,
         n_agent_outputs: int,
         n_agents: int,
         *,
-        centralized: bool,
+        centralized: bool | None = None,
+        centralised: bool | None = None,
         share_params: bool,
         device: Device = None,
         depth: int | None = None,
@@ -177,6 +190,9 @@ class MultiAgentMLP(nn.Module):
         activation_class: Callable[..., nn.Module] = nn.Tanh,
     ) -> None:
         super().__init__()
+        if (centralized is None) == (centralised is None):
+            raise TypeError("give centralized, or in its other spelling, centralised")
+        centralized = bool(centralized or centralised)
         self.n_agents, self.centralized, self.share_params = n_agents, centralized, share_params
         inputs = n_agent_inputs and n_agent_inputs * (n_agents if centralized else 1)
         self.networks = nn.ModuleList(

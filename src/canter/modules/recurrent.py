@@ -14,6 +14,7 @@ from canter._capture import in_graph, require
 from canter._capture.tracing import MODES
 from canter._errors import UsageError
 from canter._keys import MASK, SLICE_END, TRAJ_IDS, Key, align, as_key, as_keys, show
+from canter._torchrl.keywords import ignores_tuning
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
 from canter.modules._sequences import is_slices, row_flags, sequence_order, sequence_starts
@@ -279,6 +280,7 @@ class LSTMModule(_Recurrent):
     _kind, _state_names = "lstm", ("recurrent_state_h", "recurrent_state_c")
     _cell = staticmethod(lstm_cell)
 
+    @ignores_tuning("LSTMModule")
     def __init__(
         self,
         input_size: int | None = None,
@@ -315,6 +317,7 @@ class GRUModule(_Recurrent):
     _kind, _state_names = "gru", ("recurrent_state",)
     _cell = staticmethod(gru_cell)
 
+    @ignores_tuning("GRUModule")
     def __init__(
         self,
         input_size: int | None = None,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from canter._errors import nearest
 from canter._keys import MASK, Key, align, as_key, build, groups, leaves, show
+from canter._torchrl.keywords import ignores_tuning
 from canter.modules._sampling import log_prob
 from canter.modules.actors import with_distribution
 from canter.modules.recurrent import _Recurrent, check_order, following
@@ -21,6 +22,13 @@ class Keyed(nn.Module):
     @dataclasses.dataclass
     class _AcceptedKeys:
         pass
+
+    _tuning: ClassVar[str]  # whose keywords its constructors drop
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls) and cls.__module__.startswith("canter.objectives."):
+            cls.__init__ = ignores_tuning(cls._tuning)(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Several critics that answer the same question."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from canter.objectives._networks import (
     Frozen,
     Network,
     checked,
-    duplicate,
+    has_lazy_weights,
     is_bare,
     output,
     run,
@@ -43,7 +44,7 @@ class Ensemble(nn.ModuleList):
                 raise UsageError(f"num_qvalue_nets is {count}: list that many different critics")
             return cls(members)
         critic = checked(critics, "qvalue_network")
-        return cls([critic, *(_fresh_copy(critic, actor) for _ in range(count - 1))])
+        return cls([critic, *(fresh_copy(critic, actor) for _ in range(count - 1))])
 
     @property
     def in_keys(self) -> list[Key]:
@@ -93,6 +94,8 @@ class Ensemble(nn.ModuleList):
 
 
 def _design(layer: nn.Module) -> object:
+    if has_lazy_weights(layer):
+        return id(layer)
     tensors = {**layer._parameters, **layer._buffers}
     shapes = {name: x is not None and (x.shape, x.dtype) for name, x in tensors.items()}
     settings = {
@@ -112,12 +115,12 @@ def _value(thing: object) -> object:
     return thing if isinstance(thing, str | int | float | set | None) else (id(thing),)
 
 
-def _fresh_copy(critic: nn.Module, actor: nn.Module) -> nn.Module:
+def fresh_copy(critic: nn.Module, actor: nn.Module) -> nn.Module:
     """Layers are initialised afresh, apart from the frozen ones and those shared with `actor`."""
     kept = {id(x): x for x in (*actor.modules(), *actor.parameters(), *actor.buffers())}
-    out = duplicate(critic, dict(kept))
+    out = copy.deepcopy(critic, dict(kept))
     with torch.no_grad():
-        for layer in out.modules():
+        for layer in (x for x in out.modules() if not has_lazy_weights(x)):
             own = list(layer.parameters(recurse=False))
             free = [weight for weight in own if weight.requires_grad and id(weight) not in kept]
             if own and len(free) == len(own) and hasattr(type(layer), "reset_parameters"):

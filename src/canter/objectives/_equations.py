@@ -149,3 +149,34 @@ def conservative_gap(
     that were drawn with `log_density`, [samples, ...].
     """
     return temperature * ((proposed - log_density) / temperature).logsumexp(1) - q
+
+
+def truncated_atoms(quantiles: Tensor, dropped: int) -> Tensor:
+    """All critics' quantiles but the highest `dropped` for each (Kuznetsov et al. 2020, eq. 11).
+
+    `quantiles` is [critics, ..., M], and the result is [..., critics (M - dropped)], rising.
+    """
+    pooled = torch.cat(quantiles.unbind(), -1).sort(-1).values
+    return pooled[..., : len(quantiles) * (quantiles.shape[-1] - dropped)]
+
+
+def quantile_huber_loss(quantiles: Tensor, atoms: Tensor) -> Tensor:
+    """The mean of |tau - (u < 0)| Huber(u), for u = atom - quantile (Dabney et al. 2018, eq. 10).
+
+    `quantiles` [..., M] are those at tau = (m + 1/2) / M, `atoms` [..., K] are draws from the
+    target, and the result is [...].
+    """
+    count = quantiles.shape[-1]
+    tau = (torch.arange(count, device=atoms.device, dtype=atoms.dtype)[:, None] + 0.5) / count
+    error = atoms[..., None, :] - quantiles[..., None]
+    return (torch.where(error < 0, 1 - tau, tau) * distance(error, "smooth_l1")).mean((-2, -1))
+
+
+def projected_distribution(probs: Tensor, atoms: Tensor, support: Tensor) -> Tensor:
+    """Each atom's probability, shared between its neighbours (Bellemare et al. 2017, eq. 7).
+
+    `probs`, `atoms` and the result are [..., N]. `support`, [N], rises in equal steps.
+    """
+    step = (support[-1] - support[0]) / (len(support) - 1)
+    gaps = (atoms.clamp(support[0], support[-1])[..., None, :] - support[:, None]).abs()
+    return ((1 - gaps / step).clamp(min=0) * probs[..., None, :]).sum(-1)

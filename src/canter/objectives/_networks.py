@@ -1,7 +1,8 @@
 """Running a loss's networks: on other actions, and without training them."""
 
+import contextlib
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
-from canter._errors import UsageError
 from canter._keys import Key, show
 from canter.data._order import order_keys
 from canter.modules._sampling import Sampler
-from canter.modules.actors import ProbabilisticActor, _Behind
-from canter.modules.qvalue import QValueActor
+from canter.modules.actors import ProbabilisticActor, SafeSequential, _Behind
+from canter.modules.layers import BatchRenorm1d
+from canter.modules.qvalue import DistributionalQValueActor, QValueActor
 
 Network: TypeAlias = TensorDictModuleBase
 Critics: TypeAlias = Network | Sequence[Network]  # one to be copied, or all of an ensemble
@@ -24,7 +25,14 @@ Frozen: TypeAlias = (
     nn.Module | Literal[True] | None
 )  # whose parameters get no gradient; True is all
 _Module = TypeVar("_Module", bound=nn.Module)
-_SEQUENCES = (TensorDictSequential, ProbabilisticActor, _Behind, QValueActor)
+_SEQUENCES = (
+    TensorDictSequential,
+    ProbabilisticActor,
+    _Behind,
+    QValueActor,
+    DistributionalQValueActor,
+    SafeSequential,
+)
 
 
 def checked(network: object, name: str) -> Network:
@@ -38,9 +46,39 @@ def checked(network: object, name: str) -> Network:
 
 def duplicate(network: _Module, memo: dict[int, object]) -> _Module:
     """A deep copy. What is in `memo` already is used instead of being copied again."""
-    if any(map(is_lazy, network.parameters())):
-        raise UsageError("a network has lazy layers: call it once, so that it can be copied")
-    return copy.deepcopy(network, memo)
+    lazy = [x for x in network.modules() if id(x) not in memo and has_lazy_weights(x)]
+    out = copy.deepcopy(network, memo)
+    for layer in lazy:
+        _LazyTwins(layer, memo[id(layer)])  # type: ignore[arg-type]
+    return out
+
+
+def freeze(network: _Module) -> _Module:
+    for weight in network.parameters():
+        weight.requires_grad = False  # `requires_grad_` refuses lazy ones
+    return network
+
+
+def has_lazy_weights(layer: nn.Module) -> bool:
+    return any(map(is_lazy, (*layer.parameters(recurse=False), *layer.buffers(recurse=False))))
+
+
+class _LazyTwins:
+    """Gives a lazy layer and its copy the same weights, as soon as either of them is called."""
+
+    def __init__(self, layer: nn.Module, twin: nn.Module) -> None:
+        self.layers = layer, twin
+        self.handles = [own.register_forward_pre_hook(self.initialize) for own in self.layers]
+
+    @torch.no_grad()
+    def initialize(self, called: nn.Module, inputs: tuple[object, ...]) -> None:
+        for handle in self.handles:
+            handle.remove()
+        layer, twin = self.layers
+        other = twin if called is layer else layer
+        with eval_mode(other):
+            other(*inputs)
+        twin.load_state_dict(layer.state_dict())
 
 
 def repeated(batch: TensorDictBase, network: Network, count: int) -> TensorDictBase:
@@ -160,3 +198,17 @@ class eval_mode:
     def _set(self, training: bool) -> None:
         for layer in self._training:
             layer.__dict__["training"] = training  # `nn.Module.__setattr__` is 20 times as slow
+
+
+@contextlib.contextmanager
+def batch_statistics(network: nn.Module, on: bool) -> Iterator[None]:
+    """A block in which batch norm layers use the batch's statistics, or their running ones."""
+    kinds = BatchRenorm1d, nn.BatchNorm1d, nn.BatchNorm2d
+    changed = [x for x in network.modules() if isinstance(x, kinds) and x.training != on]
+    try:
+        for layer in changed:
+            layer.__dict__["training"] = on
+        yield
+    finally:
+        for layer in changed:
+            layer.__dict__["training"] = not on

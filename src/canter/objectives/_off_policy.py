@@ -9,7 +9,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import Key, as_path, show
+from canter._keys import Key, align, as_path, show
 from canter.modules._sampling import required
 from canter.objectives._base import shaped
 from canter.objectives._ensemble import Ensemble
@@ -23,9 +23,22 @@ from canter.objectives._networks import (
     checked,
     duplicate,
     eval_mode,
+    freeze,
     read,
 )
 from canter.objectives.common import DISTANCES, LossModule, ValueEstimators, one_of
+from canter.objectives.value import TD0Estimator
+
+Term = tuple[Tensor, dict[str, Tensor]]  # with its diagnostics
+
+
+class Errors:
+    """Takes each critic's error, [critics, *batch], where the batch would take the largest."""
+
+    each: Tensor
+
+    def largest(self) -> dict[str, Tensor]:
+        return {"td_error": self.each.amax(0)}
 
 
 class OffPolicyLoss(LossModule):
@@ -65,7 +78,7 @@ class OffPolicyLoss(LossModule):
         """Add `target_<name>` for each delayed network. What they share, their copies share."""
         memo: dict[int, object] = {}
         for name in [name for name, wanted in delayed.items() if wanted]:
-            target = duplicate(getattr(self, name), memo).requires_grad_(False)
+            target = freeze(duplicate(getattr(self, name), memo))
             self.add_module(f"target_{name}", target)
 
     def _target(self, name: str) -> Any:
@@ -83,6 +96,12 @@ class OffPolicyLoss(LossModule):
         if value_type and ValueEstimators(value_type).value in ("GAE", "VTrace"):
             raise UsageError(f"{type(self).__name__} takes TD0, TD1 or TDLambda, not {value_type}")
         return super().make_value_estimator(value_type, **hyperparams)
+
+    def _follow_action_key(self, critic: Network) -> None:
+        """Take the key of the action that the actor writes for the critic, which may be nested."""
+        written = [key for key in self.actor_network.out_keys if as_path(key)[-1] == "action"]
+        if len(read := [key for key in written if key in critic.in_keys]) == 1:
+            self.set_keys(action=read[0])
 
     def _act(self, actor: Network, batch: TensorDictBase) -> Tensor:
         with set_interaction_type(InteractionType.DETERMINISTIC):
@@ -121,7 +140,7 @@ class OffPolicyLoss(LossModule):
         return column(target.detach(), batch.ndim)
 
     def _bellman(
-        self, q: Tensor, target: Tensor, batch: TensorDictBase, out: TensorDictBase
+        self, q: Tensor, target: Tensor, batch: TensorDictBase, out: TensorDictBase | Errors
     ) -> Tensor:
         """The term of a critic, or the sum of those of an ensemble.
 
@@ -131,10 +150,25 @@ class OffPolicyLoss(LossModule):
         error = q - shaped(target, q.shape[several:], "the critic's target")
         loss, kind = distance(error, self.loss_function), f"l{self._td_error_power}"
         size = loss.detach() if kind == self.loss_function else distance(error.detach(), kind)
-        if several:
-            loss, size = loss.sum(0), size.amax(0)
-        out.set(self.tensor_keys.priority, self._per_row(size, batch))
-        return self._term(loss, batch)
+        self._write_errors(size if several else size[None], batch, out)
+        return self._term(loss.sum(0) if several else loss, batch)
+
+    def _write_errors(
+        self, errors: Tensor, batch: TensorDictBase, out: TensorDictBase | Errors
+    ) -> None:
+        if isinstance(out, Errors):
+            out.each = torch.stack([self._per_row(own, batch) for own in errors])
+        else:
+            largest = errors.amax(0) if len(errors) > 1 else errors[0]
+            out.set(self.tensor_keys.priority, self._per_row(largest, batch))
+
+    def _atoms_returned(self, batch: TensorDictBase, atoms: Tensor) -> Tensor:
+        """r + gamma z, for each of the next step's `atoms` along their last dimension."""
+        if not isinstance(self.value_estimator, TD0Estimator):
+            raise UsageError(f"{type(self).__name__} takes only TD0; for more steps, use MultiStep")
+        gamma, reward, _, terminated = self.value_estimator._outcome(batch)
+        reward = shaped(reward, atoms[..., :1].shape, self.tensor_keys.reward)
+        return reward + (align(gamma, atoms) * atoms).where(~align(terminated, atoms), 0)
 
 
 def column(values: Tensor, batch_dims: int) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -21,7 +21,7 @@ from canter.objectives._equations import (
     temperature_loss,
 )
 from canter.objectives._networks import Critics, Network, distribution
-from canter.objectives._off_policy import OffPolicyLoss, column
+from canter.objectives._off_policy import OffPolicyLoss, Term, column
 
 
 def draw(dist: Any, *shape: int) -> tuple[Tensor, Tensor]:
@@ -136,8 +136,22 @@ class SoftLoss(OffPolicyLoss):
         return self._temperature(log_prob, batch)
 
     def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self._filled(tensordict)
-        return self._actor(*self._policy(self._dist(self.actor_network, batch), batch), batch)
+        return self._actor_alone(self._filled(tensordict))[0]
+
+    def actor_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_actor`, and in a dict the `"log_prob"` that `alpha_loss` takes."""
+        term, log_prob = self._actor_alone(self._filled(tensordict))
+        return term, {"log_prob": log_prob.detach().squeeze(-1)}
+
+    def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Any:
+        """`loss_alpha` for these log-probabilities. Give their batch too if it has padding."""
+        rows = TensorDict(batch_size=log_prob.shape) if tensordict is None else tensordict
+        return self._temperature(log_prob, rows)
+
+    def _actor_alone(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """The actor's term, and the log-probabilities of its draws as a column."""
+        action, log_prob = self._policy(self._dist(self.actor_network, batch), batch)
+        return self._actor(action, log_prob, batch), log_prob
 
     def _actor(self, action: Tensor, log_prob: Tensor, batch: TensorDictBase) -> Tensor:
         """Minus the soft value, by the lowest critic (eq. 9)."""

@@ -2,9 +2,10 @@
 
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -15,6 +16,8 @@ from canter._keys import MASK, Key, align, show, sibling, unchecked
 from canter.data.specs.base import Device
 from canter.objectives._base import Keyed, fill_padding, real_rows, shaped
 from canter.objectives._broadcasts import call_checked, check_term
+from canter.objectives._functional import delayed_weights, stacked_weights, weights_of
+from canter.objectives._networks import duplicate, freeze
 from canter.objectives._targets import set_targets_to_eval
 from canter.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
@@ -37,6 +40,13 @@ _ESTIMATORS: dict[ValueEstimators, tuple[Any, dict[str, float]]] = {
     ValueEstimators.VTrace: (VTrace, {"gamma": 0.99}),
 }
 DISTANCES = ("l1", "l2", "smooth_l1")
+# Of converted networks. `to_module` replaces a network's tensors, and these must outlast that.
+_WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, TensorDictBase]] = WeakKeyDictionary()
+
+
+def default_value_kwargs(value_type: ValueEstimators) -> dict[str, float]:
+    """The `gamma`, and any `lmbda`, that a loss gives an estimator of that kind by default."""
+    return dict(_ESTIMATORS[ValueEstimators(value_type)][1])
 
 
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
@@ -69,6 +79,7 @@ class LossModule(Keyed):
     torch.Size([])
     """
 
+    _tuning = "Losses"
     default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
 
     _td_error_power: ClassVar[int] = 1  # what it writes as "td_error" is the error to this power
@@ -88,6 +99,8 @@ class LossModule(Keyed):
         self.reduction = one_of("reduction", reduction or "mean", ("mean", "sum", "none"))
         self.use_prioritized_weights: bool | str = "auto"
         self._estimator: list[Any] = []  # in a list, so that its critic is no second submodule
+        self._converted: dict[str, list[Tensor]] = {}  # each network's weights that are constants
+        self._templates: list[nn.Module] = []  # networks that only run on stacked weights
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_compiling() or not (args and isinstance(args[0], TensorDictBase)):
@@ -97,6 +110,8 @@ class LossModule(Keyed):
     def train(self, mode: bool = True) -> Self:
         """Target networks stay in eval mode."""
         super().train(mode)
+        for template in self._templates:
+            template.train(mode)
         set_targets_to_eval(self)
         return self
 
@@ -105,9 +120,44 @@ class LossModule(Keyed):
         set_targets_to_eval(self)
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name in ("_value_estimator", "value_estimator"):
+            name, value = "_estimator", [] if value is None else [value]
         super().__setattr__(name, value)
         if isinstance(value, nn.Module):
+            _WEIGHTS.get(self, {}).pop(name, None)
             set_targets_to_eval(self)
+
+    def convert_to_functional(
+        self,
+        module: nn.Module,
+        module_name: str,
+        expand_dim: int | None = None,
+        create_target_params: bool = False,
+        compare_against: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Keep a network, with its weights as `<name>_params`, for use with `to_module`.
+
+        `target_<name>_params` are a delayed copy with `create_target_params`, and otherwise the
+        same weights, detached. So are those that are also in `compare_against`. With `expand_dim`,
+        the weights are those of so many networks, stacked.
+        """
+        constant = list(compare_against or ())
+        if expand_dim is None:
+            self._converted[module_name] = constant
+            self.add_module(module_name, module)
+            if create_target_params:
+                self._converted[f"target_{module_name}"] = []
+                self.add_module(f"target_{module_name}", freeze(duplicate(module, {})))
+            return
+        weights = stacked_weights(module, expand_dim, constant)
+        self._templates.append(vars(self).setdefault(module_name, module))
+        self.add_module(f"{module_name}_params", weights)
+        if create_target_params:
+            self.add_module(f"target_{module_name}_params", delayed_weights(weights))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        _WEIGHTS.pop(self, None)  # moving a module replaces its buffers
+        return super()._apply(fn, recurse)
 
     def reduce(self, loss: Tensor, batch: TensorDictBase, present: Tensor | None = None) -> Tensor:
         """Turn one loss for each element into a term, as `reduction` says.
@@ -199,8 +249,13 @@ class LossModule(Keyed):
     @property
     def value_estimator(self) -> Any:
         if not self._estimator:
-            self.make_value_estimator()
+            is_ours = self.make_value_estimator.__module__.startswith(__package__)
+            self.make_value_estimator(None if is_ours else self.default_value_estimator)
         return self._estimator[0]
+
+    @property
+    def _value_estimator(self) -> Any:
+        return self._estimator[0] if self._estimator else None
 
     def make_value_estimator(
         self, value_type: ValueEstimators | None = None, **hyperparams: Any
@@ -238,9 +293,19 @@ class LossModule(Keyed):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        module = self.__dict__.get("_modules", {}).get(name.removesuffix("_params"))
-        if name.endswith("_params") and isinstance(module, nn.Module):
-            return TensorDict.from_module(module, as_module=True)
+        modules, own = self.__dict__.get("_modules", {}), name.removesuffix("_params")
+        if own == name or name in modules:
+            return super().__getattr__(name)
+        if own in self.__dict__.get("_converted", ()):
+            known = _WEIGHTS.setdefault(self, {})
+            if own not in known:
+                known[own] = weights_of(modules[own], self._converted[own])
+            return known[own]
+        if isinstance(modules.get(own), nn.Module):
+            return weights_of(modules[own])
+        online = own.removeprefix("target_")
+        if online != own and any(modules.get(x) is not None for x in (online, f"{online}_params")):
+            return getattr(self, f"{online}_params").detach()  # it is its own target
         return super().__getattr__(name)
 
 

@@ -20,6 +20,7 @@ from canter.objectives._equations import (
     soft_value,
 )
 from canter.objectives._networks import Critics, Network, repeated
+from canter.objectives._off_policy import Errors, Term
 from canter.objectives._soft import SoftLoss, draw, skip_draw
 
 _MAX_LOG_ALPHA_PRIME = math.log(1e6)
@@ -145,6 +146,38 @@ class CQLLoss(SoftLoss):
             gap = self._gap_alone(batch)
         return self._multiplier(gap, batch)
 
+    def actor_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_actor`, and in a dict the `"_log_prob"` that `alpha_loss` reads."""
+        term, metrics = super().actor_loss(tensordict)
+        return term, {"_log_prob": metrics["log_prob"]}
+
+    def actor_bc_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_actor_bc`, and an empty dict."""
+        return self.loss_actor_bc(tensordict), {}
+
+    def q_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_qvalue`, and each critic's `"td_error"` in a dict."""
+        batch = self._filled(tensordict)
+        skip_draw(next_dist := self._next_dist(batch))
+        q = self._stored_q(self.qvalue_network, batch)
+        return self._critics(q, next_dist, batch, errors := Errors()), {"td_error": errors.each}
+
+    def cql_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_cql`, and an empty dict."""
+        return self.loss_cql(tensordict), {}
+
+    def alpha_prime_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_alpha_prime`, and an empty dict."""
+        return self.loss_alpha_prime(tensordict), {}
+
+    def alpha_loss(self, tensordict: TensorDictBase | dict[str, Tensor]) -> Term:  # type: ignore[override]
+        """`loss_alpha` and an empty dict, from a batch or from the dict of `actor_loss`."""
+        if (log_prob := tensordict.get("_log_prob", None)) is None:
+            return self.loss_alpha(tensordict), {}
+        return super().alpha_loss(
+            log_prob, None if isinstance(tensordict, dict) else tensordict
+        ), {}
+
     def _next_dist(self, batch: TensorDictBase) -> Distribution:
         with torch.no_grad(), self._as_targets("actor_network"):
             return self._dist(self._target("actor_network"), self._following(batch))
@@ -155,7 +188,7 @@ class CQLLoss(SoftLoss):
         return self._term(self.alpha * log_prob - taken, batch)
 
     def _critics(
-        self, q: Tensor, dist: Distribution, batch: TensorDictBase, out: TensorDictBase
+        self, q: Tensor, dist: Distribution, batch: TensorDictBase, out: TensorDictBase | Errors
     ) -> Tensor:
         with torch.no_grad(), self._as_targets("qvalue_network"):
             critics, next_batch = self._target("qvalue_network"), self._following(batch)

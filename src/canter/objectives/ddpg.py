@@ -42,6 +42,7 @@ class DDPGLoss(OffPolicyLoss):
         self.separate_losses = separate_losses
         self._make_targets(actor_network=delay_actor, value_network=delay_value)
         self._finish(device)
+        self._follow_action_key(value_network)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._filled(tensordict)

@@ -20,7 +20,7 @@ from canter.objectives._equations import (
     expected_soft_value,
 )
 from canter.objectives._networks import Critics, Frozen, Network
-from canter.objectives._off_policy import chosen
+from canter.objectives._off_policy import Errors, Term, chosen
 from canter.objectives._soft import SoftLoss
 
 
@@ -99,11 +99,21 @@ class DiscreteSACLoss(SoftLoss):
         out |= {"alpha": self.alpha, "entropy": self._average(entropy, batch)}
         return self._output(out, tensordict)
 
-    def loss_actor(self, tensordict: TensorDictBase) -> Tensor:
-        batch = self._filled(tensordict)
+    def _actor_alone(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             q = self._values(self.qvalue_network, batch)
-        return self._improvement(self._log_probs(batch), q, batch)
+        log_probs = self._log_probs(batch)
+        return self._improvement(log_probs, q, batch), expectation(log_probs, log_probs)
+
+    def qvalue_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_qvalue`, and `"td_error"` in a dict."""
+        batch = self._filled(tensordict)
+        q = self._values(self.qvalue_network, batch, self._actors_only)
+        return self._critics(q, batch, errors := Errors()), errors.largest()
+
+    def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
+        """`loss_alpha` for these log-probabilities. With masks or padding, give their batch."""
+        return super().alpha_loss(log_prob) if tensordict is None else self.loss_alpha(tensordict)
 
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
         batch = self._filled(tensordict)
@@ -134,7 +144,7 @@ class DiscreteSACLoss(SoftLoss):
     def _improvement(self, log_probs: Tensor, q: Tensor, batch: TensorDictBase) -> Tensor:
         return self._term(-expected_soft_value(log_probs, q.amin(0), self.alpha), batch)
 
-    def _critics(self, q: Tensor, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
+    def _critics(self, q: Tensor, batch: TensorDictBase, out: TensorDictBase | Errors) -> Tensor:
         with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
             next_batch, key = self._following(batch), self.tensor_keys.action
             next_q = self._values(self._target("qvalue_network"), next_batch).amin(0)

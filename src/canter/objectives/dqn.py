@@ -11,7 +11,12 @@ from canter._keys import Key, unchecked
 from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.modules._sampling import required
-from canter.modules.qvalue import QValueActor, QValueModule, action_space_of
+from canter.modules.qvalue import (
+    DistributionalQValueModule,
+    QValueActor,
+    QValueModule,
+    action_space_of,
+)
 from canter.objectives._equations import (
     greedy_value,
 )
@@ -34,6 +39,8 @@ class DQNLoss(OffPolicyLoss):
     >>> loss = DQNLoss(QValueActor(nn.Linear(4, 2), spec=env.action_spec), double_dqn=True)
     >>> loss(env.rollout(5))["loss"].backward()
     """
+
+    _is_distributional = False
 
     @dataclasses.dataclass
     class _AcceptedKeys(OffPolicyLoss._AcceptedKeys):
@@ -59,6 +66,8 @@ class DQNLoss(OffPolicyLoss):
         if not hasattr(value_network, "in_keys"):
             value_network = QValueActor(value_network, action_space=action_space)
         head = next((m for m in value_network.modules() if isinstance(m, QValueModule)), None)
+        if isinstance(head, DistributionalQValueModule) and not self._is_distributional:
+            raise UsageError("a network with distributions of returns needs DistributionalDQNLoss")
         if action_space is None and head is None:
             raise UsageError("give an action_space, or a network that ends in a QValueModule")
         self.action_space = action_space_of(
@@ -75,17 +84,24 @@ class DQNLoss(OffPolicyLoss):
         return unchecked({"loss": self.loss(tensordict)}, torch.Size())
 
     def loss(self, tensordict: TensorDictBase) -> Tensor:
-        batch, keys = self._filled(tensordict), self.tensor_keys
+        batch = self._filled(tensordict)
+        with torch.no_grad():
+            target = self._returns(batch, self._best(self._following(batch)))
+        q = self._chosen(self._values(self.value_network, batch), batch)
+        return self._bellman(q, target, batch, tensordict)
+
+    def _best(self, next_batch: TensorDictBase) -> Tensor:
+        """The target network's value of the best legal action."""
         online = self.value_network if self.double_dqn or not self.delay_value else None
-        with torch.no_grad(), eval_mode(online):
-            next_batch, mask = self._following(batch), keys.action_mask or self._mask
+        with eval_mode(online):
             next_q = self._values(self._target("value_network"), next_batch)
             chooser = self._values(self.value_network, next_batch) if self.double_dqn else next_q
-            legal = None if mask is None else required(next_batch, mask)
-            target = self._returns(batch, greedy_value(next_q, chooser, legal))
-        values = self._values(self.value_network, batch)
-        q = chosen(values, required(batch, keys.action), self.action_space, keys.action)
-        return self._bellman(q, target, batch, tensordict)
+        mask = self.tensor_keys.action_mask or self._mask
+        return greedy_value(next_q, chooser, None if mask is None else required(next_batch, mask))
+
+    def _chosen(self, values: Tensor, batch: TensorDictBase, members: int = 0) -> Tensor:
+        key = self.tensor_keys.action
+        return chosen(values, required(batch, key), self.action_space, key, members)
 
     def _values(self, network: Network, batch: TensorDictBase) -> Tensor:
         sequence = []

@@ -1,20 +1,22 @@
 """Implicit Q-learning (Kostrikov et al. 2022)."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from canter.data.specs.base import Device
+from canter.data.specs.base import Device, TensorSpec
 from canter.modules import _sampling
+from canter.modules.qvalue import action_space_of
 from canter.objectives._base import joint_log_prob, shaped, stochastic
 from canter.objectives._equations import (
     expectile_loss,
     weighted_cloning,
 )
 from canter.objectives._networks import Critics, Network, checked, distribution, read
-from canter.objectives._off_policy import OffPolicyLoss, column
+from canter.objectives._off_policy import Errors, OffPolicyLoss, Term, chosen, column
 
 
 class IQLLoss(OffPolicyLoss):
@@ -91,6 +93,20 @@ class IQLLoss(OffPolicyLoss):
         batch = self._filled(tensordict)
         return self._term(expectile_loss(self._advantage(batch), self.expectile), batch)
 
+    def actor_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_actor`, and an empty dict."""
+        return self.loss_actor(tensordict), {}
+
+    def value_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_value`, and an empty dict."""
+        return self.loss_value(tensordict), {}
+
+    def qvalue_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_qvalue`, and each critic's `"td_error"` in a dict."""
+        return self._critics(self._filled(tensordict), errors := Errors()), {
+            "td_error": errors.each
+        }
+
     def _value(self, batch: TensorDictBase) -> Tensor:
         value = read(
             self.value_network, batch, self.tensor_keys.value, stop_gradient=self._actors_only
@@ -112,8 +128,47 @@ class IQLLoss(OffPolicyLoss):
         log_prob = shaped(log_prob, advantage.shape, "the action's log-probability")
         return self._term(weighted_cloning(log_prob, advantage, self.temperature), batch)
 
-    def _critics(self, batch: TensorDictBase, out: TensorDictBase) -> Tensor:
+    def _critics(self, batch: TensorDictBase, out: TensorDictBase | Errors) -> Tensor:
         with torch.no_grad(), self._as_targets("value_network"):
             target = self._returns(batch, self._value(self._following(batch)))
         q = self._stored_q(self.qvalue_network, batch)
         return self._bellman(q, target, batch, out)
+
+
+class DiscreteIQLLoss(IQLLoss):
+    """`IQLLoss` with critics that write a `"state_action_value"` for each of a few actions.
+
+    `action_space` is "categorical" or "one_hot", or follows from the actor's spec. `options` are
+    `IQLLoss`'s.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torch import nn
+    >>> from canter.envs import GymEnv
+    >>> from canter.modules import OneHotCategorical, ProbabilisticActor, ValueOperator
+    >>> from canter.objectives import DiscreteIQLLoss
+    >>> net = TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"])
+    >>> actor = ProbabilisticActor(net, ["logits"], distribution_class=OneHotCategorical)
+    >>> critic = TensorDictModule(nn.Linear(4, 2), ["observation"], ["state_action_value"])
+    >>> loss = DiscreteIQLLoss(actor, critic, ValueOperator(nn.Linear(4, 1)))
+    >>> loss(GymEnv("CartPole-v1").rollout(5))["loss_qvalue"].backward()
+    """
+
+    def __init__(
+        self,
+        actor_network: Network,
+        qvalue_network: Critics,
+        value_network: Network,
+        *,
+        action_space: str | TensorSpec | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor_network, qvalue_network, value_network, **options)
+        space = getattr(actor_network, "spec", None) if action_space is None else action_space
+        space = "one_hot" if space is None else space
+        self.action_space = action_space_of(space, self.tensor_keys.action)
+
+    def _stored_q(self, critic: Network, batch: TensorDictBase) -> Tensor:
+        keys = self.tensor_keys
+        values = critic.read(batch, keys.state_action_value, stop_gradient=self._actors_only)
+        action = _sampling.required(batch, keys.action)
+        return chosen(values, action, self.action_space, keys.action, members=1)

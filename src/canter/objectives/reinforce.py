@@ -75,6 +75,14 @@ class ReinforceLoss(OnPolicyLoss):
             raise UsageError("loss_value needs a critic_network")
         return self._critic_alone(tensordict)
 
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+        """`loss_value`, and the share of clipped values, which is None without `clip_value`."""
+        if self.critic_network is None:
+            raise UsageError("loss_critic needs a critic_network")
+        batch = self._prepared(tensordict, self.tensor_keys.value_target)
+        term, metrics = self._critic(batch, self._heads(batch)[1], batch.empty())
+        return term, metrics.get("value_clip_fraction")
+
     def _estimated(self, batch: TensorDictBase) -> TensorDictBase:
         if self.value_estimator.value_network is None:
             keys = self.tensor_keys

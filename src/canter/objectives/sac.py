@@ -8,7 +8,9 @@ from canter.data.specs import TensorSpec
 from canter.data.specs.base import Device
 from canter.objectives._equations import soft_value
 from canter.objectives._networks import Critics, Network
+from canter.objectives._off_policy import Errors, Term
 from canter.objectives._soft import SoftLoss, draw, skip_draw
+from canter.objectives.discrete_sac import DiscreteSACLoss  # noqa: F401 (TorchRL has it here)
 
 
 class SACLoss(SoftLoss):
@@ -79,7 +81,12 @@ class SACLoss(SoftLoss):
     def loss_qvalue(self, tensordict: TensorDictBase) -> Tensor:
         return self._critics(self._filled(tensordict), tensordict, alone=True)
 
-    def _critics(self, batch: TensorDictBase, out: TensorDictBase, alone: bool) -> Tensor:
+    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> Term:
+        """`loss_qvalue`, and `"td_error"` in a dict."""
+        term = self._critics(self._filled(tensordict), errors := Errors(), alone=True)
+        return term, errors.largest()
+
+    def _critics(self, batch: TensorDictBase, out: TensorDictBase | Errors, alone: bool) -> Tensor:
         """The soft Bellman error (eq. 5)."""
         with torch.no_grad(), self._as_targets("actor_network", "qvalue_network"):
             next_batch = self._following(batch)

@@ -14,9 +14,7 @@ from canter.objectives._equations import (
     smoothed_action,
 )
 from canter.objectives._networks import Critics, Network
-from canter.objectives._off_policy import OffPolicyLoss
-
-Term = tuple[Tensor, dict[str, Tensor]]  # with its diagnostics
+from canter.objectives._off_policy import OffPolicyLoss, Term
 
 
 class TD3Loss(OffPolicyLoss):
@@ -69,6 +67,7 @@ class TD3Loss(OffPolicyLoss):
         self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
         self._make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
         self._finish(device)
+        self._follow_action_key(self.qvalue_network)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         batch = self._filled(tensordict)

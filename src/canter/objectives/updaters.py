@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from canter._capture import in_graph
@@ -47,7 +48,8 @@ class _TargetUpdate:
     def init_(self) -> None:
         """Make the targets equal to the trained networks, as after loading weights into those."""
         for targets, sources, name, _ in self._slots:
-            targets[name].copy_(sources[name])
+            if not is_lazy(targets[name]):
+                targets[name].copy_(sources[name])
 
 
 def _twins(loss: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
@@ -95,6 +97,8 @@ class SoftUpdate(_TargetUpdate):
         self._note_step()
         for targets, sources, name, is_buffer in self._slots:
             target, source = targets[name], sources[name]
+            if is_lazy(target):
+                continue
             if not target.is_floating_point():
                 target.copy_(source)
             elif is_buffer:  # it may be infinite, as a bound is, and inf - inf is NaN

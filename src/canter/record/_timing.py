@@ -25,6 +25,7 @@ class timeit:
 
     __slots__ = ("_began", "name")
     _totals: ClassVar[dict[str, list[float]]] = {}  # seconds and calls
+    _rounds: ClassVar[int] = 0
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -71,6 +72,17 @@ class timeit:
         )
         print(text)
         return text
+
+    @classmethod
+    def printevery(
+        cls, num_prints: int, total_count: int, *, prefix: str | None = None, erase: bool = False
+    ) -> None:
+        """Call it in each of `total_count` rounds of a loop, and it prints in `num_prints`."""
+        cls._rounds += 1
+        if cls._totals and cls._rounds % max(total_count // num_prints, 1) == 0:
+            cls.print(prefix)
+            if erase:
+                cls.erase()
 
     @classmethod
     def erase(cls) -> None:

@@ -28,6 +28,14 @@ from canter.trainers._named import (
     TD3Config,
     TD3Trainer,
 )
+from canter.trainers._op_hooks import (
+    LogScalar,
+    LogValidationReward,
+    OptimizerHook,
+    ReplayBufferTrainer,
+    TrainerHookBase,
+    UpdateWeights,
+)
 from canter.trainers._resuming import resume
 from canter.trainers._trainer import Trainer
 
@@ -45,6 +53,9 @@ __all__ = [
     "IQLConfig",
     "IQLTrainer",
     "Learner",
+    "LogScalar",
+    "LogValidationReward",
+    "OptimizerHook",
     "PPOConfig",
     "PPOTrainer",
     "Phase",
@@ -52,11 +63,14 @@ __all__ = [
     "REDQTrainer",
     "ReinforceConfig",
     "ReinforceTrainer",
+    "ReplayBufferTrainer",
     "SACConfig",
     "SACTrainer",
     "TD3Config",
     "TD3Trainer",
     "Trainer",
+    "TrainerHookBase",
+    "UpdateWeights",
     "evaluate",
     "export_policy",
     "load_policy",

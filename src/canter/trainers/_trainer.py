@@ -8,6 +8,7 @@ from typing import Any, Self, SupportsFloat, overload
 
 from tensordict import TensorDictBase
 from torch import nn
+from torch.optim import Optimizer
 
 from canter import _ranks
 from canter._clock import counted_as
@@ -22,13 +23,15 @@ from canter.algorithms._configs import RunConfig
 from canter.algorithms._registry import algorithm_named, reference_of
 from canter.algorithms.base import Algorithm, DataSource, Stateful
 from canter.collectors.base import BaseCollector
+from canter.record.loggers import Logger
 from canter.trainers import _hooks, _progress, _setup, _signals, _subclasses, _watchdog
 from canter.trainers._loop import Hook, Loop, Update
+from canter.trainers._op_loop import OpLoop
 from canter.trainers._recorder import Recorder
 from canter.trainers._setup import Place
 
 
-class Trainer(Loop):
+class Trainer(OpLoop):
     """Runs an algorithm on an env, with its workers, replay, schedules, evaluations and folder.
 
     Args:
@@ -58,6 +61,8 @@ class Trainer(Loop):
     >>> _ = trainer.train()
     20 10.0
     40 10.0
+
+    Given a `collector`, a `loss_module` and an `optimizer`, it is TorchRL's: see `register_op`.
     """
 
     out: Path | None = None
@@ -95,7 +100,31 @@ class Trainer(Loop):
         parts: Mapping[str, Stateful] | None = None,
     ) -> None: ...
 
+    @overload
+    def __init__(
+        self,
+        *,
+        collector: BaseCollector,
+        total_frames: int,
+        frame_skip: int,
+        optim_steps_per_batch: int,
+        loss_module: nn.Module,
+        optimizer: Optimizer | None = None,
+        logger: Logger | None = None,
+        clip_grad_norm: bool = True,
+        clip_norm: float | None = None,
+        progress_bar: bool = True,
+        seed: int | None = None,
+        save_trainer_interval: int = 10_000,
+        log_interval: int = 10_000,
+        save_trainer_file: Place | None = None,
+        num_epochs: int = 1,
+    ) -> None: ...
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        if "loss_module" in keywords:
+            self._open_ops(*arguments, **keywords)
+            return
         first = arguments[0] if arguments else keywords.get("algorithm")
         if isinstance(first, Algorithm):
             raise TypeError("a trainer makes the algorithm itself: give it the class")
@@ -168,7 +197,7 @@ class Trainer(Loop):
         """Train, and return the last metrics. With `out`, Ctrl-C and SIGTERM first save the run."""
         self._stopping, frames = False, self.frames
         if self._data is None:
-            return self._loop()
+            return self._loop() if self._ops is None else self._train_with_ops()
         config = self._data.config
         if self.out is None and set(config.loggers) - {"csv"}:
             raise UsageError("loggers write into the run's folder, so give one with out=")
@@ -241,7 +270,7 @@ class Trainer(Loop):
 
     def _should_stop(self) -> bool:
         """A signal may reach the ranks at different batches."""
-        return self._stopping if self._data is None else _ranks.any_of(self._stopping)
+        return super()._should_stop() if self._data is None else _ranks.any_of(self._stopping)
 
     def _after_loop(self) -> None:
         if self.out is not None:

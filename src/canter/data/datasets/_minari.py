@@ -64,11 +64,16 @@ class MinariExperienceReplay(TensorDictReplayBuffer):
         *,
         root: str | os.PathLike[str] | None = None,
         download: bool = False,
+        split_trajs: bool = False,
         load_from_local_minari: bool = False,
         storage: Storage | None = None,
         device: Device = "cpu",
         **options: Any,
     ) -> None:
+        if split_trajs:
+            raise UsageError(
+                "rows are single steps: for whole episodes, sample with a SliceSampler"
+            )
         home, folder = locate(dataset_id, None if load_from_local_minari else root)
         if not (folder / "data" / "metadata.json").exists():
             found = [str(p.parents[1].relative_to(home)) for p in home.glob("**/metadata.json")]

@@ -13,17 +13,21 @@ from canter.data.replay_buffers.samplers import (
     RandomSampler,
     SamplerWithoutReplacement,
     SliceSampler,
+    SliceSamplerWithoutReplacement,
 )
 from canter.data.replay_buffers.storages import (
     CompressedListStorage,
     LazyMemmapStorage,
+    LazyStackStorage,
     LazyTensorStorage,
     ListStorage,
+    TensorStorage,
 )
 
 __all__ = [
     "CompressedListStorage",
     "LazyMemmapStorage",
+    "LazyStackStorage",
     "LazyTensorStorage",
     "ListStorage",
     "MultiStep",
@@ -34,6 +38,8 @@ __all__ = [
     "ReplayBuffer",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "SliceSamplerWithoutReplacement",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
+    "TensorStorage",
 ]

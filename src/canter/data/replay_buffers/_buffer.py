@@ -23,7 +23,7 @@ from canter._trees import State
 from canter.data.replay_buffers._indexing import integers
 from canter.data.replay_buffers._layout import stack_rows
 from canter.data.replay_buffers._multi_step import MultiStep
-from canter.data.replay_buffers._objects import pinned, snapshot, stack, unstack
+from canter.data.replay_buffers._objects import lazily_stacked, pinned, snapshot, stack, unstack
 from canter.data.replay_buffers._prefetch import Prefetcher, Sample
 from canter.data.replay_buffers._saving import table_loader, table_state
 from canter.data.replay_buffers._sharing import share
@@ -32,6 +32,7 @@ from canter.data.replay_buffers.samplers import PrioritizedSampler, RandomSample
 from canter.data.replay_buffers.samplers._base import Sampler
 from canter.data.replay_buffers.storages import (
     CompressedListStorage,
+    LazyStackStorage,
     ListStorage,
     Storage,
     positive,
@@ -49,8 +50,9 @@ class ReplayBuffer:
         collate_fn: makes a batch from a list storage's rows, or reworks another storage's batch.
         pin_memory: pin samples, if there is a GPU to pin them for.
         prefetch: how many samples of `batch_size` a background thread keeps ready.
-        transform: a callable applied to all that comes out.
+        transform: a callable applied to all that comes out, and inverted on what is written.
         generator: the source of randomness. By default a new one, seeded from torch's.
+        shared: `share` it at the first write.
         compilable: every buffer is; see the manual.
         multi_step: sample n-step transitions.
         compact: keep each observation once, and rebuild "next" on the way out.
@@ -79,6 +81,7 @@ class ReplayBuffer:
         transform: Callable[[Any], object] | None = None,
         batch_size: int | None = None,
         generator: torch.Generator | None = None,
+        shared: bool = False,
         compilable: bool | None = None,
         multi_step: MultiStep | None = None,
         compact: bool = False,
@@ -105,7 +108,8 @@ class ReplayBuffer:
             sampler,
             multi_step,
             stacks if compact else None,
-            any_object=isinstance(storage, ListStorage) and not self._sample_keys,
+            any_object=isinstance(storage, LazyStackStorage)
+            or (isinstance(storage, ListStorage) and not self._sample_keys),
             never_stored=self._sample_keys,
         )
         self._storage = storage
@@ -121,6 +125,10 @@ class ReplayBuffer:
             generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
         self.set_rng(generator)
         storage._table, sampler._in_use = self._table, True
+        self._awaits_sharing = shared
+        if storage._first_rows is not None:
+            self.extend(storage._first_rows)
+            storage._first_rows = self._table.storage._first_rows = None
 
     @property
     def storage(self) -> Storage:
@@ -147,6 +155,13 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(storage={self.storage}, sampler={self.sampler})"
 
+    def __getstate__(self) -> State:
+        if self._awaits_sharing:
+            raise UsageError(
+                "a shared buffer can be copied once it has had a write, or share(example)"
+            )
+        return vars(self)
+
     def __setstate__(self, state: State) -> None:
         vars(self).update(state)
         if self._table.is_shared:  # or every process would draw the same samples
@@ -166,6 +181,9 @@ class ReplayBuffer:
             raise TypeError(f"a transform must be callable, not {transform!r}")
         if isinstance(transform, MultiStep):
             raise UsageError("a sample's rows are not one stream; pass MultiStep as multi_step=")
+        parts = transform.modules() if isinstance(transform, torch.nn.Module) else ()
+        if self._prefetcher.depth and any(getattr(x, "_reads_weights", False) for x in parts):
+            raise UsageError("with prefetch, this transform would read weights as they are updated")
         self._prefetcher.replace([])
         self._transforms.insert(index, transform)
         return self
@@ -177,6 +195,7 @@ class ReplayBuffer:
         """
         self._prefetcher.wait()
         share(self._table, example)
+        self._awaits_sharing = False
         return self
 
     @torch.compiler.disable
@@ -192,6 +211,11 @@ class ReplayBuffer:
     @counted_as("replay")
     def _write(self, data: object, single: bool, priorities: np.ndarray | None = None) -> Any:
         table = self._table
+        for transform in reversed(self._transforms):
+            if getattr(transform, "_has_inverse", False):
+                rows = data if isinstance(data, list) else [data]
+                rows = [transform.inv(own) for own in rows]  # type: ignore[attr-defined]
+                data = rows if isinstance(data, list) else rows[0]
         if not single and table.any_object:
             data = unstack(data)
         elif not single and isinstance(data, list | range):
@@ -200,6 +224,8 @@ class ReplayBuffer:
             data = stack_rows(data)
         self._prefetcher.wait()
         first, count = table.write(data, single, priorities)
+        if self._awaits_sharing:
+            self.share()
         index: Tensor | int
         if single and self._storage.ndim == 1:
             index = first % table.ring.capacity
@@ -270,7 +296,7 @@ class ReplayBuffer:
         """Build rows [*shape], collate and transform them. `timed` says that time is last."""
         layout = self._table.layout
         assert layout is not None
-        if self._sample_keys:
+        if self._sample_keys and layout.is_tensordict:
             for path, value in extras.items():
                 if layout.row_shape:
                     value = value.reshape(shape + (1,) * len(layout.row_shape))
@@ -283,6 +309,10 @@ class ReplayBuffer:
             elif isinstance(self._storage, ListStorage | CompressedListStorage):
                 batch = unstack(batch)
             batch = self._collate_fn(batch)
+        elif layout.is_object and isinstance(self._storage, LazyStackStorage):
+            batch = lazily_stacked(
+                batch, extras if self._sample_keys else {}, self._storage.stack_dim
+            )
         elif layout.is_object:
             batch = stack(batch) if shape else snapshot(batch)
         for transform in self._transforms:
@@ -396,6 +426,8 @@ class ReplayBuffer:
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Load what `dumps` saved from a buffer with the same settings."""
         self.load_state_dict(read_archive(FilePath(path, FILE_NAME)))
+
+    save, load = dumps, loads
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

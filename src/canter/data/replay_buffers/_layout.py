@@ -1,6 +1,7 @@
 """What a row looks like: taking data apart into flat entries, checking it, and rebuilding it."""
 
 import math
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,6 +28,7 @@ Rows: TypeAlias = np.ndarray | torch.Tensor
 Form: TypeAlias = Any
 
 OBJECT: Form = ["object"]  # the row is one object that we do not look into
+_CLASSES: dict[str, type] = {}  # of rows, by their names in a form
 
 
 class Field(NamedTuple):
@@ -53,6 +55,8 @@ def flatten(data: object, path: Path = ()) -> Leaves:
         return _collect(data, path, {})
     if isinstance(data, torch.Tensor):
         return {path: data}
+    if is_tensorclass(data):
+        return _collect(_fields_of(data), path, {})
     if isinstance(data, np.ndarray | np.generic | int | float):
         return {path: torch.tensor(data)}
     return {
@@ -77,15 +81,43 @@ def _collect(td: TensorDictBase, path: Path, out: Leaves) -> Leaves:
 
 
 def _parts(data: object, path: Path) -> list[tuple[str, Any]]:
-    if isinstance(data, dict) and all(isinstance(key, str) for key in data):
-        return list(data.items())
+    if isinstance(data, dict):
+        named = {str(key): part for key, part in data.items() if isinstance(key, str | int)}
+        if len(named) == len(data):
+            return list(named.items())
     if isinstance(data, tuple | list):
         return [(str(position), part) for position, part in enumerate(data)]
-    hint = "call its to_tensordict()" if is_tensorclass(data) else "use a ListStorage"
     raise TypeError(
         f"{name(path)} is a {type(data).__qualname__}, but this storage holds TensorDicts, "
-        f"tensors, and tuples or string-keyed dicts of them; {hint}"
+        "tensorclasses, tensors, and tuples, lists or dicts of them; use a ListStorage"
     )
+
+
+def _fields_of(data: Any) -> TensorDictBase:
+    return TensorDict(
+        {k: x for k, x in data.items() if x is not None},
+        data.batch_size,
+        names=data.names if any(data.names) else None,
+    )
+
+
+def _class_name(data: object) -> str:
+    kind = type(data)
+    _CLASSES[label := f"{kind.__module__}:{kind.__qualname__}"] = kind
+    return label
+
+
+def _named_class(label: str) -> Any:
+    """Nothing is imported: a saved buffer may not run code."""
+    if label not in _CLASSES:
+        module, _, path = label.partition(":")
+        found: object = sys.modules.get(module)
+        for part in path.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        if not isinstance(found, type) or not (is_tensorclass(found) or hasattr(found, "_make")):
+            raise UsageError(f"the buffer's rows are of the class {label}: define or import it")
+        _CLASSES[label] = found
+    return _CLASSES[label]
 
 
 def form_of(data: object, lead: int) -> Form:
@@ -93,9 +125,15 @@ def form_of(data: object, lead: int) -> Form:
     if isinstance(data, TensorDictBase):
         extra = [[list(path), list(dims)] for path, dims in sorted(groups(data).items())]
         return ["tensordict", list(data.batch_size[lead:]), extra, list(data.names[lead:])]
+    if is_tensorclass(data):
+        return ["tensorclass", form_of(_fields_of(data), lead), _class_name(data)]
     if isinstance(data, dict | tuple | list):
         kind = "dict" if isinstance(data, dict) else "tuple" if isinstance(data, tuple) else "list"
-        return [kind, {key: form_of(part, lead) for key, part in _parts(data, ())}]
+        children = {key: form_of(part, lead) for key, part in _parts(data, ())}
+        if isinstance(data, tuple) and hasattr(data, "_make"):
+            return ["namedtuple", children, _class_name(data)]
+        has_numbers = isinstance(data, dict) and list(data) != list(children)
+        return [kind, children, *[list(data)] * has_numbers]
     return None
 
 
@@ -233,11 +271,17 @@ def assemble(
         if any(names):
             td.names = [None] * len(batch) + names
         return td
-    kind, children = form
+    kind, children, *more = form
+    if kind == "tensorclass":
+        return _named_class(more[0]).from_tensordict(assemble(children, entries, batch, device))
     parts = {
         key: assemble(child, {p[1:]: v for p, v in entries.items() if p[0] == key}, batch, device)
         for key, child in children.items()
     }
+    if kind == "namedtuple":
+        return _named_class(more[0])._make(parts.values())
+    if more:  # some keys are numbers
+        return dict(zip(more[0], parts.values(), strict=True))
     return parts if kind == "dict" else (tuple if kind == "tuple" else list)(parts.values())
 
 

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, is_tensor_collection, lazy_stack
 
 from canter._errors import UsageError
-from canter._keys import unchecked
+from canter._keys import Leaves, unchecked
 from canter._storage.raw import from_bytes, to_numpy
 
 
@@ -116,3 +116,14 @@ def stack(items: list[Any]) -> Any:
     items = snapshot(items)
     kinds = {(type(item), item.shape) if is_tensor_collection(item) else None for item in items}
     return lazy_stack(items) if len(kinds) == 1 and None not in kinds else items
+
+
+def lazily_stacked(items: Any, extras: Leaves, dim: int) -> Any:
+    """Copies of TensorDicts, each with its row of `extras`, as a lazy stack. One stays alone."""
+    rows = snapshot(items if isinstance(items, list) else [items])
+    if not all(map(is_tensor_collection, rows)):
+        raise TypeError("a LazyStackStorage holds TensorDicts; for other rows, use a ListStorage")
+    for path, values in extras.items():
+        for row, value in zip(rows, values.reshape(-1), strict=True):
+            row.set(path, value.expand(row.shape).clone())
+    return lazy_stack(rows, dim) if isinstance(items, list) else rows[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from canter._clock import counted_as
@@ -50,8 +50,12 @@ class TensorDictReplayBuffer(ReplayBuffer):
     def _write(
         self, data: Any, single: bool, priorities: Any = None, use_priority: bool = True
     ) -> Any:
+        if is_tensorclass(data):  # which has no place for the keys of a sample
+            return super()._write(data, single)
         if not single and isinstance(data, list):
-            if not data:
+            if self._table.any_object and use_priority and self._prioritized:
+                return torch.tensor([self._write(row, True) for row in data], dtype=torch.int64)
+            if not data or self._table.any_object:
                 return super()._write(data, single)
             data = stack_rows(data)
         if type(data) is not TensorDict and not isinstance(data, TensorDictBase):

@@ -1,6 +1,7 @@
 """Where a replay buffer keeps its rows."""
 
 import abc
+import math
 import operator
 import os
 import tempfile
@@ -13,6 +14,7 @@ import torch
 from canter._errors import UsageError, require
 from canter._limits import gigabytes, memory_room
 from canter._storage.memory import check_disk
+from canter._torchrl.keywords import ignores_tuning
 from canter.data.replay_buffers._columns import (
     ArrayColumn,
     CodecColumn,
@@ -21,10 +23,17 @@ from canter.data.replay_buffers._columns import (
     GrowingColumn,
     ZstdColumn,
 )
-from canter.data.replay_buffers._layout import Field
+from canter.data.replay_buffers._layout import Field, flatten, leading_shape
 from canter.data.specs.base import Device
 
-__all__ = ["CompressedListStorage", "LazyMemmapStorage", "LazyTensorStorage", "ListStorage"]
+__all__ = [
+    "CompressedListStorage",
+    "LazyMemmapStorage",
+    "LazyStackStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "TensorStorage",
+]
 
 UNBOUNDED = 2**62
 
@@ -54,6 +63,7 @@ class Storage(abc.ABC):
     """A capacity and a choice of columns. The buffer that is given it does the rest."""
 
     _format = "arrays"  # storages of one format can load each other's saves
+    _first_rows: object = None  # which a buffer writes as soon as it is given this storage
 
     def __init__(self, max_size: int, device: Device, ndim: int = 1) -> None:
         self.max_size = positive("max_size", max_size)
@@ -110,6 +120,7 @@ class LazyTensorStorage(Storage):
     tensor([4, 5, 2, 3])
     """
 
+    @ignores_tuning("Storages")
     def __init__(
         self, max_size: int, *, device: Device = "cpu", ndim: int = 1, compilable: bool = False
     ) -> None:
@@ -128,6 +139,31 @@ class LazyTensorStorage(Storage):
         super()._check_room(capacity, fields, overhead, device)
 
 
+class TensorStorage(LazyTensorStorage):
+    """A `LazyTensorStorage` that starts full, with a copy of the rows of `storage`.
+
+    >>> import torch
+    >>> from canter.data import ReplayBuffer, TensorStorage
+    >>> ReplayBuffer(storage=TensorStorage(torch.arange(4)))[:]
+    tensor([0, 1, 2, 3])
+    """
+
+    def __init__(
+        self,
+        storage: object,
+        max_size: int | None = None,
+        *,
+        device: Device = "cpu",
+        ndim: int = 1,
+        compilable: bool = False,
+    ) -> None:
+        rows = math.prod(leading_shape(storage, flatten(storage), ndim))
+        if max_size is not None and max_size < rows:
+            raise UsageError(f"max_size={max_size} cannot hold the {rows} rows that were given")
+        super().__init__(max_size or rows, device=device, ndim=ndim)
+        self._first_rows = storage
+
+
 class LazyMemmapStorage(Storage):
     """One memory-mapped file per entry, for rows that exceed RAM. Samples go to `device`.
 
@@ -142,6 +178,7 @@ class LazyMemmapStorage(Storage):
     torch.Size([2, 3])
     """
 
+    @ignores_tuning("Storages")
     def __init__(
         self,
         max_size: int,
@@ -184,6 +221,32 @@ class ListStorage(Storage):
 
     def _column(self, field: Field, capacity: int, device: torch.device) -> Column:
         return GrowingColumn(field, capacity)
+
+
+class LazyStackStorage(ListStorage):
+    """A `ListStorage` of TensorDicts that may differ in keys and shapes. Samples are lazy stacks.
+
+    The rows of a sample lie along its dimension `stack_dim`.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.data import LazyStackStorage, TensorDictReplayBuffer
+    >>> buffer = TensorDictReplayBuffer(storage=LazyStackStorage(10))
+    >>> _ = buffer.extend([TensorDict(tokens=torch.ones(n)) for n in (2, 5)])
+    >>> [len(row["tokens"]) for row in buffer[:]]
+    [2, 5]
+    """
+
+    def __init__(
+        self,
+        max_size: int | None = None,
+        *,
+        compilable: bool = False,
+        stack_dim: int = 0,
+        device: Device = None,
+    ) -> None:
+        super().__init__(max_size, device=device)
+        self.stack_dim = stack_dim
 
 
 class CompressedListStorage(Storage):

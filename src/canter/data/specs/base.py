@@ -1,6 +1,8 @@
 """What all specs share."""
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 Shape: TypeAlias = int | Sequence[int]
 Device: TypeAlias = torch.device | str | int | None
+MAX_VALUES = 1_000_000
 
 
 def as_size(shape: Shape | None) -> torch.Size:
@@ -19,6 +22,15 @@ def as_size(shape: Shape | None) -> torch.Size:
     if any(n < 0 for n in size):
         raise ValueError(f"a shape cannot have a negative size, got {list(size)}")
     return size
+
+
+def combinations(counts: Sequence[int]) -> Tensor:
+    """Every way to pick one option of each choice, [ways, choices], the last fastest."""
+    if (ways := math.prod(counts)) > MAX_VALUES:
+        raise ValueError(f"the spec has too many values to list; the limit is {MAX_VALUES:,}")
+    if not counts:
+        return torch.empty(1, 0, dtype=torch.int64)
+    return torch.stack(torch.unravel_index(torch.arange(ways), counts), -1)
 
 
 def as_device(device: Device) -> torch.device | None:
@@ -51,6 +63,16 @@ class TensorSpec:
     def zero(self, shape: Shape = ()) -> Any:
         """Zeros of the right shape and dtype, with `shape` in front."""
         return torch.zeros(as_size(shape) + self.shape, dtype=self.dtype, device=self.device)
+
+    def zeros(self, shape: Shape = ()) -> Any:
+        return self.zero(shape)
+
+    def enumerate(self, use_mask: bool = False) -> Any:
+        """Every value of a discrete spec, along a new first dimension.
+
+        With `use_mask`, only the legal ones. Beyond a million values it is refused.
+        """
+        raise TypeError(f"{self} has no finite list of values")
 
     def is_in(self, val: object) -> bool:
         """Whether `val` has this dtype, ends in this shape and lies in this range."""
@@ -100,6 +122,34 @@ class TensorSpec:
     def unsqueeze(self, dim: int) -> Self:
         dim = dim if dim >= 0 else dim + self.ndim + 1
         return self._map(lambda x: x.unsqueeze(dim))
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        """Without dimension `dim` if its size is 1, or without all such."""
+        dims = range(self.ndim - self._event_dims) if dim is None else [self._dim(dim)]
+        return self._map(lambda x: x.squeeze(tuple(dims)))
+
+    def reshape(self, *shape: Shape) -> Self:
+        wanted = [n for part in shape for n in ([part] if isinstance(part, int) else part)]
+        size = torch.empty(()).expand(self.shape).reshape(wanted).shape
+        return self._map(lambda x: x.reshape(size + x.shape[self.ndim :]))
+
+    def view(self, *shape: Shape) -> Self:
+        return self.reshape(*shape)
+
+    def flatten(self, start_dim: int, end_dim: int) -> Self:
+        return self._map(lambda x: x.flatten(self._dim(start_dim), self._dim(end_dim)))
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        dim = self._dim(dim)
+        if dim >= self.ndim - self._event_dims:
+            raise ValueError(f"the last dimension of {self} is part of its values")
+        picks = (functools.partial(torch.select, dim=dim, index=i) for i in range(self.shape[dim]))
+        return tuple(map(self._map, picks))
+
+    def _dim(self, dim: int) -> int:
+        if not -self.ndim <= dim < self.ndim:
+            raise IndexError(f"a spec of shape {list(self.shape)} has no dimension {dim}")
+        return dim % self.ndim
 
     def __getitem__(self, index: Any) -> Any:
         return self._map(lambda x: x[index])

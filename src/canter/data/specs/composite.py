@@ -12,7 +12,15 @@ from torch import Tensor
 from canter._errors import nearest
 from canter._keys import Key, Path, as_key, as_path, show
 from canter._trees import State
-from canter.data.specs.base import Device, NonTensor, Shape, TensorSpec, as_device, as_size
+from canter.data.specs.base import (
+    Device,
+    NonTensor,
+    Shape,
+    TensorSpec,
+    as_device,
+    as_size,
+    combinations,
+)
 
 
 class Composite(TensorSpec):
@@ -179,6 +187,13 @@ class Composite(TensorSpec):
 
     def zero(self, shape: Shape = ()) -> TensorDict:
         return self._fill(shape, lambda spec: spec.zero(shape))
+
+    def enumerate(self, use_mask: bool = False) -> TensorDict:
+        """Each combination of the entries' values."""
+        values = {name: spec.enumerate(use_mask) for name, spec in self._specs.items()}
+        index = combinations([len(own) for own in values.values()])
+        entries = {name: own[index[:, i]] for i, (name, own) in enumerate(values.items())}
+        return TensorDict(entries, (len(index), *self.shape), device=self.device)
 
     def _fill(self, shape: Shape, make: Callable[[TensorSpec], object]) -> TensorDict:
         entries = {name: make(spec) for name, spec in self._specs.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from canter._devices import widest_float
-from canter.data.specs.base import Device, Shape, TensorSpec, as_size
+from canter.data.specs.base import Device, Shape, TensorSpec, as_size, combinations
 
 
 class Choice(TensorSpec):
@@ -63,6 +63,17 @@ class Choice(TensorSpec):
         scores = torch.rand((*size, self.n), device=self.device).where(mask, -1)
         return self._from_index(scores.argmax(-1))
 
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        """Each option, in every element at once."""
+        options = combinations([self.n])[:, 0].to(self.device)
+        if use_mask and self.mask is not None:
+            masks = self.mask.reshape(-1, self.n)
+            if (masks != masks[0]).any():
+                raise ValueError("the elements have different legal options: index the spec first")
+            options = options[masks[0]]
+        shape = self._choices_shape
+        return self._from_index(options.reshape(-1, *[1] * len(shape)).repeat(1, *shape))
+
     def project(self, val: Tensor) -> Tensor:
         index = self._to_index(val).clamp(0, self.n - 1)
         if self.mask is not None:
@@ -78,6 +89,9 @@ class Choice(TensorSpec):
 
     def _to_index(self, val: Tensor) -> Tensor:
         return val.long()
+
+
+CategoricalBox = Choice  # a spec is its own `space`
 
 
 class Categorical(Choice):
@@ -163,6 +177,20 @@ class Choices(TensorSpec):
 
     def _rand_unmasked(self, shape: torch.Size) -> Tensor:
         raise NotImplementedError
+
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        """Each combination of the choices along the last dimension, in every row at once."""
+        lead = self.shape[:-1]
+        counts = self._counts(len(lead))
+        index = combinations(counts).to(self.device)
+        index = index.reshape(-1, *[1] * len(lead), len(counts)).repeat(1, *lead, 1)
+        values = self._from_index(index).reshape(-1, *self.shape)
+        spec = self if use_mask else self.clone()
+        spec.mask = self.mask if use_mask else None
+        legal = spec._holds(values).reshape(len(values), lead.numel(), -1).all(-1)
+        if (legal != legal[:, :1]).any():
+            raise ValueError("the rows have different legal options: index the spec first")
+        return values[legal[:, 0]]
 
     def project(self, val: Tensor) -> Tensor:
         index = self._to_index(val)

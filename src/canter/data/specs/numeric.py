@@ -34,6 +34,20 @@ class Unbounded(TensorSpec):
         return torch.empty(size, dtype=self.dtype, device=self.device).random_()
 
 
+def UnboundedContinuous(
+    shape: Shape = (1,), device: Device = None, dtype: torch.dtype | None = None
+) -> Unbounded:
+    """`Unbounded`, of floats."""
+    return Unbounded(shape, device, dtype)
+
+
+def UnboundedDiscrete(
+    shape: Shape = (1,), device: Device = None, dtype: torch.dtype = torch.int64
+) -> Unbounded:
+    """`Unbounded`, of whole numbers."""
+    return Unbounded(shape, device, dtype)
+
+
 class Bounded(TensorSpec):
     """Numbers from `low` to `high`, both included. A bound may be infinite.
 

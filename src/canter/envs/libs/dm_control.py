@@ -17,10 +17,51 @@ from canter.envs.libs._adapter import allow_headless
 from canter.envs.libs._gym_single import GymDriver
 from canter.envs.libs.gym import GymWrapper
 
-__all__ = ["DMControlEnv"]
+__all__ = ["DMControlEnv", "DMControlWrapper"]
 
 
-class DMControlEnv(GymWrapper):
+class DMControlWrapper(GymWrapper):
+    """Wraps an env that dm_control made. The keywords are those of `DMControlEnv`.
+
+    >>> from canter.envs import DMControlEnv, DMControlWrapper
+    >>> _ = DMControlEnv("cartpole", "balance")  # which lets dm_control load without a display
+    >>> from dm_control import suite
+    >>> DMControlWrapper(suite.load("cartpole", "balance")).observation_keys
+    ['position', 'velocity']
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        from_pixels: bool = False,
+        pixels_only: bool = False,
+        frame_skip: int = 1,
+        camera_id: int | str = 0,
+        render_kwargs: Options | None = None,
+        device: Device = None,
+    ) -> None:
+        if not all(hasattr(env, name) for name in ("physics", "task", "observation_spec")):
+            raise TypeError(f"DMControlWrapper takes dm_control's envs, not a {type(env).__name__}")
+        if from_pixels and os.environ.get("MUJOCO_GL") == "disable":
+            raise UsageError(
+                "from_pixels needs OpenGL, and MuJoCo has none: install EGL with a driver "
+                "(on Debian, libegl1 and libgl1-mesa-dri), and leave MUJOCO_GL unset"
+            )
+        super().__init__(
+            _AsGymnasium(env, {"camera_id": camera_id} | (render_kwargs or {})),
+            from_pixels=from_pixels,
+            pixels_only=pixels_only,
+            frame_skip=frame_skip,
+            device=device,
+        )
+        self.reward_spec = Unbounded((1,), dtype=torch.float64)
+
+    def _driver_for(self, env: gymnasium.Env) -> type[GymDriver]:
+        return _TaskDriver
+
+
+class DMControlEnv(DMControlWrapper):
     """A task of dm_control's suite. Its observations are root keys, and all values are float64.
 
     `from_pixels` adds `"pixels"`, drawn with `camera_id` and `render_kwargs` (240 by 320 unless
@@ -47,24 +88,16 @@ class DMControlEnv(GymWrapper):
     ) -> None:
         if (name := f"{env_name}-{task_name}") not in task_names():
             raise UsageError(f'unknown dm_control task "{name}"{nearest(name, task_names())}')
-        if from_pixels and os.environ.get("MUJOCO_GL") == "disable":
-            raise UsageError(
-                "from_pixels needs OpenGL, and MuJoCo has none: install EGL with a driver "
-                "(on Debian, libegl1 and libgl1-mesa-dri), and leave MUJOCO_GL unset"
-            )
-        env = _suite().load(env_name, task_name, task_kwargs, environment_kwargs)
         super().__init__(
-            _AsGymnasium(env, {"camera_id": camera_id} | (render_kwargs or {})),
+            _suite().load(env_name, task_name, task_kwargs, environment_kwargs),
             from_pixels=from_pixels,
             pixels_only=pixels_only,
             frame_skip=frame_skip,
+            camera_id=camera_id,
+            render_kwargs=render_kwargs,
             device=device,
         )
-        self.reward_spec = Unbounded((1,), dtype=torch.float64)
         self.env_name, self.task_name = env_name, task_name
-
-    def _driver_for(self, env: gymnasium.Env) -> type[GymDriver]:
-        return _TaskDriver
 
 
 def _suite() -> ModuleType:
@@ -85,10 +118,10 @@ def task_names() -> list[str]:
 
 class _TaskDriver(GymDriver):
     def get_random(self) -> Any:
-        return self.env.unwrapped.task.random.get_state(legacy=False)
+        return self.env.unwrapped.random.get_state(legacy=False)
 
     def set_random(self, state: object) -> None:
-        self.env.unwrapped.task.random.set_state(state)
+        self.env.unwrapped.random.set_state(state)
 
 
 class _AsGymnasium(gymnasium.Env):
@@ -97,16 +130,21 @@ class _AsGymnasium(gymnasium.Env):
 
     def __init__(self, env: Any, camera: dict[str, object]) -> None:
         self._env, self._camera, self._running = env, camera, False
-        self.physics, self.task = env.physics, env.task
+        self.task = env.task
+        self.random = env.random_state if hasattr(env, "random_state") else env.task.random
         boxes = {name: _box(spec) for name, spec in env.observation_spec().items()}
         self.observation_space = spaces.Dict(list(boxes.items()))
         self.action_space = _box(env.action_spec())
+
+    @property
+    def physics(self) -> Any:
+        return self._env.physics  # a composer env builds a new one at each reset
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if options is not None:
             raise TypeError("a dm_control task takes no options")
         if seed is not None:
-            self.task.random.seed(seed if seed < 2**32 else divmod(seed, 2**32))
+            self.random.seed(seed if seed < 2**32 else divmod(seed, 2**32))
         self._running = True
         return self._env.reset().observation, {}
 

@@ -1,7 +1,9 @@
 """Gymnasium envs."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, Self, TypeAlias
 
 import gymnasium
@@ -22,7 +24,7 @@ from canter.envs.libs._gym_single import FrameSkip, GymDriver
 from canter.envs.libs._gym_spaces import root_path
 from canter.envs.libs._gym_vector import VectorDriver
 
-__all__ = ["GymEnv", "GymWrapper"]
+__all__ = ["GymEnv", "GymWrapper", "set_gym_backend"]
 
 InfoKeys: TypeAlias = Sequence[Key] | Mapping[Any, TensorSpec] | None
 
@@ -183,6 +185,29 @@ class GymEnv(GymWrapper):
             device=device,
         )
         self.env_name = env_name
+
+
+class set_gym_backend(contextlib.ContextDecorator):
+    """A block or a decorator that names the backend. Gymnasium runs the envs of "gym" too.
+
+    >>> from canter.envs import GymEnv, set_gym_backend
+    >>> with set_gym_backend("gymnasium"):
+    ...     env = GymEnv("CartPole-v1")
+    """
+
+    def __init__(self, backend: str | ModuleType) -> None:
+        if (name := getattr(backend, "__name__", backend)) not in ("gymnasium", "gym"):
+            raise UsageError(f'the backend is "gymnasium" or "gym", not {name!r}')
+        self.backend = gymnasium
+
+    def set(self) -> None:
+        """Choose it for the rest of the program, as it is already."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 def make(name: str, **kwargs: Any) -> gymnasium.Env:

@@ -1,5 +1,7 @@
 """PettingZoo's parallel envs."""
 
+import importlib
+import pathlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from canter._errors import SpecError, UsageError, require
+from canter._errors import MissingExtraError, SpecError, UsageError, nearest, require
 from canter._keys import Path
 from canter._trees import Options
 from canter.data import Binary, Composite, Unbounded
@@ -18,11 +20,12 @@ from canter.envs._frame import Arrays, writer
 from canter.envs._layout import FLAGS
 from canter.envs._masks import match_masks
 from canter.envs.libs._adapter import RESERVED, Adapter
+from canter.envs.libs._groups import GroupMap, MarlGroupMapType
 from canter.envs.libs._gym_info import Info, Specs, info_writer, mask_specs
 from canter.envs.libs._gym_spaces import action_reader, observation_writer, to_specs
 from canter.envs.libs._replay import ReplayDriver, Reset, Step
 
-__all__ = ["PettingZooWrapper"]
+__all__ = ["PettingZooEnv", "PettingZooWrapper"]
 
 _OBSERVATION, _ACTION, _LEGAL, _MASK = ("observation",), ("action",), ("action_mask",), ("mask",)
 _TAKEN = RESERVED | {"state"}  # root keys, which no group may have as its name
@@ -55,7 +58,7 @@ class PettingZooWrapper(Adapter):
         self,
         env: object,
         return_state: bool = False,
-        group_map: Mapping[str, Sequence[object]] | None = None,
+        group_map: GroupMap = None,
         use_mask: bool = True,
         categorical_actions: bool = True,
         seed: int | None = None,
@@ -74,6 +77,8 @@ class PettingZooWrapper(Adapter):
                 f"{type(env).__name__} has no possible_agents, and canter keeps a row for each "
                 "agent: in its __init__, list every agent that may ever appear"
             )
+        if isinstance(group_map, MarlGroupMapType):
+            group_map = group_map.get_group_map(env.possible_agents)
         self.group_map = _groups(env) if group_map is None else _checked_groups(env, group_map)
         if taken := self.group_map.keys() & _TAKEN:
             raise UsageError(f'a group cannot be named "{min(taken)}": pass another group_map')
@@ -106,6 +111,57 @@ class PettingZooWrapper(Adapter):
                 self._action_masks.update(found)
         if seed is not None:
             self.set_seed(seed)
+
+
+class PettingZooEnv(PettingZooWrapper):
+    """The env of PettingZoo or MPE of that name, such as "sisl.pursuit_v4" or "pursuit_v4".
+
+    Keywords that `PettingZooWrapper` lacks go to the env.
+
+    >>> from canter.envs import PettingZooEnv
+    >>> PettingZooEnv("simple_spread_v4", N=2).group_map
+    {'agent': ['agent_0', 'agent_1']}
+    """
+
+    def __init__(
+        self,
+        task: str,
+        parallel: bool = True,
+        return_state: bool = False,
+        group_map: GroupMap = None,
+        use_mask: bool = True,
+        categorical_actions: bool = True,
+        seed: int | None = None,
+        done_on_any: bool | None = None,
+        *,
+        device: Device = None,
+        **kwargs: object,
+    ) -> None:
+        if not parallel:
+            raise UsageError("canter steps all agents at once: pass parallel=True")
+        modules = {module.rpartition(".")[2]: module for module in zoo_modules().values()}
+        if (short := re.split("[./]", task)[-1]) not in modules:
+            raise UsageError(f'unknown PettingZoo env "{task}"{nearest(short, modules)}')
+        try:
+            module = importlib.import_module(zoo_modules().get(task, modules[short]))
+        except ImportError as error:
+            raise MissingExtraError(f'"pettingzoo/{task}" cannot be imported: {error}') from error
+        if not hasattr(module, "parallel_env"):
+            raise UsageError(f'"pettingzoo/{task}" is played in turns, and has no parallel env')
+        options = group_map, use_mask, categorical_actions, seed, done_on_any
+        super().__init__(module.parallel_env(**kwargs), return_state, *options, device=device)
+
+
+def zoo_modules() -> dict[str, str]:
+    """The module behind each name. Files are listed, so that no other module is ever imported."""
+    zoo, mpe = (
+        pathlib.Path(require(name, "pettingzoo").__path__[0]) for name in ("pettingzoo", "mpe2")
+    )
+    modules = {f"mpe2.{file.stem}": f"mpe2.{file.stem}" for file in mpe.glob("*_v[0-9]*.py")}
+    for file in zoo.glob("*/*_v[0-9]*.py"):
+        short = f"{file.parent.name}.{file.stem}"
+        modules[short] = modules[f"pettingzoo.{short}"] = f"pettingzoo.{short}"
+    return modules
 
 
 class _ZooDriver(ReplayDriver):

@@ -1,15 +1,13 @@
 """Envs by name, as the trainers and the command line know them."""
 
-import importlib
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 import torch
 
-from canter._errors import MissingExtraError, UsageError, nearest, require
+from canter._errors import MissingExtraError, UsageError, nearest
 from canter._trees import Options, State
 from canter.data.specs.base import Device
 from canter.envs._frame import Arrays, Stepper
@@ -20,7 +18,7 @@ from canter.envs.libs._atari import is_atari
 from canter.envs.libs.dm_control import DMControlEnv, task_names
 from canter.envs.libs.envpool import MultiThreadedEnv, pool_names
 from canter.envs.libs.gym import GymEnv
-from canter.envs.libs.pettingzoo import PettingZooWrapper
+from canter.envs.libs.pettingzoo import PettingZooEnv, zoo_modules
 from canter.envs.native import CartPole, ConnectFour, Pendulum, TicTacToe
 from canter.envs.transforms import RenameTransform
 
@@ -39,7 +37,7 @@ def make_env(name: str, **kwargs: Any) -> EnvBase:
     >>> make_env("native/CartPole-v1").action_spec
     Categorical(n=2, shape=[], dtype=torch.int64)
     """
-    family, _, rest = name.partition("/")
+    family = name.partition("/")[0]
     if family == "native":
         return NATIVE[_known(name, NATIVE)](None, **kwargs)
     if family == "envpool":
@@ -48,7 +46,7 @@ def make_env(name: str, **kwargs: Any) -> EnvBase:
     if family == "dmc":
         return DMControlEnv(*_known(name, task_names()).split("-"), **kwargs)
     if family == "pettingzoo":
-        return _zoo(rest, **kwargs)
+        return PettingZooEnv(_known(name, zoo_modules()), **kwargs)
     return _gym(name, kwargs)
 
 
@@ -87,7 +85,7 @@ def _refuse_misspelt_family(name: str) -> None:
     given, _, rest = name.partition("/")
     if ":" in given or any(spec.namespace == given for spec in gymnasium.registry.values()):
         return
-    lists = {"dmc": task_names, "envpool": pool_names, "pettingzoo": _zoo_modules}
+    lists = {"dmc": task_names, "envpool": pool_names, "pettingzoo": zoo_modules}
     found = [f"native/{rest}"] if rest in NATIVE else []
     for family, names in lists.items():
         with suppress(MissingExtraError):
@@ -107,29 +105,6 @@ def _with_pixels(env: EnvBase) -> EnvBase:
     if spec is None or spec.dtype != torch.uint8 or spec.ndim != 3:
         return env
     return env.append_transform(RenameTransform(["observation"], ["pixels"]))
-
-
-def _zoo_modules() -> dict[str, str]:
-    """The module behind each name. Files are listed, so that no other module is ever imported."""
-    zoo, mpe = (Path(require(name, "pettingzoo").__path__[0]) for name in ("pettingzoo", "mpe2"))
-    modules = {f"mpe2.{file.stem}": f"mpe2.{file.stem}" for file in mpe.glob("*_v[0-9]*.py")}
-    for file in zoo.glob("*/*_v[0-9]*.py"):
-        short = f"{file.parent.name}.{file.stem}"
-        modules[short] = modules[f"pettingzoo.{short}"] = f"pettingzoo.{short}"
-    return modules
-
-
-def _zoo(
-    name: str, *, device: Device = None, return_state: bool = False, **kwargs: object
-) -> EnvBase:
-    modules = _zoo_modules()
-    try:
-        module = importlib.import_module(modules[_known(f"pettingzoo/{name}", modules)])
-    except ImportError as error:
-        raise MissingExtraError(f'"pettingzoo/{name}" cannot be imported: {error}') from error
-    if not hasattr(module, "parallel_env"):
-        raise UsageError(f'"pettingzoo/{name}" is played in turns, and has no parallel env')
-    return PettingZooWrapper(module.parallel_env(**kwargs), return_state, device=device)
 
 
 class _Lone(InPlaceEnv):

@@ -1,6 +1,7 @@
 """The class that every transform derives from, and chains of transforms."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -159,6 +160,13 @@ class Transform(nn.Module):
 
     _steps_in_place = False  # whether `_bind` is defined
     _traceable = True  # whether a step and a masked reset never branch on data
+    _primed: frozenset[Path] = frozenset()  # see `EnvCore`
+
+    @property
+    def _has_inverse(self) -> bool:
+        """Whether a buffer calls `inv` on what is written. An env's inverse is for that env."""
+        is_own = type(self)._inv_call.__module__.startswith("canter.")
+        return not self._attached_as and bool(self.in_keys_inv or not is_own)
 
     def _attach(self) -> None:
         """Called once `parent` is known, before the specs are asked for."""
@@ -208,6 +216,21 @@ class Transform(nn.Module):
 
 def paired(in_keys: Keys, out_keys: Keys) -> tuple[list[Key], list[Key]]:
     return as_keys(in_keys), as_keys(in_keys if out_keys is None else out_keys)
+
+
+def _apply_to_composite(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Turns a `transform_*_spec` that maps one entry's spec into one that maps all `in_keys`."""
+
+    @functools.wraps(method)
+    def mapped(self: Transform, spec: Any) -> Any:
+        if not isinstance(spec, Composite):
+            return method(self, spec)
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            if source in spec:
+                spec[target] = method(self, spec[source].clone())
+        return spec
+
+    return mapped
 
 
 def _mapped(
@@ -288,6 +311,10 @@ class Compose(Transform):
         for transform in reversed(self.transforms):
             tensordict = transform._inv_call(tensordict)
         return tensordict
+
+    @property
+    def _has_inverse(self) -> bool:
+        return any(transform._has_inverse for transform in self)
 
     def __getitem__(self, index: int | slice) -> Any:
         found = self.transforms[index]

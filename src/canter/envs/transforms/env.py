@@ -35,6 +35,7 @@ class _Layer(EnvBase):
         for role in ROLES:
             self._set_role_spec(role, specs[f"full_{role}_spec"])
         self._action_masks = transform._masks(dict(parent._action_masks))
+        self._primed = parent._primed | transform._primed
 
     def _checked_step(self, tensordict: TensorDictBase) -> TensorDictBase:
         out = self.transform._around_step(tensordict)
@@ -122,7 +123,7 @@ class TransformedEnv(EnvBase):
         for role in ROLES:
             self._set_role_spec(role, top._role_spec(role))
         self.batch_locked, self._traceable = top.batch_locked, top._traceable
-        self._action_masks = top._action_masks
+        self._action_masks, self._primed = top._action_masks, top._primed
 
     def _flat(self, transform: Transform) -> Iterator[Transform]:
         if isinstance(transform, Compose):

@@ -73,6 +73,31 @@ class GrayScale(_OnPixels):
         return (0.2989 * red + 0.587 * green + 0.114 * blue).to(obs.dtype)
 
 
+class CenterCrop(_OnPixels):
+    """Keeps the middle `w` by `h` of the last two dimensions.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import CenterCrop
+    >>> CenterCrop(1, 2)(TensorDict(pixels=torch.arange(12).reshape(3, 4)))["pixels"]
+    tensor([[5, 6]])
+    """
+
+    def __init__(
+        self, w: int, h: int | None = None, in_keys: Keys = None, out_keys: Keys = None
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.w, self.h = w, w if h is None else h
+        if min(self.w, self.h) < 1:
+            raise ValueError(f"the crop must be at least 1 by 1, got {self.w} by {self.h}")
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        if obs.ndim < 2 or obs.shape[-2] < self.w or obs.shape[-1] < self.h:
+            raise self._refuse(obs, f"[..., {self.w} or more, {self.h} or more]")
+        top, left = round((obs.shape[-2] - self.w) / 2), round((obs.shape[-1] - self.h) / 2)
+        return obs[..., top : top + self.w, left : left + self.h]
+
+
 class Resize(_OnPixels):
     """Resizes the last two dimensions to `w` by `h`, with antialiasing where the mode has it.
 

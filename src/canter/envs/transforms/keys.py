@@ -6,8 +6,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import Key, Path, as_key, as_path, show
+from canter._keys import Key, Path, as_key, as_path, leaves, show
 from canter.data.specs import TensorSpec
+from canter.envs._layout import FLAGS, LOST
 from canter.envs._masks import Mask, mask_paths, match_masks, named_masks
 from canter.envs.base import EnvBase
 from canter.envs.transforms._rewrite import Rewrite
@@ -80,6 +81,47 @@ class ExcludeTransform(Rewrite):
             self._require([] if inside else [key], known, "an observation or reward")
             self._removed += inside
         super()._attach()
+
+
+class SelectTransform(Rewrite):
+    """Drops all but these entries or groups, the flags, and what the env reads back.
+
+    The rewards stay with `keep_rewards`. In stored steps, it also keeps these under `"next"`.
+
+    >>> from canter.envs import GymEnv, SelectTransform
+    >>> env = GymEnv("Blackjack-v1").append_transform(SelectTransform(("observation", "2")))
+    >>> env.observation_keys
+    [('observation', '2')]
+    """
+
+    def __init__(self, *selected_keys: Key, keep_rewards: bool = True) -> None:
+        super().__init__()
+        self.selected_keys, self.keep_rewards = [as_key(key) for key in selected_keys], keep_rewards
+
+    def _is_selected(self, path: Path) -> bool:
+        return any(path[: len(own)] == own for own in map(as_path, self.selected_keys))
+
+    def _attach(self) -> None:
+        layout = self.parent._step_layout
+        known = layout.carried | layout.rewards | layout.actions
+        for key in self.selected_keys:
+            is_known = any(path[: len(as_path(key))] == as_path(key) for path in known)
+            self._require([] if is_known else [key], known, "an entry")
+        optional = layout.observations | ({} if self.keep_rewards else layout.rewards)
+        kept = {LOST, *layout.states}
+        self._removed = [p for p in optional if not self._is_selected(p) and p not in kept]
+        super()._attach()
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        always = {*FLAGS, *["reward"] * self.keep_rewards}
+        paths = [
+            path
+            for path in leaves(tensordict)
+            if self._is_selected(path)
+            or path[-1] in always
+            or (path[0] == "next" and self._is_selected(path[1:]))
+        ]
+        return tensordict.select(*paths)
 
 
 class ActionMask(Rewrite):

@@ -1,5 +1,6 @@
 """Transforms that reshape and join entries."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -7,12 +8,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._errors import UsageError
-from canter._keys import Key, Leaves, align, as_keys, as_path, show
+from canter._keys import Key, Leaves, align, as_keys, as_path, leaves, show
 from canter._trees import Saved
 from canter.data import Bounded, Composite, Unbounded
 from canter.data.specs import TensorSpec
 from canter.envs._layout import LOST
 from canter.envs._masks import mask_paths
+from canter.envs.transforms._frames import stack_stored
 from canter.envs.transforms._rewrite import Rewrite, bounds, mapped_spec
 from canter.envs.transforms.base import Keys
 
@@ -63,9 +65,9 @@ class UnsqueezeTransform(Rewrite):
         out_keys_inv: Keys = None,
     ) -> None:
         if in_keys is None and in_keys_inv is None:
-            raise ValueError("UnsqueezeTransform needs in_keys or in_keys_inv")
+            raise ValueError(f"{type(self).__name__} needs in_keys or in_keys_inv")
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        _from_the_end("UnsqueezeTransform", dim)
+        _from_the_end(type(self).__name__, dim)
         self.dim = dim
 
     def _apply_transform(self, obs: Tensor) -> Tensor:
@@ -78,6 +80,69 @@ class UnsqueezeTransform(Rewrite):
         return spec.unsqueeze(self.dim) if -self.dim > spec._event_dims else super()._spec_of(spec)
 
     _outer_spec_of = _spec_of
+
+
+class SqueezeTransform(UnsqueezeTransform):
+    """Takes out a dimension of 1, and inserts it in `in_keys_inv` on their way in.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import SqueezeTransform
+    >>> SqueezeTransform(-2, in_keys=["x"])(TensorDict(x=torch.zeros(1, 3)))["x"].shape
+    torch.Size([3])
+    """
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        if obs.shape[self.dim] != 1:
+            raise UsageError(f"cannot squeeze dimension {self.dim} of the shape {list(obs.shape)}")
+        return obs.squeeze(self.dim)
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        return state.unsqueeze(self.dim)
+
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
+        self._apply_transform(spec.zero())
+        return (
+            spec.squeeze(self.dim) if -self.dim > spec._event_dims else Rewrite._spec_of(self, spec)
+        )
+
+    _outer_spec_of = _spec_of
+
+
+class PermuteTransform(Rewrite):
+    """Reorders the last `len(dims)` dimensions, and restores those of `in_keys_inv`.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import PermuteTransform
+    >>> PermuteTransform((-1, -3, -2), ["x"])(TensorDict(x=torch.zeros(8, 6, 3)))["x"].shape
+    torch.Size([3, 8, 6])
+    """
+
+    def __init__(
+        self,
+        dims: Sequence[int],
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+    ) -> None:
+        if in_keys is None and in_keys_inv is None:
+            raise ValueError("PermuteTransform needs in_keys or in_keys_inv")
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        _from_the_end("PermuteTransform", *dims)
+        self.dims, self._places = tuple(dims), tuple(range(-len(dims), 0))
+        if tuple(sorted(dims)) != self._places:
+            raise ValueError(f"dims must list each of {self._places} once, got {self.dims}")
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.movedim(self.dims, self._places)
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        return state.movedim(self._places, self.dims)
+
+    def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
+        return self._spec_of(spec)
 
 
 class CatTensors(Rewrite):
@@ -165,6 +230,10 @@ class CatFrames(Rewrite):
     An episode starts with copies of its first value, or with `padding_value` if `padding` is
     "constant".
 
+    In a buffer it stacks the frames of sampled sequences; list the keys under `"next"` too. A step
+    whose older frames lie before its sequence is padded, and `("collector", "mask")` leaves it out
+    of losses. A `"step_count"` in the data shows which sequences start with their episodes.
+
     >>> from canter.envs import CatFrames, GymEnv
     >>> env = GymEnv("CartPole-v1").append_transform(CatFrames(3, -1, in_keys=["observation"]))
     >>> env.reset()["observation"].shape
@@ -229,7 +298,9 @@ class CatFrames(Rewrite):
         return out
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise UsageError("CatFrames works only inside a TransformedEnv")
+        self._require(self.in_keys, leaves(tensordict), "an entry")
+        padding = None if self.padding == "same" else self.padding_value
+        return stack_stored(tensordict, self._pairs, self.N, self.dim, padding)
 
     def _load_from_state_dict(self, state: Saved, prefix: str, *args: object) -> None:
         """An env of another batch size, as for evaluation, keeps its own frames."""

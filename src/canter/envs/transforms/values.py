@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._keys import as_key, as_path, leaves
-from canter.data import Bounded
+from canter.data import Bounded, Unbounded
 from canter.data.specs import TensorSpec
 from canter.data.specs.numeric import FAR, rounded_inward
 from canter.envs._frame import Arrays, Rows, widen
@@ -182,7 +182,66 @@ class SignTransform(_OnRewards):
     _inv_apply_transform = _apply_transform  # type: ignore[assignment]
 
 
-class DoubleToFloat(Rewrite):
+class DTypeCastTransform(Rewrite):
+    """Casts `dtype_in` entries to `dtype_out`, and inputs back. Without keys, it finds them all.
+
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from canter.envs import DTypeCastTransform
+    >>> cast = DTypeCastTransform(torch.uint8, torch.float32)
+    >>> cast(TensorDict(x=torch.ones(1, dtype=torch.uint8)))["x"]
+    tensor([1.])
+    """
+
+    def __init__(
+        self,
+        dtype_in: torch.dtype,
+        dtype_out: torch.dtype,
+        in_keys: Keys = None,
+        out_keys: Keys = None,
+        in_keys_inv: Keys = None,
+        out_keys_inv: Keys = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self.dtype_in, self.dtype_out = dtype_in, dtype_out
+        self._automatic = in_keys is None and in_keys_inv is None
+
+    def _attach(self) -> None:
+        if self._automatic:
+            layout = self.parent._step_layout
+            outputs, inputs = (
+                [as_key(path) for path, spec in specs.items() if spec.dtype == self.dtype_in]
+                for specs in (layout.observations | layout.rewards, layout.actions | layout.states)
+            )
+            self.in_keys, self.out_keys = paired(outputs, None)
+            self.in_keys_inv, self.out_keys_inv = paired(inputs, None)
+        super()._attach()
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self._automatic:
+            return super().forward(tensordict)
+        found = leaves(tensordict).items()
+        cast = {
+            p: x.to(self.dtype_out) for p, x in found if getattr(x, "dtype", 0) == self.dtype_in
+        }
+        return self._rewritten(tensordict, cast)
+
+    def _apply_transform(self, obs: Tensor) -> Tensor:
+        return obs.to(self.dtype_out)
+
+    def _inv_apply_transform(self, state: Tensor) -> Tensor:
+        return state.to(self.dtype_in)
+
+    def _spec_of(self, spec: TensorSpec) -> TensorSpec:
+        if isinstance(spec, Unbounded):
+            return spec.to(self.dtype_out)
+        return mapped_spec(spec, self._apply_transform)
+
+    def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
+        return self._spec_of(spec) if isinstance(spec, Bounded) else spec.to(self.dtype_out)
+
+
+class DoubleToFloat(DTypeCastTransform):
     """Casts float64 entries to float32, and inputs back. Without keys, it finds them all.
 
     >>> import torch
@@ -199,32 +258,7 @@ class DoubleToFloat(Rewrite):
         in_keys_inv: Keys = None,
         out_keys_inv: Keys = None,
     ) -> None:
-        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        self._automatic = in_keys is None and in_keys_inv is None
-
-    def _attach(self) -> None:
-        if self._automatic:
-            layout = self.parent._step_layout
-            outputs, inputs = (
-                [as_key(path) for path, spec in specs.items() if spec.dtype == torch.float64]
-                for specs in (layout.observations | layout.rewards, layout.actions | layout.states)
-            )
-            self.in_keys, self.out_keys = paired(outputs, None)
-            self.in_keys_inv, self.out_keys_inv = paired(inputs, None)
-        super()._attach()
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not self._automatic:
-            return super().forward(tensordict)
-        found = leaves(tensordict).items()
-        doubles = {p: v.float() for p, v in found if getattr(v, "dtype", None) == torch.float64}
-        return self._rewritten(tensordict, doubles)
-
-    def _apply_transform(self, obs: Tensor) -> Tensor:
-        return obs.float()
-
-    def _inv_apply_transform(self, state: Tensor) -> Tensor:
-        return state.double()
+        super().__init__(torch.float64, torch.float32, in_keys, out_keys, in_keys_inv, out_keys_inv)
 
     def _outer_spec_of(self, spec: TensorSpec) -> TensorSpec:
         if not isinstance(spec, Bounded):

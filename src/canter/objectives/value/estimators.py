@@ -1,6 +1,7 @@
 """Return estimators as modules: they run a critic on a batch, and write advantages into it."""
 
 import dataclasses
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from tensordict import TensorDictBase
@@ -60,6 +61,7 @@ class ValueEstimator(Keyed):
         terminated: Key = "terminated"
         steps_to_next_obs: Key = "steps_to_next_obs"
 
+    _tuning = "Estimators"
     gamma: Tensor
     lmbda: Tensor | None
     _default_gamma: float | None = None  # set while `gamma` is only a loss's default
@@ -86,12 +88,23 @@ class ValueEstimator(Keyed):
         if name == "gamma":
             self._default_gamma = None
 
-    def forward(self, tensordict: TensorDictBase, *, time_dim: int | None = None) -> TensorDictBase:
+    def forward(
+        self,
+        tensordict: TensorDictBase,
+        *,
+        params: TensorDictBase | None = None,
+        target_params: TensorDictBase | None = None,
+        time_dim: int | None = None,
+    ) -> TensorDictBase:
+        """The critic runs with `params`, if given, and at the next step with `target_params`."""
         keys = self.tensor_keys
         self._check_order(tensordict)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             batch = fill_padding(tensordict)
-            value, next_value = self._value(batch), self._value(self._following(batch))
+            with self._using(params):
+                value = self._value(batch)
+            with self._using(params if target_params is None else target_params):
+                next_value = self._value(self._following(batch))
             next_value = next_value if self.value_network is None else next_value.detach()
             advantage, target = self._estimate(batch, value, next_value, time_dim)
             if (real := real_rows(batch)) is not None:
@@ -105,14 +118,23 @@ class ValueEstimator(Keyed):
         tensordict: TensorDictBase,
         *,
         next_value: Tensor | None = None,
+        params: TensorDictBase | None = None,
+        target_params: TensorDictBase | None = None,
         time_dim: int | None = None,
     ) -> Tensor:
         """The value target alone. `next_value`, if given, stands in for the critic's."""
         self._check_order(tensordict)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             if next_value is None:
-                next_value = self._value(self._following(tensordict)).detach()
-            return self._target(tensordict, next_value, time_dim)
+                with self._using(params if target_params is None else target_params):
+                    next_value = self._value(self._following(tensordict)).detach()
+            with self._using(params):
+                return self._target(tensordict, next_value, time_dim)
+
+    def _using(self, weights: TensorDictBase | None) -> AbstractContextManager[object]:
+        if weights is not None and self.value_network is None:
+            raise UsageError("params are the weights of a value_network, and there is none")
+        return nullcontext() if weights is None else weights.to_module(self.value_network)
 
     def _value(self, tensordict: TensorDictBase) -> Tensor:
         if self.value_network is not None:

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from canter._keys import as_path, show
-from canter._trees import GivenOptions
+from canter._trees import GivenOptions, Saved, State
 
 
 class Logger:
@@ -39,8 +39,12 @@ class Logger:
         *,
         keys_sep: str = "/",
     ) -> dict[str, Any]:
-        """Log every number of a mapping, and return them. Nested keys are joined by `keys_sep`."""
-        numbers = {name: number(name, value) for name, value in flat(metrics, keys_sep).items()}
+        """Log every number of a mapping, and return them. Nested keys are joined by `keys_sep`.
+
+        A tensor of several numbers is logged as their mean. None and empty tensors are left out.
+        """
+        found = {name: _mean(value) for name, value in flat(metrics, keys_sep).items()}
+        numbers = {name: number(name, x) for name, x in found.items() if x is not None}
         self._log_numbers(numbers, step)
         return numbers
 
@@ -66,6 +70,18 @@ class Logger:
     ) -> None:
         raise NotImplementedError(f"{type(self).__name__} cannot log a histogram")
 
+    def with_prefix(self, prefix: str) -> "Logger":
+        """A view of this logger that puts `prefix/` before each name."""
+        return _Prefixed(self, prefix)
+
+    def state_dict(self) -> State:
+        """What `get_logger` needs to go on with this log."""
+        folder = None if self.log_dir is None else os.path.abspath(os.path.expanduser(self.log_dir))
+        return {"exp_name": self.exp_name, "log_dir": folder, "counts": dict(self._counts)}
+
+    def load_state_dict(self, state_dict: Saved) -> None:
+        self._counts = Counter(state_dict["counts"])
+
     def flush(self) -> None:
         """Write out whatever is still buffered."""
 
@@ -85,6 +101,40 @@ class Logger:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(exp_name={self.exp_name!r})"
+
+
+class _Prefixed(Logger):
+    def __init__(self, logger: Logger, prefix: str) -> None:
+        super().__init__(logger.exp_name, logger.log_dir)
+        self._logger, self._prefix = logger, prefix.strip("/") + "/"
+
+    def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
+        self._logger.log_scalar(self._prefix + name, value, step)
+
+    def _log_numbers(self, numbers: Mapping[str, float], step: int | None) -> None:
+        self._logger.log_metrics({self._prefix + name: x for name, x in numbers.items()}, step)
+
+    def log_video(
+        self, name: str, video: Tensor, step: int | None = None, *, fps: float | None = None
+    ) -> None:
+        self._logger.log_video(self._prefix + name, video, step, fps=fps)
+
+    def log_histogram(
+        self, name: str, data: ArrayLike | Tensor, *, step: int | None = None, bins: int = 10
+    ) -> None:
+        self._logger.log_histogram(self._prefix + name, data, step=step, bins=bins)
+
+    def log_hparams(self, cfg: GivenOptions) -> None:
+        self._logger.log_hparams(cfg)
+
+    def flush(self) -> None:
+        self._logger.flush()
+
+
+def _mean(value: object) -> object:
+    if not isinstance(value, Tensor) or value.numel() == 1:
+        return value
+    return value.float().mean() if value.numel() else None
 
 
 def flat(tree: Any, separator: str, prefix: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from typing import SupportsFloat
 
 from torch import Tensor
@@ -16,7 +17,8 @@ from canter.record.loggers.common import Logger, number
 class CSVLogger(Logger):
     """Writes under `log_dir/exp_name`: a file of `step,value` rows for each name, and videos.
 
-    A slash in a name makes a folder. `video_format` is "mp4" or "gif".
+    A slash in a name makes a folder. `experiment.log_dir` is the log's own.
+    `video_format` is "mp4" or "gif".
 
     >>> import pathlib, tempfile
     >>> from canter.record import CSVLogger
@@ -41,6 +43,7 @@ class CSVLogger(Logger):
         self._folder = Path(log_dir, exp_name).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._scalars: dict[str, Path] = {}
+        self.experiment = SimpleNamespace(log_dir=str(self._folder))
 
     def log_scalar(self, name: str, value: SupportsFloat, step: int | None = None) -> None:
         value = number(name, value)

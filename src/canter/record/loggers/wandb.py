@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from canter._errors import require
-from canter._trees import GivenOptions
+from canter._trees import GivenOptions, State
 from canter.record._video import as_frames, write_video
 from canter.record.loggers.common import Logger, number
 
@@ -83,6 +83,9 @@ class WandbLogger(Logger):
     ) -> None:
         values = torch.as_tensor(data).flatten().numpy(force=True)
         self._log_numbers({name: self._wandb.Histogram(values, num_bins=bins)}, step)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"id": self.experiment.id}
 
     def close(self) -> None:
         self.experiment.finish()

@@ -1,7 +1,11 @@
 """How a replay buffer chooses rows."""
 
 from canter.data.replay_buffers.samplers._prioritized import PrioritizedSampler
-from canter.data.replay_buffers.samplers._slices import PrioritizedSliceSampler, SliceSampler
+from canter.data.replay_buffers.samplers._slices import (
+    PrioritizedSliceSampler,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
+)
 from canter.data.replay_buffers.samplers._uniform import RandomSampler, SamplerWithoutReplacement
 
 __all__ = [
@@ -10,4 +14,5 @@ __all__ = [
     "RandomSampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "SliceSamplerWithoutReplacement",
 ]

@@ -1,6 +1,6 @@
 """Samplers of consecutive steps from one episode."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -8,6 +8,9 @@ import torch
 from canter._errors import UsageError
 from canter._keys import MASK, SLICE_END, Key, Leaves, Path, align, as_path
 from canter._storage.memory import Block
+from canter._torchrl.keywords import ignores_tuning
+from canter._trees import Options, State
+from canter.data.replay_buffers._columns import Commit
 from canter.data.replay_buffers._ring import Ring
 from canter.data.replay_buffers._runs import Runs, kernels, terminated
 from canter.data.replay_buffers.samplers._base import Draw, Noise, Sampler
@@ -159,6 +162,7 @@ class SliceSampler(_Slicer):
 
     _bytes_per_row = 8
 
+    @ignores_tuning("Slice samplers")
     def __init__(
         self,
         *,
@@ -208,6 +212,72 @@ class SliceSampler(_Slicer):
         return self._cut(starts, length)[0]
 
 
+class SliceSamplerWithoutReplacement(SliceSampler):
+    """One slice from each episode in every epoch. Iteration over the buffer stops at its end.
+
+    The last batch is short, or left out with `drop_last`. A write starts a new epoch. `options` are
+    `SliceSampler`'s.
+
+    >>> from tensordict import TensorDict
+    >>> from canter.data import LazyTensorStorage, SliceSamplerWithoutReplacement
+    >>> from canter.data import TensorDictReplayBuffer
+    >>> sampler = SliceSamplerWithoutReplacement(slice_len=2, traj_key="episode", shuffle=False)
+    >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler, batch_size=4)
+    >>> _ = buffer.extend(TensorDict(episode=[0, 0, 0, 1, 1, 2, 2], batch_size=[7]))
+    >>> [batch["episode"].tolist() for batch in buffer]
+    [[0, 0, 1, 1], [2, 2]]
+    """
+
+    def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **options: Any) -> None:
+        super().__init__(**options)
+        self.drop_last, self.shuffle = drop_last, shuffle
+        self._reset()
+
+    def _reset(self) -> None:
+        self._left = np.empty(0, np.int64)  # the episodes that this epoch has still to give
+        self._epoch = [0, 0]  # the rows written, and the length needed, when it began
+
+    def _episodes(self, need: int) -> int:
+        """How many have `need` rows stored."""
+        ring = self._ring
+        oldest = ring.oldest + (need - 1) * ring.num_envs
+        newest = np.arange(max(ring.written - ring.num_envs, oldest), ring.written)
+        are_open = self._runs.age.array[newest % ring.capacity] + 1 >= need
+        return int(np.diff(self._span.array)[0] + are_open.sum())
+
+    def _draw(self, batch_size: int, noise: Noise) -> Draw:
+        count, length = self._shape(batch_size)
+        need, written = length if self._strict else 1, self._ring.written
+        self._index_for(need)
+        if not (total := self._episodes(need)):
+            raise self._too_short(length)
+        if total < (fewest := count if self.drop_last else 1):
+            raise RuntimeError(f"drop_last=True leaves no batch of {count} in {total} episodes")
+        if len(self._left) < fewest or self._epoch != [written, need]:
+            self._left = noise(total).argsort() if self.shuffle else np.arange(total)
+            self._epoch = [written, need]
+        chosen, self._left = self._left[:count] % total, self._left[count:]
+        places = np.stack([(chosen + 0.5) / total, noise(len(chosen))], 1).ravel()
+        starts = kernels().draw_starts(*self._queue(), written, need, length, places)
+        draw = self._cut(starts, length)[0]
+        draw.ends_epoch = len(self._left) < fewest
+        return draw
+
+    def _settings(self) -> Options:
+        return {**super()._settings(), "shuffle": self.shuffle}
+
+    def _state(self) -> State:
+        return {"left": torch.from_numpy(self._left), "epoch": self._epoch}
+
+    def _loaders(self, saved: State, ring: Ring) -> list[Commit]:
+        left, epoch = saved["left"].numpy().copy(), list(saved["epoch"])
+
+        def commit() -> None:
+            self._left, self._epoch = left, epoch
+
+        return [commit]
+
+
 class PrioritizedSliceSampler(_Slicer, PrioritizedSampler):
     """Slices drawn by the priority of their first row, whose weight all their rows get.
 
@@ -225,6 +295,7 @@ class PrioritizedSliceSampler(_Slicer, PrioritizedSampler):
 
     _bytes_per_row = PrioritizedSampler._bytes_per_row + 8
 
+    @ignores_tuning("Slice samplers")
     def __init__(
         self,
         max_capacity: int,

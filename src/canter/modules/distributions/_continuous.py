@@ -1,4 +1,4 @@
-"""Lean action distributions. Torch's own cost more than a small network does."""
+"""Distributions over continuous actions."""
 
 import math
 from collections.abc import Sequence
@@ -9,139 +9,15 @@ from torch import Tensor, distributions
 from torch.nn.functional import softplus
 
 from canter._capture import require
-from canter._errors import NonFiniteError
+from canter._devices import widest_float
 from canter.data.specs.numeric import rounded_inward
+from canter.modules.distributions._shapes import _check_batch, _describe
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-def _describe(distribution: Any, shape: torch.Size, event_dims: int) -> None:
-    """What `Distribution.__init__` does, without its checks of the parameters."""
-    split = len(shape) - event_dims
-    distribution._batch_shape, distribution._event_shape = shape[:split], shape[split:]
-    distribution._validate_args = False
-
-
 def _total(terms: Tensor, event_dims: int) -> Tensor:
     return terms.sum(tuple(range(-event_dims, 0))) if event_dims else terms
-
-
-class Categorical(distributions.Categorical):
-    """`torch.distributions.Categorical`, sampled by the Gumbel-max trick."""
-
-    def __init__(self, probs: Tensor | None = None, logits: Tensor | None = None) -> None:
-        self.logits = self._param = _logits(logits, probs).log_softmax(-1)
-        self._num_events = self.logits.shape[-1]
-        _describe(self, self.logits.shape[:-1], 0)
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        logits = self.logits.detach()
-        dtype = torch.promote_types(logits.dtype, torch.float32)  # 16 bits would bias the draw
-        unit = torch.rand((*sample_shape, *logits.shape), dtype=dtype, device=logits.device)
-        # Kept above 0, or a lone legal action could tie at -inf with the illegal ones.
-        return (logits - (-unit.clamp(min=1e-20).log()).log()).argmax(-1)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        logits, index = self.logits, value.long().unsqueeze(-1)
-        if index.shape[:-1] != logits.shape[:-1]:
-            _check_batch(value.shape, logits.shape[:-1])
-            logits = logits.expand(*value.shape, -1)
-        return logits.gather(-1, index).squeeze(-1)
-
-    def entropy(self) -> Tensor:
-        return -(self.logits.exp() * self.logits.where(self.logits > -math.inf, 0)).sum(-1)
-
-    @property
-    def mode(self) -> Tensor:
-        error = NonFiniteError("the policy's logits are NaN: check its inputs and its weights")
-        require(~self.logits.isnan(), error)  # or the choice would silently be 0
-        return self.logits.argmax(-1)
-
-    @property
-    def deterministic_sample(self) -> Tensor:
-        return self.mode
-
-
-def _logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
-    if logits is not None and probs is None:
-        return logits
-    if probs is not None and logits is None:
-        logs = probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
-        return logs.masked_fill(probs <= 0, -math.inf)  # a NaN stays
-    raise ValueError("give either logits or probs")
-
-
-def _check_batch(given: torch.Size, own: torch.Size) -> None:
-    if given[len(given) - len(own) :] != own:
-        raise ValueError(
-            f"cannot score values of shape {list(given)}: this distribution's are {list(own)}"
-        )
-
-
-def masked(logits: Tensor, mask: Tensor) -> Tensor:
-    """`logits` with -inf where `mask` is false. A row that allows nothing is left as it is."""
-    sizes = zip(reversed(mask.shape), reversed(logits.shape), strict=False)
-    widens = mask.ndim > logits.ndim or any(own not in (1, size) for own, size in sizes)
-    if widens or mask.shape[-1:] != logits.shape[-1:]:
-        raise ValueError(f"a mask of shape {list(mask.shape)} does not fit {list(logits.shape)}")
-    mask = mask.bool()
-    return logits.where(mask | ~mask.any(-1, keepdim=True), -math.inf)
-
-
-class MaskedCategorical(Categorical):
-    """A choice of an index among those where `mask` is true.
-
-    A row with no legal action, as at the end of a game, ignores its mask, and so gives no NaN.
-
-    >>> import torch
-    >>> from canter.modules import MaskedCategorical
-    >>> MaskedCategorical(torch.zeros(3), mask=torch.tensor([True, False, True])).probs
-    tensor([0.5000, 0.0000, 0.5000])
-    """
-
-    def __init__(
-        self, logits: Tensor | None = None, probs: Tensor | None = None, *, mask: Tensor
-    ) -> None:
-        super().__init__(logits=masked(_logits(logits, probs), mask))
-        self.mask = mask
-
-
-class OneHotCategorical(Categorical):
-    """A choice that is given as a one-hot vector. `mask` marks the legal options.
-
-    >>> import torch
-    >>> from canter.modules import OneHotCategorical
-    >>> OneHotCategorical(torch.tensor([0.0, 9.0, 0.0])).mode
-    tensor([0, 1, 0])
-    """
-
-    def __init__(
-        self,
-        logits: Tensor | None = None,
-        probs: Tensor | None = None,
-        *,
-        mask: Tensor | None = None,
-    ) -> None:
-        logits = _logits(logits, probs)
-        super().__init__(logits=logits if mask is None else masked(logits, mask))
-
-    def _one_hot(self, index: Tensor) -> Tensor:
-        return (index.unsqueeze(-1) == torch.arange(self._num_events, device=index.device)).long()
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._one_hot(super().sample(sample_shape))
-
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """A sample with the gradient of the probabilities (the straight-through estimator)."""
-        return self.sample(sample_shape) + (self.probs - self.probs.detach())
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        _check_batch(value.shape, self.logits.shape)
-        return self.logits.where(value > 0.5, 0).sum(-1)
-
-    @property
-    def mode(self) -> Tensor:
-        return self._one_hot(super().mode)
 
 
 class IndependentNormal(distributions.Distribution):
@@ -203,6 +79,7 @@ class TanhNormal(distributions.Distribution):
 
     Near a bound many Gaussian values give the same float action, so the action alone cannot be
     scored exactly. Actors therefore also write the Gaussian value, as `"action_pre_tanh"`.
+    That is safe whatever `safe_tanh` says.
 
     >>> import torch
     >>> from canter.modules import TanhNormal
@@ -222,6 +99,7 @@ class TanhNormal(distributions.Distribution):
         high: Tensor | float = 1.0,
         event_dims: int | None = None,
         tanh_loc: bool = False,
+        safe_tanh: bool = True,
     ) -> None:
         event_dims = 1 if event_dims is None else event_dims
         self.base_dist = IndependentNormal(loc, scale, upscale, tanh_loc, event_dims)
@@ -266,6 +144,120 @@ class TanhNormal(distributions.Distribution):
     @property
     def deterministic_sample(self) -> Tensor:
         return self.squash(self.loc)
+
+
+class TanhDelta(distributions.Distribution):
+    """One sure action: `param`, squashed by tanh into `[low, high]`.
+
+    The log-probability is infinity within `atol` and `rtol` of it, and otherwise minus infinity.
+
+    >>> import torch
+    >>> from canter.modules import TanhDelta
+    >>> TanhDelta(torch.zeros(1), low=0, high=4).sample()
+    tensor([2.])
+    """
+
+    has_rsample = True
+    arg_constraints: Any = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        param: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        event_dims: int = 1,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        safe: bool = True,
+    ) -> None:
+        self.param, self.atol, self.rtol = param, atol, rtol
+        self._action = TanhNormal(param, param, low=low, high=high).squash(param)
+        _describe(self, param.shape, min(event_dims, param.ndim))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._action.expand((*sample_shape, *self._action.shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        differs = ~torch.isclose(value, self._action, self.rtol, self.atol)
+        return torch.where(_total(differs, len(self.event_shape)) > 0, -math.inf, math.inf)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._action
+
+    mode = deterministic_sample = mean
+
+
+class TruncatedNormal(distributions.Distribution):
+    """A Gaussian that is cut off at `low` and `high`. Its most typical action is its mean.
+
+    >>> import torch
+    >>> from canter.modules import TruncatedNormal
+    >>> TruncatedNormal(torch.zeros(1), torch.ones(1), low=0, high=9).mean  # sqrt(2 / pi)
+    tensor([0.7979])
+    """
+
+    has_rsample = True
+    arg_constraints: Any = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor | float,
+        upscale: float = 5.0,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        tanh_loc: bool = False,
+    ) -> None:
+        self._normal = normal = IndependentNormal(loc, scale, upscale, tanh_loc)
+        self.loc, self.scale = normal.loc, normal.scale
+        self.low, self.high = (torch.as_tensor(x).to(loc) for x in (low, high))
+        width = self.high - self.low
+        require(width.isfinite() & (width > 0), ValueError("need finite bounds with low < high"))
+        wide = widest_float(loc.device)
+        a, b = ((x.to(wide) - self.loc) / self.scale for x in (self.low, self.high))
+        # Mirrored into the lower tail, where the cumulative probability keeps its digits.
+        self._sign = torch.where(a + b > 0, -1.0, 1.0).to(wide)
+        self._ends = torch.where(a + b > 0, -b, a), torch.where(a + b > 0, -a, b)
+        self._log_below, log_above = map(torch.special.log_ndtr, self._ends)
+        self._log_mass = log_above + (-(self._log_below - log_above).expm1()).log()
+        _describe(self, loc.shape, normal._event_dims)
+
+    def _action(self, standard: Tensor) -> Tensor:
+        action = self.loc + self.scale * (self._sign * standard).to(self.loc.dtype)
+        return action.clamp(self.low, self.high)
+
+    def _densities(self) -> tuple[Tensor, ...]:
+        """At both ends, in standard units."""
+        return tuple((-0.5 * x.square() - _HALF_LOG_2PI - self._log_mass).exp() for x in self._ends)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        unit = torch.rand((*sample_shape, *self.loc.shape), device=self.loc.device)
+        below = self._log_below.exp() + unit * self._log_mass.exp()
+        limits = torch.finfo(below.dtype)
+        standard = torch.special.ndtri(below.clamp(limits.tiny, 1 - limits.eps))
+        return self._action(standard.clamp(*self._ends))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        terms = self._normal._log_density(value.to(self._log_mass.dtype)) - self._log_mass
+        inside = (value >= self.low) & (value <= self.high)
+        return _total(terms.where(inside, -math.inf), len(self.event_shape)).to(self.loc.dtype)
+
+    def entropy(self) -> Tensor:
+        (a, b), (at_a, at_b) = self._ends, self._densities()
+        terms = 0.5 + _HALF_LOG_2PI + self.scale.log() + self._log_mass + (a * at_a - b * at_b) / 2
+        return _total(terms, len(self.event_shape)).to(self.loc.dtype)
+
+    @property
+    def mean(self) -> Tensor:
+        at_a, at_b = self._densities()
+        return self._action(at_a - at_b)
+
+    deterministic_sample = mean
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc.clamp(self.low, self.high)
 
 
 @distributions.register_kl(IndependentNormal, IndependentNormal)
