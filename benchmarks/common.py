@@ -1,5 +1,6 @@
 """Markdown tables, and the machine that their figures come from."""
 
+import json
 import os
 import platform
 import re
@@ -49,3 +50,14 @@ def replace_file(path, content):
     draft = path.with_name(f"{path.name}.tmp")
     draft.write_bytes(content.encode() if isinstance(content, str) else content)
     draft.replace(path)
+
+
+def remembered(file, name, compute):
+    """What `compute` gives, which `file` keeps, so that it is not worked out again."""
+    lines = file.read_text().splitlines() if file and file.exists() else []
+    if (found := dict(map(json.loads, lines)).get(name)) is None:
+        found = compute()
+        if file:
+            with file.open("a") as out:
+                print(json.dumps([name, found]), file=out)
+    return found

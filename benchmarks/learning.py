@@ -7,7 +7,6 @@ file and not made again, so several processes can share the work.
 """
 
 import argparse
-import json
 import os
 import statistics
 import tempfile
@@ -16,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import header, row
+from common import header, remembered, row
 
 from canter.collectors import Collector
 from canter.data import write_minari
@@ -94,16 +93,6 @@ def run(algorithm, env, settings, seed):
         seconds = time.process_time() - began
         score = trainer.evaluate(100).mean_return
     return {"frames": trainer.frames, "seconds": seconds, "return": score}
-
-
-def remembered(file, name, compute):
-    lines = file.read_text().splitlines() if file and file.exists() else []
-    if (found := dict(map(json.loads, lines)).get(name)) is None:
-        found = compute()
-        if file:
-            with file.open("a") as out:
-                print(json.dumps([name, found]), file=out)
-    return found
 
 
 def main(words, results):

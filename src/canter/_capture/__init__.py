@@ -4,7 +4,14 @@ from canter._capture.capture import Capture
 from canter._capture.cpu.threads import using_cores
 from canter._capture.loops import Queue, Tape
 from canter._capture.program import Program
-from canter._capture.tracing import diagnostic, in_graph, is_tracing, require
+from canter._capture.tracing import (
+    diagnostic,
+    in_graph,
+    is_plain_autograd,
+    is_tracing,
+    leaves_behind,
+    require,
+)
 
 __all__ = [
     "Capture",
@@ -13,7 +20,9 @@ __all__ = [
     "Tape",
     "diagnostic",
     "in_graph",
+    "is_plain_autograd",
     "is_tracing",
+    "leaves_behind",
     "require",
     "using_cores",
 ]

@@ -29,8 +29,9 @@ class _StepFailed(Exception):
 class Capture:
     """Compiled versions of one step, which depends on the Python state behind `roots`."""
 
-    def __init__(self, name: str, *roots: object) -> None:
-        self.name, self._roots = name, roots
+    def __init__(self, name: str, *roots: object, quiet: bool = False) -> None:
+        """`quiet` is for a capture that nobody asked for: it falls back without a warning."""
+        self.name, self._roots, self._quiet = name, roots, quiet
         self.reason: str | None = None  # why the step runs eagerly from now on
         self._programs: dict[Hashable, Program] = {}
         self._guards: Guards | None = None
@@ -59,7 +60,8 @@ class Capture:
                 return None
             self.reason = _one_line(error)
             self._programs.clear()
-            warnings.warn(f"{self.name} runs eagerly, because {self.reason}", stacklevel=3)
+            if not self._quiet:
+                warnings.warn(f"{self.name} runs eagerly, because {self.reason}", stacklevel=3)
             return None
         return program
 

@@ -6,7 +6,7 @@ import platform
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -70,3 +70,23 @@ def processor() -> str:
         found = {line for line in lines if line.startswith(("vendor_id", "flags", "Features"))}
         return "".join(sorted(found))
     return platform.platform()
+
+
+def is_plain_autograd() -> bool:
+    """Whether gradients are on, with no tracer, transform, mode or autocast around the caller."""
+    if not torch.is_grad_enabled() or in_graph() or torch.is_anomaly_enabled():
+        return False
+    is_wrapped = torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu")
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    return not (is_wrapped or has_modes or torch.autograd.forward_ad._current_level >= 0)
+
+
+def leaves_behind(value: Tensor) -> set[Tensor]:
+    """The tensors that `value.backward()` would give a gradient."""
+    nodes: list[Any] = [value.grad_fn]
+    seen = set(nodes)
+    for node in nodes:  # which grows
+        new = {x for x, _ in getattr(node, "next_functions", ()) if x is not None} - seen
+        seen |= new
+        nodes += new
+    return {node.variable for node in nodes if hasattr(node, "variable")}

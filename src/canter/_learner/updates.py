@@ -20,6 +20,7 @@ from canter._learner import averaging
 from canter._learner.phase import Phase
 from canter._learner.results import OK, TOTAL, History, Results, metrics_of, packed
 from canter.objectives._broadcasts import call_checked
+from canter.objectives._calls import eagerly
 
 _MOST_QUEUED, _MOST_QUEUED_BYTES = 1024, 2**26  # calls, and their noise and outputs
 
@@ -184,7 +185,7 @@ class Job:
             results = program(self._arguments(minibatch))
         else:
             self._keep_buffers(None)
-            with torch.enable_grad():
+            with torch.enable_grad(), eagerly():
                 results = self._gradients(phase, *self._inputs(minibatch))
         if self.learner._averages:
             results = averaging.averaged(results, phase._parameters(), self._real_rows(minibatch))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -97,6 +98,16 @@ class Checkpoint:
             raise UsageError(f'there is no component "{name}"{nearest(name, self.components)}')
         return {k: x for k, x in self.components.items() if names is None or k in names}
 
+    def _calls(self) -> dict[str, Any]:
+        """Each loss's counts, by which it is captured, and so rounds, as in an unbroken run."""
+        parts = {name: getattr(x, "loss_module", x) for name, x in self.components.items()}
+        return {
+            f"{name}/{path}": module._calls
+            for name, part in parts.items()
+            for path, module in (part.named_modules() if isinstance(part, nn.Module) else ())
+            if "_calls" in vars(module)
+        }
+
     def save(self, path: Place, *, components: Collection[str] | None = None) -> Path:
         """Save all components, or those named. An earlier save stays whole until this one is."""
         file = Path(path, FILE_NAME) if self.format == "directory" else Path(path)
@@ -110,7 +121,8 @@ class Checkpoint:
                 else:
                     state = part.state_dict() if hasattr(part, "state_dict") else part
                     saved[name] = objects.encode([_plain(state)])
-            write_archive(file, {"version": VERSION, "components": saved})
+            calls = {name: dict(own.counts) for name, own in self._calls().items()}
+            write_archive(file, {"version": VERSION, "components": saved, "calls": calls})
         return Path(path)
 
     def load(
@@ -125,7 +137,8 @@ class Checkpoint:
 
         Each keeps its device, so `map_location` and `tensor_load_kwargs` have nothing to decide.
         """
-        chosen, saved = self._chosen(components), _read(path)
+        chosen, tree = self._chosen(components), _read(path)
+        saved = tree["components"]
         if (missing := [name for name in chosen if name not in saved]) and self.strict != "ignore":
             message = f"{path} lacks {', '.join(missing)}; it has {', '.join(saved)}"
             if self.strict == "error":
@@ -136,6 +149,9 @@ class Checkpoint:
         with forked():  # envs draw numbers as they play their episodes again
             for name in (name for name in found if name not in generators):
                 _restore(found[name], _decoded(saved[name]))
+        for name, own in self._calls().items():
+            if name.partition("/")[0] in found:
+                own.counts = Counter(tree["calls"].get(name, {}))
         for name in generators:
             _restore(found[name], _decoded(saved[name]))
         return list(found)
@@ -145,7 +161,7 @@ class Checkpoint:
         path: Place, name: str, *, map_location: Device = None, default: object = _MISSING
     ) -> Any:
         """The saved state of one component, with its tensors on the CPU."""
-        if name in (saved := _read(path)):
+        if name in (saved := _read(path)["components"]):
             return _decoded(saved[name])
         if default is _MISSING:
             raise UsageError(f'{path} has no component "{name}"{nearest(name, saved)}')
@@ -166,7 +182,7 @@ def _read(path: Place) -> State:
     tree = read_archive(file)
     if tree.get("version") != VERSION or "components" not in tree:
         raise UsageError(f"{file} is not a Checkpoint of version {VERSION}")
-    return tree["components"]
+    return tree
 
 
 def _decoded(saved: object) -> Any:

@@ -97,7 +97,7 @@ class RunCheckpointer:
         """Whether there was a `resume_path` to load."""
         if self.resume_path is None:
             return False
-        absent = {*self.optional, *self.exclude} - _read(self.resume_path).keys()
+        absent = {*self.optional, *self.exclude} - _read(self.resume_path)["components"].keys()
         self.checkpoint.load(
             self.resume_path, components=self.checkpoint.components.keys() - absent
         )

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
@@ -16,6 +16,7 @@ from canter._keys import MASK, Key, align, show, sibling, unchecked
 from canter.data.specs.base import Device
 from canter.objectives._base import Keyed, fill_padding, real_rows, shaped
 from canter.objectives._broadcasts import call_checked, check_term
+from canter.objectives._calls import Calls
 from canter.objectives._functional import delayed_weights, stacked_weights, weights_of
 from canter.objectives._networks import duplicate, freeze
 from canter.objectives._targets import set_targets_to_eval
@@ -40,6 +41,7 @@ _ESTIMATORS: dict[ValueEstimators, tuple[Any, dict[str, float]]] = {
     ValueEstimators.VTrace: (VTrace, {"gamma": 0.99}),
 }
 DISTANCES = ("l1", "l2", "smooth_l1")
+_CAPTURED = ("forward", "actor_loss", "value_loss", "qvalue_loss", "qvalue_v2_loss", "q_loss")
 # Of converted networks. `to_module` replaces a network's tensors, and these must outlast that.
 _WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, TensorDictBase]] = WeakKeyDictionary()
 
@@ -55,6 +57,17 @@ def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
             f"{name} must be one of {choices}, not {value!r}{nearest(str(value), choices)}"
         )
     return value
+
+
+def _capturing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(loss: "LossModule", tensordict: TensorDictBase) -> object:
+        if torch.compiler.is_compiling() or not loss.captures:
+            return method(loss, tensordict)
+        is_ours = type(loss).__module__.startswith(__package__)
+        return loss._calls(loss, method, tensordict) if is_ours else method(loss, tensordict)
+
+    return call
 
 
 class LossModule(Keyed):
@@ -79,6 +92,8 @@ class LossModule(Keyed):
     torch.Size([])
     """
 
+    captures = True  # whether a built-in loss that a loop keeps training on gets compiled
+    _unguarded = ("_calls",)
     _tuning = "Losses"
     default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
 
@@ -88,6 +103,9 @@ class LossModule(Keyed):
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         methods = {name: getattr(cls, name) for name in dir(cls) if name.startswith("loss")}
+        for name in _CAPTURED if cls.__module__.startswith(__package__) else ():
+            if name in vars(cls):
+                setattr(cls, name, _capturing(vars(cls)[name]))
         cls._overridden = tuple(
             name
             for name, method in methods.items()
@@ -99,6 +117,7 @@ class LossModule(Keyed):
         self.reduction = one_of("reduction", reduction or "mean", ("mean", "sum", "none"))
         self.use_prioritized_weights: bool | str = "auto"
         self._estimator: list[Any] = []  # in a list, so that its critic is no second submodule
+        self._calls = Calls()
         self._converted: dict[str, list[Tensor]] = {}  # each network's weights that are constants
         self._templates: list[nn.Module] = []  # networks that only run on stacked weights
 

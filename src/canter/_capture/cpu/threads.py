@@ -11,7 +11,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -22,6 +22,7 @@ from canter._capture.cpu import driver
 
 _CORES: ContextVar[int | None] = ContextVar("cores", default=None)
 _SLICE = 0.05  # seconds in native code, after which Python sees to signals such as Ctrl-C
+_WORTH_PARKING = 2e6  # nanoseconds
 _WORTH_WAKING = 6e-4  # seconds of work
 _GRACE = 1e-3  # seconds by which several threads may fall behind one, while they wake
 _SHORTEST_REST, _LONGEST_REST = 0.005, 4.0
@@ -97,6 +98,18 @@ def _libc() -> ctypes.CDLL:
 
 
 @functools.cache
+def _park_openmp() -> Callable[[int], object]:
+    """After each parallel operation, torch's threads spin for milliseconds on the cores we need.
+
+    OpenMP's `omp_pause_resource_all(1)` ends them, and its next parallel region starts new ones.
+    """
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all
+    except (OSError, AttributeError):  # another runtime, such as that of torch on macOS
+        return int
+
+
+@functools.cache
 def _system_calls() -> list[int]:
     calls = _libc().sched_yield, _libc().clock_gettime
     return [ctypes.cast(call, ctypes.c_void_p).value or 0 for call in calls]
@@ -148,6 +161,8 @@ def run_script(script: np.ndarray, threads: int, pace: Pace, nanoseconds: float)
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + int(_GRACE * 1e9)
         each = int(pace.alone * nanoseconds * 1e9)
         job[driver.YIELD : driver.PACE + 1] = *_system_calls(), deadline, each
+        if each * len(script) > _WORTH_PARKING and torch.get_num_threads() > 1:
+            _park_openmp()(1)
         try:
             _HELPERS.start(job, threads - 1)
             calls = work(address, 0)

@@ -119,6 +119,7 @@ class EnvData(DataSource):
                 module.to(config.device)
             if isinstance(module, LossModule):
                 module._default_to_gamma(config.gamma)
+                module.captures = False  # a resumed run would count its calls from 0
         self.policy = self._deployed([own.policy for own in self.algorithms]).to(config.device)
         self._scale_learning_rates(1)
 
