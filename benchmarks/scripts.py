@@ -26,7 +26,11 @@ NARROW = "optim.batch_size=128 optim.lr=1e-3"
 SCRIPTS = {  # the script, its overrides, and the end of the name of the training return's log
     "ppo": ("ppo/ppo_mujoco.py", "env.env_name=Hopper-v4 collector.total_frames=20480", "reward"),
     "dqn": ("dqn/dqn_cartpole.py", "collector.total_frames=60000", "episode_reward"),
-    "sac": ("sac/sac.py", f"{SMALL} collector.total_frames=5000", "reward"),
+    "sac": (
+        "sac/sac.py",
+        f"{SMALL} collector.total_frames=4000 collector.frames_per_batch=200",
+        "reward",
+    ),
     "a2c": (
         "a2c/a2c_mujoco.py",
         "env.env_name=InvertedPendulum-v4 collector.total_frames=25600",

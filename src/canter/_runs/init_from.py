@@ -21,6 +21,7 @@ from canter.objectives._targets import delayed_children
 # The keys that decide what function a policy's weights stand for.
 _SHAPING = ("hidden", "activation", "normalize_observations", "image_layout", "transforms")
 _SHAPING_TOO = ("recurrent", "recurrent_size", "dueling", "share_params", "network", "encoder")
+_OF_THE_HEAD = ("architecture", "noisy", "distribution", "atoms", "value_range")
 _OF_A_NORMALIZER = ("loc", "scale", "origin", "count", "mean", "var")
 
 _SKIPPED = ContextVar("skipped", default=False)
@@ -50,7 +51,7 @@ def with_its_networks(config: AlgorithmConfig) -> AlgorithmConfig:
         saved = read_config(_file_of(config.init_from).parent).values
     except UsageError as error:
         raise UsageError(f"init_from names no run: {error}") from None
-    keys = (*_SHAPING, *_SHAPING_TOO)
+    keys = (*_SHAPING, *_SHAPING_TOO, *_OF_THE_HEAD)
     free = type(config).model_fields.keys() - config.model_fields_set
     taken = {key: saved[key] for key in keys if key in saved and key in free}
     if code := [key for key, value in taken.items() if may_name_code(value)]:

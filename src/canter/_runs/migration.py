@@ -13,9 +13,11 @@ _KEPT = ("collector", "policy", "episodes", "best")
 
 
 def migrate_settings(settings: Options) -> None:
-    """Version 1 knew fewer images and masks, and its networks must be sized as they were."""
+    """Version 1 knew fewer images and masks, and no hindsight. Its runs go on as they were."""
     if settings.get("algorithm") != "grpo":
         settings.setdefault("image_layout", "v1")
+    if isinstance(replay := settings.get("replay"), dict):
+        replay.setdefault("hindsight", None)
 
 
 def is_version_1(state: Saved) -> bool:

@@ -30,7 +30,8 @@ class Advantages(nn.Module):
 
     With `normalize_rewards`, r is first divided by the running deviation of the discounted return.
     With `ray.max_lag`, V-trace corrects for the older policy that collected; `has_ratio` says that
-    the loss weights each action by the ratio of the policies itself, as PPO's does.
+    the loss weights each action by the ratio of the policies itself, as PPO's does. With no
+    `actor`, nothing is corrected.
 
     >>> from canter.trainers import PPOTrainer
     >>> with PPOTrainer("CartPole-v1") as trainer:
@@ -40,7 +41,7 @@ class Advantages(nn.Module):
 
     def __init__(
         self,
-        actor: TensorDictModuleBase,
+        actor: TensorDictModuleBase | None,
         critic: TensorDictModuleBase,
         specs: EnvSpecs,
         config: OnPolicyConfig,
@@ -51,7 +52,7 @@ class Advantages(nn.Module):
         super().__init__()
         self.specs, keys = specs, specs.value_keys
         self.gae = GAE(gamma=config.gamma, lmbda=lmbda, value_network=None)
-        if config.ray.max_lag:
+        if config.ray.max_lag and actor is not None:
             self.gae = LaggedGAE(config.gamma, lmbda, has_ratio)
         self.gae._trusts_order = True
         flags = {name: (*specs.flags, name) for name in ("done", "terminated")}

@@ -26,7 +26,8 @@ from canter._workers.pool import DEFAULT_TIMEOUT, usable_cores
 from canter._workers.ray_pool import DEFAULT_START_TIMEOUT
 from canter.collectors._ray import MAX_LAG
 
-# Settings by kind of env: "small", "discrete", "continuous", "agents" or "images". Later ones win.
+Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
+# Settings by kind of env, as `AlgorithmConfig` lists them. Later ones win.
 EnvDefaults: TypeAlias = Mapping[str, Mapping[str, object]]
 
 _IMAGES = {"hidden": (), "lr": 2.5e-4, "minibatch_size": 64}
@@ -128,6 +129,11 @@ class ReplayConfig(Group):
     """Keep each observation once, which halves the memory."""
     on_disk: bool = False
     """Keep the frames in temporary files, for more than fits in RAM."""
+    hindsight: Literal["future", "final"] | None = None
+    """For an env with goals, replay steps with a goal that their episode achieved: at a later
+    step, or at its last."""
+    hindsight_share: float = Field(default=0.8, ge=0, le=1)
+    """The share of a minibatch that gets such goals."""
 
 
 def _absolute(path: object) -> object:
@@ -139,8 +145,9 @@ class AlgorithmConfig(RunConfig):
 
     A key is a typed attribute with a default, and the string below it says what it means. Declare
     an inherited key again to change its default. `env_defaults` has other defaults for kinds of
-    env: "discrete" or "continuous" actions, "agents", "images", and "small" for at most four
-    observed numbers. It adds to the base class's.
+    env: "discrete" or "continuous" actions, "agents", "images", "boards" for images of at most 16
+    by 16, "goals" where hindsight can relabel, and "small" for at most four observed numbers. It
+    adds to the base class's.
 
     >>> from canter.algorithms import OffPolicyConfig
     >>> class Config(OffPolicyConfig):
@@ -172,7 +179,7 @@ class AlgorithmConfig(RunConfig):
     """Episodes in each evaluation."""
     frames_per_batch: int = Field(1024, ge=1, le=2**26)
     """Frames that are collected between updates, by all envs together."""
-    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
+    activation: Activation = "tanh"
     """What follows each hidden layer."""
     network: Code = None
     """Your own network in place of each MLP, made as `network(in_features, out_features)`."""
@@ -251,6 +258,8 @@ class OnPolicyConfig(RecurrentKeys, AlgorithmConfig):
     """Divide rewards by the deviation of the discounted return. Reported returns stay raw."""
     share_params: bool = True
     """Whether the agents of a group use one network, or one each."""
+    central_critic: bool = False
+    """Let each agent's critic also read the env's "state", or else all agents' observations."""
 
 
 class SampledConfig(AlgorithmConfig):
@@ -258,7 +267,7 @@ class SampledConfig(AlgorithmConfig):
 
     num_envs: int = 1
     hidden: tuple[int, ...] = (256, 256)
-    activation: Literal["tanh", "relu", "elu", "silu"] = "relu"
+    activation: Activation = "relu"
     schedule: Schedule = Schedule(lr="constant")
     max_grad_norm: float | None = None
     normalize_observations: bool = False
@@ -271,6 +280,12 @@ class SampledConfig(AlgorithmConfig):
     """The share of the way that target networks move after each update."""
     reward_scale: float = Field(1.0, gt=0)
     """Rewards are multiplied by this for learning. Reported returns stay raw."""
+    architecture: Literal["mlp", "simba"] = "mlp"
+    """With "simba", each hidden size is a residual block with layer normalisation."""
+    critic_hidden: Sizes | None = Field(None, max_length=64)
+    """The sizes of the critics' hidden layers, if they are not `hidden`."""
+    critic_dropout: float = Field(0.0, ge=0, lt=1)
+    """The rate of dropout in the critics, which then have layer normalisation too, as in DroQ."""
 
 
 class OffPolicyConfig(SampledConfig):
@@ -284,6 +299,12 @@ class OffPolicyConfig(SampledConfig):
     env_defaults: ClassVar[EnvDefaults] = {
         "images": _IMAGES | {"replay": {"capacity": 100_000, "compact": True}},
         "small": {"total_frames": 20_000, "warmup_frames": 1000, "hidden": (64, 64)},
+        "goals": {
+            "gamma": 0.95,
+            "normalize_observations": True,
+            "warmup_frames": 1000,
+            "replay": {"hindsight": "future"},
+        },
     }
 
     warmup_frames: int = Field(5000, ge=0)

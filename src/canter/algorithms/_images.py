@@ -20,6 +20,7 @@ ImageLayout: TypeAlias = str | dict[str, str]
 Specs: TypeAlias = Mapping[Path, TensorSpec]
 
 _MIN_SIDE = 8
+_MAX_BOARD = 16
 _MAX_SIDE = 96  # larger images are shrunk to 84 by 84
 _MAX_ASPECT = 8  # bytes in a narrower table may be a stack of vectors
 
@@ -35,7 +36,7 @@ def image_layouts(specs: Specs, agent_dims: int, setting: ImageLayout) -> dict[P
                 found[path] = "HW" if len(shape) == 2 else "HWC" if shape[2] < shape[0] else "CHW"
         elif _fits(stated, spec, agent_dims):
             found[path] = stated
-        elif stated != "flat" and _has_pixels(spec, len(shape), (1, 255)) and _is_large(shape):
+        elif stated != "flat" and _is_picture(spec, shape):
             found[path] = _inferred(shape)
     return found
 
@@ -47,6 +48,18 @@ def _has_pixels(spec: TensorSpec, dims: int, brightest: Sequence[int]) -> bool:
     if not isinstance(spec, Bounded) or dims < 3 or not (spec.low == 0).all():
         return False
     return any((spec.high.double() == high).all() for high in brightest)
+
+
+def _is_picture(spec: TensorSpec, shape: torch.Size) -> bool:
+    if isinstance(spec, Binary):  # planes of a board; flags in any other shape stay flat
+        return len(shape) >= 3 and _inferred(shape) is not None
+    return _has_pixels(spec, len(shape), (1, 255)) and _is_large(shape)
+
+
+def is_board(shape: torch.Size, layout: str | None) -> bool:
+    """Whether each pixel of an image is likely to be a cell of its own."""
+    sides = (size for size, letter in zip(shape, layout or "", strict=False) if letter in "HW")
+    return layout is not None and max(sides) <= _MAX_BOARD
 
 
 def _is_large(shape: torch.Size) -> bool:
@@ -106,12 +119,12 @@ def check_layout(setting: ImageLayout, groups: Sequence[tuple[Specs, int]]) -> N
 
 
 class Image(nn.Module):
-    """The network of Mnih et al. (2015), or a smaller one for small images.
+    """The network of Mnih et al. (2015), a smaller one for small images, or MinAtar's for a board.
 
     All dimensions but the `layout`'s H and W become channels.
     """
 
-    def __init__(self, shape: torch.Size, layout: str, brightest: float) -> None:
+    def __init__(self, shape: torch.Size, layout: str, brightest: float, board: bool) -> None:
         super().__init__()
         self.dims, self.brightest = len(shape), max(brightest, 1)
         self.sides = tuple(layout.index(side) - self.dims for side in "HW")
@@ -120,6 +133,9 @@ class Image(nn.Module):
         if min(self.shrunk) >= 48:
             self.size = 512
             conv = ConvNet(channels, None, [32, 64, 64], [8, 4, 3], [4, 2, 1], 0, nn.ReLU)
+        elif board:
+            self.size, padding = 128, int(min(sides) < _MIN_SIDE)
+            conv = ConvNet(channels, None, [16], 3, 1, padding, nn.ReLU)
         else:
             self.size = 128
             conv = ConvNet(channels, None, [16, 32], 3, [1 + (min(sides) > 16), 2], 1, nn.ReLU)

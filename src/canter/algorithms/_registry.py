@@ -4,27 +4,36 @@ from canter._config import user_code
 from canter._errors import UsageError, nearest
 from canter._sources.env_source import Env
 from canter.algorithms._configs import RunConfig
-from canter.algorithms._data.adapter import UnfitActionsError
+from canter.algorithms._data.acting import EnvData, UnfitActionsError
 from canter.algorithms._data.dataset import Dataset
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms.a2c import A2C
 from canter.algorithms.alphazero import AlphaZero
 from canter.algorithms.base import Algorithm, DataSource, name_of
+from canter.algorithms.bc import BC
 from canter.algorithms.cql import CQL
+from canter.algorithms.crossq import CrossQ
 from canter.algorithms.ddpg import DDPG
 from canter.algorithms.dqn import DQN
 from canter.algorithms.grpo import GRPO
 from canter.algorithms.iql import IQL
 from canter.algorithms.ppo import PPO
+from canter.algorithms.pqn import PQN
+from canter.algorithms.qmix import QMIX
 from canter.algorithms.redq import REDQ
 from canter.algorithms.reinforce import Reinforce
 from canter.algorithms.sac import SAC
 from canter.algorithms.td3 import TD3
+from canter.algorithms.td3_bc import TD3BC
+from canter.algorithms.tqc import TQC
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     name_of(kind): kind
-    for kind in (PPO, A2C, Reinforce, DQN, SAC, TD3, DDPG, REDQ, IQL, CQL, AlphaZero, GRPO)
+    for kind in (
+        *(PPO, A2C, Reinforce, PQN, DQN, QMIX, SAC, CrossQ, TQC, TD3, DDPG, REDQ),
+        *(BC, TD3BC, IQL, CQL, AlphaZero, GRPO),
+    )
 }
 
 
@@ -48,7 +57,7 @@ def algorithm_named(name: object) -> type[Algorithm]:
     if not (isinstance(data, type) and issubclass(data, DataSource)):
         raise UsageError(
             f"{kind.__name__} must name its data, as in `data = Replay`: "
-            "Rollouts, Replay, Dataset or SelfPlay"
+            "Rollouts, Replay, TeamReplay, Dataset or SelfPlay"
         )
     if not (isinstance(config, type) and issubclass(config, data.config_type)):
         raise UsageError(
@@ -71,12 +80,13 @@ def resolved_data(kind: type[Algorithm], env: Env, config: RunConfig) -> DataSou
     try:
         data.resolve_config()
     except UnfitActionsError as error:
-        sources = (Dataset,) if issubclass(kind.data, Dataset) else (Replay, Rollouts)
+        assert isinstance(data, EnvData)
         able = [
             name
-            for source in sources
             for name, other in ALGORITHMS.items()
-            if other.data is source and (source is Rollouts or error.kind in other.actions)
+            if issubclass(other.data, Replay | Rollouts | Dataset)
+            and issubclass(other.data, Dataset) == isinstance(data, Dataset)
+            and other.data.accepts(other, data.groups)
         ]
         hint = f"; these can handle it: {', '.join(able)}" if able else ""
         raise UsageError(f"{error}{hint}") from None

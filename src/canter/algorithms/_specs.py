@@ -44,12 +44,18 @@ class EnvSpecs:
     reward: Path = ("reward",)
     flags: Path = ()  # the group that holds its done flags
     image_layout: ImageLayout = "auto"
+    state: dict[Path, TensorSpec] = field(default_factory=dict)  # what a central critic reads
     is_adapted: bool = False  # whether these are the specs behind a `SpaceAdapter`
     _layout: Layout | None = None
 
     @property
     def observation_keys(self) -> list[Key]:
         return [as_key(path) for path in self.observations]
+
+    @property
+    def state_keys(self) -> list[Key]:
+        """The env's `"state"` if it has one, and otherwise the observations of all its agents."""
+        return [as_key(path) for path in self.state]
 
     @property
     def observation_size(self) -> int:
@@ -61,6 +67,10 @@ class EnvSpecs:
         if len(self.actions) > 1:
             raise UsageError(f"there are several actions: {', '.join(map(show, self.actions))}")
         return next(iter(self.actions.values()))
+
+    @property
+    def action_key(self) -> Key:
+        return as_key(next(iter(self.actions)))
 
     @property
     def is_discrete(self) -> bool:
@@ -139,6 +149,12 @@ def is_number(spec: object) -> bool:
     return isinstance(spec, Bounded | Unbounded)
 
 
+def has_goals(env: EnvBase) -> bool:
+    """Whether it is a goal env, as those of Gymnasium-Robotics are."""
+    observed = env._step_layout.observations.keys() >= {("achieved_goal",), ("desired_goal",)}
+    return observed and hasattr(innermost(env), "compute_reward")
+
+
 def is_far_from_zero(env: EnvBase, specs: EnvSpecs) -> bool:
     """Whether float32 would blur an observation that is not standardised, as it does a clock's.
 
@@ -215,6 +231,11 @@ def agent_groups(env: EnvBase, image_layout: ImageLayout = "auto") -> list[EnvSp
         specs = EnvSpecs(visible, own, masks, group, agents, rewards[0], flags, image_layout)
         specs._layout = layout
         found.append(specs)
+    state = {path: spec for specs in found for path, spec in specs.observations.items()}
+    if ("state",) in layout.observations and any(specs.group for specs in found):
+        state = {("state",): layout.observations["state",][first].to("cpu")}
+    for specs in found:
+        specs.state = state
     check_layout(image_layout, [(specs.observations, specs.agent_dims) for specs in found])
     return found
 

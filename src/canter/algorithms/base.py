@@ -36,9 +36,9 @@ class Algorithm:
 
     Attributes:
         Config: its settings: a subclass of the config that its `data` needs.
-        data: where batches come from: `Rollouts`, `Replay`, `Dataset` or `SelfPlay`.
-        actions: the kinds of action that it takes from `Replay` or `Dataset`: "discrete",
-            "continuous" or both.
+        data: where batches come from: `Rollouts`, `Replay`, `TeamReplay`, `Dataset` or `SelfPlay`.
+        actions: the kinds of action that it takes: "discrete", "continuous" or both. With both,
+            `Rollouts` takes any other kind too.
         policy: the module that is evaluated, saved and exported.
         exploration_policy: the module that collects, if that is not `policy`.
 
@@ -87,6 +87,12 @@ class Algorithm:
         The trainer moves the learning rates itself.
         """
         return None
+
+    def refuse_keys(self, *keys: str, because: str) -> None:
+        """Stop a run that has changed one of these keys, which would have no effect."""
+        for key in keys:
+            if getattr(self.config, key) != type(self.config).model_fields[key].default:
+                raise UsageError(f"{name_of(type(self))} has no use for {key}: {because}")
 
     def make_loss(self, default: type[_Loss], *networks: object, **options: object) -> _Loss:
         """`default(*networks, **options)`, or what the keys `loss` and `loss_kwargs` make of it.
@@ -162,7 +168,8 @@ def metrics_of(result: Metrics | None) -> dict[str, SupportsFloat]:
 
 def name_of(kind: type[Algorithm]) -> str:
     """As the command line takes a built-in one, and as messages call any."""
-    return kind.__name__.lower() if kind.__module__.startswith("canter.") else kind.__name__
+    is_built_in = kind.__module__.startswith("canter.algorithms.")
+    return kind.__module__.rpartition(".")[2] if is_built_in else kind.__name__
 
 
 class Stateful(Protocol):

@@ -11,7 +11,7 @@ from canter.algorithms._configs import OfflineConfig
 from canter.algorithms._data.dataset import Dataset
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.objectives import CQLLoss
+from canter.objectives import CQLLoss, DiscreteCQLLoss, LossModule
 
 
 class CQL(Algorithm):
@@ -20,6 +20,7 @@ class CQL(Algorithm):
         penalty (log sum_b exp Q(s, b) - Q(s, a))      objectives.conservative_gap
 
     The sum is estimated from actions b that are uniform, or from the policy at s and at s'.
+    For a discrete action the sum is exact, and double DQN takes the place of SAC.
 
     >>> import os
     >>> from tempfile import TemporaryDirectory
@@ -46,23 +47,30 @@ class CQL(Algorithm):
         """Actions that the penalty draws from each of its three sources, for each frame."""
 
     data = Dataset
-    actions = ("continuous",)
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:
         super().__init__(config, specs)
-        self.policy = networks.stochastic_actor(specs, config)
-        self.loss = self.make_loss(
-            CQLLoss,
-            self.policy,
-            networks.q_critics(specs, config, 2),
-            loss_function="l2",
-            action_spec=specs.action_spec,
-            target_entropy=-float(specs.action_size),
-            min_q_weight=config.penalty,
-            num_random=config.num_random,
-            with_lagrange=config.lagrange_threshold is not None,
-            lagrange_thresh=config.lagrange_threshold or 0.0,
-        )
+        self.loss: LossModule
+        if specs.is_discrete:
+            self.policy = networks.q_actor(specs, config)
+            self.loss = self.make_loss(
+                DiscreteCQLLoss, self.policy, min_q_weight=config.penalty, double_dqn=True
+            )
+            self.refuse_keys("lagrange_threshold", "num_random", because="the action is discrete")
+        else:
+            self.policy = networks.stochastic_actor(specs, config)
+            self.loss = self.make_loss(
+                CQLLoss,
+                self.policy,
+                networks.q_critics(specs, config, 2),
+                loss_function="l2",
+                action_spec=specs.action_spec,
+                target_entropy=-float(specs.action_size),
+                min_q_weight=config.penalty,
+                num_random=config.num_random,
+                with_lagrange=config.lagrange_threshold is not None,
+                lagrange_thresh=config.lagrange_threshold or 0.0,
+            )
         optimizer = Adam(self.loss.parameters(), config.lr, fused=True)
         move_targets = soft_update(self.loss, config.tau)
         self.learner = Learner(

@@ -1,6 +1,9 @@
-"""Deep Q-learning (Mnih et al. 2015), double (van Hasselt 2016) and dueling (Wang 2016)."""
+"""Deep Q-learning (Mnih et al. 2015), with the parts of Rainbow (Hessel et al. 2018)."""
 
-from pydantic import Field
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, model_validator
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch.optim import Adam
@@ -12,8 +15,13 @@ from canter.algorithms._configs import OffPolicyConfig, RecurrentKeys, ReplayCon
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.modules import EGreedyModule
-from canter.objectives import DQNLoss, HardUpdate
+from canter.objectives import DistributionalDQNLoss, DQNLoss, HardUpdate, QuantileDQNLoss
+
+_LOSSES: dict[str | None, type[DQNLoss]] = {
+    None: DQNLoss,
+    "categorical": DistributionalDQNLoss,
+    "quantile": QuantileDQNLoss,
+}
 
 
 class DQN(Algorithm):
@@ -23,6 +31,11 @@ class DQN(Algorithm):
 
         a' = argmax Q(s', .), or without `double` of Q'     objectives.greedy_value
         (Q(s, a) - r - gamma Q'(s', a'))^2
+
+    With a `distribution`, Q is the mean of returns Z, which learn from r + gamma Z'(s', a'):
+
+        "categorical": the cross-entropy                    objectives.projected_distribution
+        "quantile":    quantile regression                  objectives.quantile_huber_loss
 
     >>> from canter.algorithms import DQN
     >>> from canter.trainers import Trainer
@@ -48,6 +61,14 @@ class DQN(Algorithm):
         """Let the online network choose the next action, and the target network value it."""
         dueling: bool = True
         """Split the network's output into a state's value and the actions' advantages."""
+        noisy: bool = False
+        """Also explore by learned noise on the weights."""
+        distribution: Literal["categorical", "quantile"] | None = None
+        """Learn the distribution of returns: the chances of fixed ones, or its quantiles."""
+        atoms: int = Field(51, ge=2, le=1000)
+        """How many returns or quantiles that distribution has."""
+        value_range: tuple[float, float] | None = None
+        """With "categorical", the lowest and the highest discounted return, as in [0,100]."""
         target_every: int | None = Field(None, ge=1)
         """Copy the target network after so many updates, and do not move it by `tau`."""
         final_epsilon: float = Field(0.02, ge=0, le=1)
@@ -65,7 +86,26 @@ class DQN(Algorithm):
                 "target_every": 500,
                 "replay": {"capacity": 100_000, "compact": True},
             },
+            "boards": {
+                "lr": 5e-4,
+                "num_envs": 16,
+                "updates_per_frame": 0.125,
+                "target_every": 250,
+                "exploration_fraction": 0.1,
+                "replay": {"compact": False},
+            },
         }
+
+        @model_validator(mode="after")
+        def _check_range(self) -> Self:
+            if (self.distribution == "categorical") != (self.value_range is not None):
+                raise ValueError(
+                    "distribution=categorical and value_range=[LOW,HIGH] go together; "
+                    "distribution=quantile needs no range"
+                )
+            if self.value_range and self.value_range[0] >= self.value_range[1]:
+                raise ValueError("value_range must rise")
+            return self
 
     config: Config
     data = Replay
@@ -73,12 +113,21 @@ class DQN(Algorithm):
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:
         super().__init__(config, specs)
-        self.policy = networks.q_actor(specs, config, dueling=config.dueling)
-        self.epsilon_greedy = EGreedyModule(specs.action_spec, action_mask_key=specs.mask_key)
+        self.policy = networks.q_actor(
+            specs,
+            config,
+            dueling=config.dueling,
+            noisy=config.noisy,
+            support=torch.linspace(*config.value_range, config.atoms)
+            if config.value_range
+            else None,
+            quantiles=config.atoms if config.distribution == "quantile" else None,
+        )
+        self.epsilon_greedy = networks.epsilon_greedy(specs)
         self.exploration_policy = TensorDictSequential(self.policy, self.epsilon_greedy)
         # Huber's loss, the paper's, would discount the rare large errors at an episode's end.
         self.loss = self.make_loss(
-            DQNLoss,
+            _LOSSES[config.distribution],
             self.policy,
             loss_function="l2",
             double_dqn=config.double,

@@ -75,6 +75,7 @@ class PPO(Algorithm):
                 "clip_epsilon": 0.1,
                 "entropy_coeff": 0.01,
             },
+            "boards": {"total_frames": 5_000_000, "lr": 1e-3, "epochs": 2, "clip_epsilon": 0.2},
         }
 
     config: Config

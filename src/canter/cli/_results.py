@@ -1,8 +1,9 @@
-"""The commands that read a finished run: eval, export and plot."""
+"""The commands that read a finished run: eval, collect, export and plot."""
 
 import contextlib
 import dataclasses
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,7 @@ Best = Annotated[bool, typer.Option("--best", help="Take the best policy, not th
 
 def register(app: typer.Typer) -> None:
     app.command("eval")(evaluate_run)
+    app.command()(collect)
     app.command()(export)
     app.command()(plot)
 
@@ -53,6 +55,36 @@ def evaluate_run(
         with source.freeze(evaluation_env(source, episodes)) as env:
             result = evaluate(policy, env, episodes, seed=evaluation_seed(config.seed))
     print(json.dumps(dataclasses.asdict(result)) if as_json else summary(result))
+
+
+def collect(
+    folder: Folder,
+    episodes: Annotated[
+        int, typer.Option(min=1, max=1_000_000, metavar="N", help="Episodes to write.")
+    ] = 100,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="ID", help="A new one. [default: canter/DIR-v0]")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the episodes.")
+    ] = None,
+    explore: Annotated[
+        bool, typer.Option("--explore", help="Let a stochastic policy draw its actions.")
+    ] = False,
+    best: Best = False,
+    trust_code: Trust = False,
+) -> None:
+    """Write a trained policy's episodes as a Minari dataset."""
+    import_library()
+    from canter.deploy._collecting import collect_dataset
+
+    name = re.sub(r"[^-\w]", "_", folder.expanduser().resolve().name, flags=re.ASCII)
+    dataset = dataset or f"canter/{name}-v0"
+    result = collect_dataset(
+        folder, dataset, episodes, seed=seed, explore=explore, best=best, trust_code=trust_code
+    )
+    print(summary(result))
+    print(f"wrote {sum(result.lengths):,} frames; train on them with dataset={dataset}")
 
 
 def export(

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from canter.trainers import Trainer
 
 _ALGORITHMS = (
-    "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, iql, cql, alphazero, grpo, or file.py:Class."
+    "ppo, a2c, reinforce, pqn, dqn, qmix, sac, crossq, tqc, td3, ddpg, redq, bc, td3_bc, iql, cql, "
+    "alphazero, grpo, or file.py:Class."
 )
 
 Algorithm = Annotated[str | None, typer.Argument(metavar="ALGO", help=_ALGORITHMS)]

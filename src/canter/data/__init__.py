@@ -5,6 +5,7 @@ from canter.data.forest._forest import MCTSForest
 from canter.data.forest._tree import Tree
 from canter.data.replay_buffers import (
     CompressedListStorage,
+    Hindsight,
     LazyMemmapStorage,
     LazyStackStorage,
     LazyTensorStorage,
@@ -45,6 +46,7 @@ __all__ = [
     "Composite",
     "CompressedListStorage",
     "D4RLExperienceReplay",
+    "Hindsight",
     "LazyMemmapStorage",
     "LazyStackStorage",
     "LazyTensorStorage",

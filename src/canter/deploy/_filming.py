@@ -54,7 +54,7 @@ def film(policy: nn.Module, source: EnvSource, seed: int, target: Path) -> None:
 def _drawing(source: EnvSource) -> EnvSource:
     """The source with a render mode, if its env takes one."""
     if (name := source.simulator) is not None:
-        takes_mode = not name.startswith(("native/", "dmc/"))
+        takes_mode = not name.startswith(("native/", "dmc/", "vmas/"))
     else:
         takes_mode = "render_mode" in inspect.signature(load(source.env)).parameters
     source = copy.copy(source)

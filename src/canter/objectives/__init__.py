@@ -33,7 +33,9 @@ from canter.objectives.distributional import DistributionalDQNLoss
 from canter.objectives.dqn import DQNLoss
 from canter.objectives.iql import DiscreteIQLLoss, IQLLoss
 from canter.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+from canter.objectives.q_regression import QRegressionLoss
 from canter.objectives.qmix import QMixerLoss
+from canter.objectives.quantile import QuantileDQNLoss
 from canter.objectives.redq import REDQLoss
 from canter.objectives.reinforce import ReinforceLoss
 from canter.objectives.sac import SACLoss
@@ -60,6 +62,8 @@ __all__ = [
     "LossModule",
     "PPOLoss",
     "QMixerLoss",
+    "QRegressionLoss",
+    "QuantileDQNLoss",
     "REDQLoss",
     "ReinforceLoss",
     "SACLoss",

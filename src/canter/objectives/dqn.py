@@ -103,10 +103,10 @@ class DQNLoss(OffPolicyLoss):
         key = self.tensor_keys.action
         return chosen(values, required(batch, key), self.action_space, key, members)
 
-    def _values(self, network: Network, batch: TensorDictBase) -> Tensor:
+    def _values(self, network: Network, batch: TensorDictBase, key: Key | None = None) -> Tensor:
         sequence = []
         for step in steps(network):
             if isinstance(step, QValueModule):
                 break
             sequence.append(step)
-        return output(network, run(sequence, batch), self.tensor_keys.action_value)
+        return output(network, run(sequence, batch), key or self.tensor_keys.action_value)

@@ -5,16 +5,22 @@ from typing import ClassVar
 from canter._sources.env_source import Env
 from canter.algorithms import (
     A2C,
+    BC,
     CQL,
     DDPG,
     DQN,
     GRPO,
     IQL,
     PPO,
+    PQN,
+    QMIX,
     REDQ,
     SAC,
     TD3,
+    TD3BC,
+    TQC,
     AlphaZero,
+    CrossQ,
     Reinforce,
 )
 from canter.algorithms._configs import RunConfig
@@ -87,6 +93,30 @@ class CQLTrainer(_Named, algorithm=CQL):
     """`Trainer(CQL, env, ...)`."""
 
 
+class CrossQTrainer(_Named, algorithm=CrossQ):
+    """`Trainer(CrossQ, env, ...)`."""
+
+
+class TQCTrainer(_Named, algorithm=TQC):
+    """`Trainer(TQC, env, ...)`."""
+
+
+class PQNTrainer(_Named, algorithm=PQN):
+    """`Trainer(PQN, env, ...)`."""
+
+
+class QMIXTrainer(_Named, algorithm=QMIX):
+    """`Trainer(QMIX, env, ...)`."""
+
+
+class BCTrainer(_Named, algorithm=BC):
+    """`Trainer(BC, env, ...)`."""
+
+
+class TD3BCTrainer(_Named, algorithm=TD3BC):
+    """`Trainer(TD3BC, env, ...)`."""
+
+
 class AlphaZeroTrainer(_Named, algorithm=AlphaZero):
     """`Trainer(AlphaZero, env, ...)`."""
 
@@ -120,5 +150,11 @@ SACConfig = SAC.Config
 REDQConfig = REDQ.Config
 IQLConfig = IQL.Config
 CQLConfig = CQL.Config
+CrossQConfig = CrossQ.Config
+TQCConfig = TQC.Config
+PQNConfig = PQN.Config
+QMIXConfig = QMIX.Config
+BCConfig = BC.Config
+TD3BCConfig = TD3BC.Config
 AlphaZeroConfig = AlphaZero.Config
 GRPOConfig = GRPO.Config

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
 
@@ -25,11 +25,14 @@ from canter._sources.normalizers import Statistics, own_part
 from canter._trees import Options
 from canter.algorithms._configs import AlgorithmConfig, allowed_cores
 from canter.algorithms._data import schedules
+from canter.algorithms._data.adapter import action_kind
 from canter.algorithms._data.ranks import SharedCollector, SharedEpisodeLog, own_seed, share
-from canter.algorithms._specs import EnvSpecs, agent_groups, is_far_from_zero
+from canter.algorithms._images import is_board
+from canter.algorithms._specs import EnvSpecs, agent_groups, has_goals, is_far_from_zero
 from canter.algorithms._state import AlgorithmState, learners_in, modules_in, optimizers_in
 from canter.algorithms.base import Algorithm, DataSource, metrics_of
 from canter.algorithms.networks._features import Features
+from canter.algorithms.networks._heads import Heads
 from canter.collectors import Collector, MultiSyncCollector
 from canter.collectors._ray import RayCollector
 from canter.collectors.base import BaseCollector
@@ -40,6 +43,11 @@ from canter.objectives import LossModule
 
 _SHARED_OUT = ("num_envs", "frames_per_batch", "minibatch_size")  # among the ranks
 _FEW = 4  # an env with at most so many observed numbers counts as small
+_NEEDS = {"discrete": "one Discrete action", "continuous": "Box actions with finite bounds"}
+
+
+class UnfitActionsError(UsageError):
+    """An algorithm cannot choose the env's actions."""
 
 
 class EnvData(DataSource):
@@ -66,7 +74,8 @@ class EnvData(DataSource):
     def resolve_config(self) -> None:
         with self.source.sample() as env:
             self.read_specs(env)
-            defaults = self.config._defaults_for(self._kinds())
+            self._check_actions()
+            defaults = self.config._defaults_for(self._kinds(env))
             lacks_float64 = widest_float(self.config.device) is not torch.float64
             if lacks_float64 or not self.config._with_defaults(defaults).normalize_observations:
                 is_far = any(is_far_from_zero(env, specs) for specs in self.groups)
@@ -82,15 +91,43 @@ class EnvData(DataSource):
             with self.source.sample() as env:
                 self.read_specs(env)
 
-    def _kinds(self) -> set[str]:
+    @classmethod
+    def accepts(cls, kind: type[Algorithm], groups: Sequence[EnvSpecs]) -> bool:
+        """Whether that algorithm can choose the actions of these agents."""
+        takes_all = set(kind.actions) >= _NEEDS.keys()
+        return takes_all or all(action_kind(specs) in kind.actions for specs in groups)
+
+    def _needs(self) -> str:
+        return " or ".join(x for own, x in _NEEDS.items() if own in self.kind.actions)
+
+    def _check_actions(self) -> None:
+        if self.accepts(self.kind, self.groups):
+            return
+        for specs in self.groups:
+            Heads(specs.actions, specs.agent_dims, {})  # raises if no algorithm can choose them
+        first = self.groups[0]
+        has = " and ".join(f"a {type(spec).__name__} action" for spec in first.actions.values())
+        has = f"{kind} actions" if (kind := action_kind(first)) else has
+        if len(self.groups) > 1 or first.num_agents:
+            has = f"several agents{' in several groups' * (len(self.groups) > 1)}, with {has}"
+        raise UnfitActionsError(f"{self.name} needs {self._needs()}, but the env has {has}")
+
+    def _kinds(self, env: EnvBase) -> set[str]:
         """The entries of `env_defaults` that apply."""
         groups = self.groups
         actions = [spec for specs in groups for spec in specs.actions.values()]
+        boards = [
+            is_board(specs.observations[path].shape[specs.agent_dims :], layout)
+            for specs in groups
+            for path, layout in specs.images.items()
+        ]
         kinds = {
             "continuous": any(spec.dtype.is_floating_point for spec in actions),
             "discrete": all(specs.is_discrete for specs in groups),
             "agents": any(specs.num_agents for specs in groups),
             "images": any(specs.images for specs in groups),
+            "boards": bool(boards) and all(boards),
+            "goals": has_goals(env) and not (self.source.transforms or self.source.normalizes),
             "small": all(specs.observation_size <= _FEW for specs in groups),
         }
         return {kind for kind, applies in kinds.items() if applies}

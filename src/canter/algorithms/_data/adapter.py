@@ -7,32 +7,28 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from canter._errors import UsageError
 from canter._keys import Leaves, Path, as_key, as_path, build, leaves
 from canter.algorithms._specs import EnvSpecs, is_number
 from canter.algorithms.networks._features import Normalized
-from canter.algorithms.networks._heads import Heads
 from canter.data import Bounded, Categorical, OneHot
 from canter.data.specs.base import TensorSpec
 
 ACTION: Path = ("action",)
-_NEEDS = {"discrete": "one Discrete action", "continuous": "Box actions with finite bounds"}
 
 
-class UnfitActionsError(UsageError):
-    """An algorithm cannot choose the env's actions, which are of this `kind`."""
-
-    kind: str | None = None
+def is_one_choice(specs: EnvSpecs) -> bool:
+    """Whether each agent's action is one choice."""
+    first, *others = specs.actions.values()
+    if others or not isinstance(first, OneHot | Categorical):
+        return False
+    size = first.shape[specs.agent_dims :].numel()
+    return size == (first.n if isinstance(first, OneHot) else 1)
 
 
 def action_kind(specs: EnvSpecs) -> str | None:
-    """Whether an adapter makes the actions "discrete" or "continuous". None if it cannot."""
-    first, *others = specs.actions.values()
-    if specs.num_agents is not None:
-        return None
-    if not others and isinstance(first, OneHot | Categorical):
-        is_one = first.shape.numel() == (first.n if isinstance(first, OneHot) else 1)
-        return "discrete" if is_one else None
+    """Whether an agent's actions are "discrete" or "continuous". None if they are neither."""
+    if is_one_choice(specs):
+        return "discrete"
     return "continuous" if all(map(_is_finite_box, specs.actions.values())) else None
 
 
@@ -40,23 +36,6 @@ def _is_finite_box(spec: TensorSpec) -> bool:
     if not isinstance(spec, Bounded) or not spec.dtype.is_floating_point:
         return False
     return bool(((spec.high - spec.low).isfinite() & (spec.low < spec.high)).all())
-
-
-def check_actions(groups: list[EnvSpecs], algorithm: str, kinds: Sequence[str]) -> None:
-    """Refuse an env that has not one agent, with actions of one of those `kinds`."""
-    kind = action_kind(groups[0]) if len(groups) == 1 else None
-    if kind in kinds:
-        return
-    for specs in groups:
-        Heads(specs.actions, specs.agent_dims, {})  # raises if no algorithm can choose them
-    has = " and ".join(f"a {type(spec).__name__} action" for spec in groups[0].actions.values())
-    has = "several agents" if len(groups) > 1 or groups[0].num_agents else has
-    error = UnfitActionsError(
-        f"{algorithm} needs {' or '.join(x for own, x in _NEEDS.items() if own in kinds)}, "
-        f"but the env has {f'{kind} actions' if kind else has}"
-    )
-    error.kind = kind
-    raise error
 
 
 class SpaceAdapter(nn.Module):

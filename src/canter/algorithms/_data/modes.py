@@ -5,12 +5,16 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from canter.algorithms.networks._stacks import Dropout
+from canter.modules import BatchRenorm1d, NoisyLinear
 from canter.objectives import LossModule
 
 _ALWAYS_ALIKE = (
     nn.Linear,
     nn.Conv2d,
     nn.Sequential,
+    nn.LayerNorm,
+    nn.Identity,
     nn.ModuleList,
     nn.Tanh,
     nn.ReLU,
@@ -24,8 +28,11 @@ def set_to_eval(modules: Mapping[nn.Module, str]) -> list[nn.Module]:
     own = {
         module: path
         for module, path in modules.items()
-        if not type(module).__module__.startswith(("canter.", "tensordict."))
-        and not isinstance(module, LossModule)
+        if isinstance(module, BatchRenorm1d | NoisyLinear | Dropout)
+        or not (
+            type(module).__module__.startswith(("canter.", "tensordict."))
+            or isinstance(module, LossModule)
+        )
     }
     if all(type(module) in _ALWAYS_ALIKE for module in own):
         return []

@@ -1,5 +1,6 @@
 """Off-policy data: each batch is stored, and followed by the updates that are due on samples."""
 
+from collections.abc import Sequence
 from typing import SupportsFloat
 
 import torch
@@ -7,13 +8,16 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from canter import _ranks
+from canter._config.base import merged
 from canter._errors import UsageError
-from canter._keys import MASK, TRAJ_IDS, Leaves, as_path, build, leaves
+from canter._keys import MASK, TRAJ_IDS, Leaves, Path, as_path, build, leaves
 from canter._limits import gigabytes, memory_room
+from canter._sources.preprocessed import innermost
+from canter._storage.generators import forked
 from canter._trees import Options
 from canter.algorithms._configs import OffPolicyConfig, SampledConfig
 from canter.algorithms._data import schedules
-from canter.algorithms._data.adapter import ACTION, AdaptedPolicy, SpaceAdapter, check_actions
+from canter.algorithms._data.adapter import ACTION, AdaptedPolicy, SpaceAdapter, action_kind
 from canter.algorithms._data.ranks import share
 from canter.algorithms._data.sampled import SampledData
 from canter.algorithms._data.sizes import (
@@ -23,8 +27,10 @@ from canter.algorithms._data.sizes import (
     with_compile,
     with_sizes,
 )
-from canter.algorithms._specs import EnvSpecs, refuse_names
+from canter.algorithms._specs import EnvSpecs, has_goals, refuse_names
+from canter.algorithms.base import Algorithm
 from canter.data import (
+    Hindsight,
     LazyMemmapStorage,
     LazyTensorStorage,
     MultiStep,
@@ -52,8 +58,18 @@ class AdaptedData(SampledData):
 
     config: SampledConfig
 
+    @classmethod
+    def accepts(cls, kind: type[Algorithm], groups: Sequence[EnvSpecs]) -> bool:
+        is_alone = len(groups) == 1 and groups[0].num_agents is None
+        return is_alone and action_kind(groups[0]) in kind.actions
+
+    def _needs(self) -> str:
+        has_agents = len(self.groups) > 1 or self.groups[0].num_agents
+        return f"{'a single agent with ' if has_agents else ''}{super()._needs()}"
+
     def _fit_sizes(self, env: EnvBase, defaults: Options, ranks: int) -> None:
-        check_actions(self.groups, self.name, self.kind.actions)
+        if self.config.architecture == "simba":  # a block has eight times a layer's weights
+            defaults = defaults | {"hidden": (128,), "normalize_observations": True}
         refuse_names(self.groups[0], _TAKEN)
         chosen, unit = self.config.model_fields_set, self.config.sequence_steps or 1
         config = with_sizes(self.config, defaults, env, 1, 1, ranks)
@@ -82,6 +98,9 @@ class AdaptedData(SampledData):
         return AdaptedPolicy(self.adapter, policies[0])
 
     def _adapted(self, entries: Leaves) -> Leaves:
+        return self._standardized(entries)
+
+    def _standardized(self, entries: Leaves) -> Leaves:
         return (
             entries
             | self.adapter.standardized(entries)
@@ -108,11 +127,12 @@ class Replay(AdaptedData):
 
     config_type = OffPolicyConfig
     config: OffPolicyConfig
+    _judge: EnvBase | None = None  # gives the rewards for other goals
 
     def _fit_config(self, env: EnvBase, defaults: Options) -> None:
         """A default warm-up gives way in a short run. Settings that learn nothing are refused."""
         is_chosen = "warmup_frames" in self.config.model_fields_set
-        self._fit_sizes(env, defaults, _ranks.count())
+        self._fit_sizes(env, self._with_hindsight(env, defaults), _ranks.count())
         config, replay = self.config, self.config.replay
         if not is_chosen:
             warmup = min(config.warmup_frames, config.total_frames // 2)
@@ -136,15 +156,41 @@ class Replay(AdaptedData):
             )
         self._decide_compile()
 
+    def _with_hindsight(self, env: EnvBase, defaults: Options) -> Options:
+        """It relabels single steps. Its default gives way to a choice that it does not go with."""
+        config, own = self.config._with_defaults(defaults), self.config.replay
+        if config.replay.hindsight is None:
+            return defaults
+        chosen = own.model_fields_set if "replay" in self.config.model_fields_set else set()
+        if not (config.sequence_steps or ("n_steps" in chosen and own.n_steps > 1)):
+            if not has_goals(env) or self.source.transforms or self.source.normalizes:
+                raise UsageError(
+                    "replay.hindsight needs an env that observes achieved_goal and desired_goal, "
+                    "and has compute_reward, with no transforms or normalisers around it"
+                )
+            return merged(defaults, {"replay": {"n_steps": 1}})
+        if "hindsight" in chosen:
+            raise UsageError("replay.hindsight takes neither replay.n_steps nor recurrent")
+        return merged(defaults, {"replay": {"hindsight": None}})
+
     def _updates_by(self, frames: int) -> int:
         return super()._updates_by(max(frames - self.config.warmup_frames, 0))
 
     def _open(self) -> None:
-        config, specs = self.config, self.groups[0]
+        config, own, hindsight = self.config, self.config.replay, None
         self._states = {as_path(key): shape for key, shape in state_specs(self.policy).items()}
-        self._observed = [*specs.observations, *self.adapter.mask_paths, *self._states]
+        self._observed = [*self._read_paths(), *self._states]
         powers = [x._td_error_power for x in self._modules if isinstance(x, LossModule)]
-        self.parts["replay"] = self.replay = _new_replay(config, max(powers, default=1))
+        if own.hindsight:
+            with forked():
+                self._judge = self.source.one()
+            hindsight = Hindsight(
+                innermost(self._judge),
+                own.hindsight,
+                share=own.hindsight_share,
+                reward_scale=config.reward_scale,
+            )
+        self.parts["replay"] = self.replay = _new_replay(config, max(powers, default=1), hindsight)
         random_frames = config.warmup_frames if config.init_from is None else 0
         self._open_collector(self._deployed(self._exploration_policies()), random_frames)
 
@@ -156,20 +202,37 @@ class Replay(AdaptedData):
         return {**self.episodes.metrics(), **self._learn_due(frames), **self._end_batch(frames)}
 
     def _store(self, batch: TensorDictBase) -> None:
-        entries, specs, adapter = leaves(batch), self.groups[0], self.adapter
-        for path, shape in self._states.items():  # a first step has none yet
+        entries = leaves(batch)
+        for path in self._states:  # a first step has none yet
             if path not in entries:
-                entries[path] = entries["next", *path].new_zeros(*batch.shape, *shape)
+                entries[path] = torch.zeros_like(entries["next", *path])
         rows = {key: entries[key] for path in self._observed for key in (path, ("next", *path))}
         rows |= {key: entries[key] for key in (TRAJ_IDS, MASK) if key in entries}
-        rows |= {("next", name): entries["next", *specs.flags, name] for name in FLAGS}
-        rows |= adapter.masks(rows, batch.shape) | adapter.masks(rows, batch.shape, "next")
-        rows[ACTION] = adapter.from_env(entries, batch.shape)
-        reward = entries[specs.reward_key].reshape(*batch.shape, 1).float()
-        scale = self.config.reward_scale
-        rows["next", "reward"] = reward if scale == 1 else reward * scale
+        rows |= self._outcomes(entries, rows, batch.shape)
+        if (scale := self.config.reward_scale) != 1:
+            rows["next", "reward"] = rows["next", "reward"] * scale
         self.replay.extend(self.algorithms[0].prepare(build(rows, batch.shape)))
-        adapter.observe(entries)
+        self._observe_stored(entries)
+
+    def _read_paths(self) -> list[Path]:
+        return self.adapter.reads
+
+    def _outcomes(self, entries: Leaves, rows: Leaves, shape: torch.Size) -> Leaves:
+        """What is stored besides the observations, which `rows` has."""
+        specs, adapter = self.groups[0], self.adapter
+        out: Leaves = {("next", name): entries["next", *specs.flags, name] for name in FLAGS}
+        out |= adapter.masks(rows, shape) | adapter.masks(rows, shape, "next")
+        out[ACTION] = adapter.from_env(entries, shape)
+        out["next", "reward"] = entries[specs.reward_key].reshape(*shape, 1).float()
+        return out
+
+    def _observe_stored(self, entries: Leaves) -> None:
+        self.adapter.observe(entries)
+
+    def close(self) -> None:
+        super().close()
+        if self._judge is not None:
+            self._judge.close()
 
     def _adapted(self, entries: Leaves) -> Leaves:
         entries = super()._adapted(entries)
@@ -186,7 +249,9 @@ class Replay(AdaptedData):
         return entries
 
 
-def _new_replay(config: OffPolicyConfig, error_power: int) -> TensorDictReplayBuffer:
+def _new_replay(
+    config: OffPolicyConfig, error_power: int, hindsight: Hindsight | None
+) -> TensorDictReplayBuffer:
     own, steps = config.replay, config.sequence_steps
     size = share(rounded_up(own.capacity, config.num_envs))
     sampler: Sampler = SlicesAround(steps) if steps else RandomSampler()
@@ -199,5 +264,6 @@ def _new_replay(config: OffPolicyConfig, error_power: int) -> TensorDictReplayBu
         storage=storage,
         sampler=sampler,
         multi_step=MultiStep(config.gamma, own.n_steps) if own.n_steps > 1 else None,
+        hindsight=hindsight,
         compact=own.compact,
     )

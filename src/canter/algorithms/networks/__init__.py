@@ -4,20 +4,21 @@ Actors and critics read and write TensorDicts. `features` and `mlp` take tensors
 """
 
 from canter.algorithms.networks._games import policy_value
-from canter.algorithms.networks._layers import features, mlp
+from canter.algorithms.networks._layers import features, mlp, state_features
 from canter.algorithms.networks._off_policy import (
     deterministic_actor,
-    q_actor,
     q_critic,
     q_critics,
     state_critic,
     stochastic_actor,
 )
 from canter.algorithms.networks._on_policy import actor_critic
+from canter.algorithms.networks._q_actor import epsilon_greedy, q_actor
 
 __all__ = [
     "actor_critic",
     "deterministic_actor",
+    "epsilon_greedy",
     "features",
     "mlp",
     "policy_value",
@@ -25,5 +26,6 @@ __all__ = [
     "q_critic",
     "q_critics",
     "state_critic",
+    "state_features",
     "stochastic_actor",
 ]

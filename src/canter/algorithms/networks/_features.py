@@ -10,7 +10,7 @@ from canter import _ranks
 from canter._errors import SpecError, UsageError
 from canter._keys import Leaves, Path, as_key
 from canter._trees import State
-from canter.algorithms._images import Image, ambiguous
+from canter.algorithms._images import Image, ImageLayout, ambiguous, image_layouts, is_board
 from canter.algorithms._specs import is_number
 from canter.data import Bounded, Categorical, MultiCategorical
 from canter.data._moments import RunningMoments
@@ -31,12 +31,12 @@ class Features(nn.Module):
         specs: Mapping[Path, TensorSpec],
         agent_dims: int,
         normalize: bool,
-        images: Mapping[Path, str | None],
+        setting: ImageLayout,
     ) -> None:
         super().__init__()
-        self.paths = list(specs)
+        self.paths, images = list(specs), image_layouts(specs, agent_dims, setting)
         parts = [
-            _image(path, spec, spec.shape[agent_dims:], images[path])
+            _image(path, spec, spec.shape[agent_dims:], images[path], setting != "v1")
             if path in images
             else _part(spec, spec.shape[agent_dims:], normalize)
             for path, spec in specs.items()
@@ -52,7 +52,9 @@ class Features(nn.Module):
         """Move the statistics. It is done between batches, so that a batch has one policy."""
         for path, part in zip(self.paths, self.parts, strict=True):
             if isinstance(part, Normalized):
-                part.observe(entries[path], rows)
+                x = entries[path]
+                of_agents = rows is not None and rows.ndim > x.ndim - part.dims
+                part.observe(x, rows.any(-1) if rows is not None and of_agents else rows)
 
 
 class OwnFeatures(nn.Module):
@@ -96,13 +98,15 @@ def output_size(key: str, module: nn.Module, probe: list[Tensor]) -> int:
     return out.shape[1]
 
 
-def _image(path: Path, spec: TensorSpec, shape: torch.Size, layout: str | None) -> Image:
+def _image(
+    path: Path, spec: TensorSpec, shape: torch.Size, layout: str | None, boards: bool
+) -> Image:
     if layout is None:
         raise ambiguous(path, shape)
     brightest = 255.0 if spec.dtype == torch.uint8 else 1.0
     if isinstance(spec, Bounded) and spec.high.isfinite().all():
         brightest = float(spec.high.max())
-    return Image(shape, layout, brightest)
+    return Image(shape, layout, brightest, boards and is_board(shape, layout))
 
 
 def _part(spec: TensorSpec, shape: torch.Size, normalize: bool) -> "_Flat":

@@ -4,25 +4,23 @@ Each has an encoder of its own.
 """
 
 import torch
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule
 from torch import Tensor, distributions, nn
 
 from canter._errors import UsageError
 from canter.algorithms._configs import AlgorithmConfig
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.networks._layers import (
-    Joined,
     features,
     mlp,
-    recurrent_layer,
     refuse_too_large,
 )
+from canter.algorithms.networks._stacks import Norm
 from canter.modules import (
     Actor,
     IndependentNormal,
     MaskedCategorical,
     ProbabilisticActor,
-    QValueModule,
     TanhNormal,
     ValueOperator,
 )
@@ -38,21 +36,26 @@ def deterministic_actor(specs: EnvSpecs, config: AlgorithmConfig) -> Actor:
 
 
 def stochastic_actor(
-    specs: EnvSpecs, config: AlgorithmConfig, *, squashed: bool = True
+    specs: EnvSpecs, config: AlgorithmConfig, *, squashed: bool = True, norm: Norm = None
 ) -> ProbabilisticActor:
     """Draws `"action"` from a categorical distribution, or from a Gaussian squashed by tanh.
 
     Without `squashed`, only the Gaussian's mean is, so that it can fit actions on a bound.
+    `norm` is as for `mlp`.
     """
     _check(specs, "stochastic_actor", specs.is_discrete)
     refuse_too_large(specs.action_size, 1, config, networks=1 + _WITH_TARGET)
     reads, size, mask = specs.observation_keys, specs.action_size, specs.mask_key
     if specs.is_discrete:
-        logits = TensorDictModule(_Net(specs, config, size), reads, ["_logits"])
+        logits = TensorDictModule(_Net(specs, config, size, norm=norm), reads, ["_logits"])
         kind = MaskedCategorical if mask else distributions.Categorical
         arguments = {"logits": "_logits"} | ({"mask": mask} if mask else {})
         return ProbabilisticActor(logits, arguments, distribution_class=kind)
-    net = _Gaussian(specs, config, 2 * size) if squashed else _SquashedMean(specs, config)
+    net = (
+        _Gaussian(specs, config, 2 * size, norm=norm)
+        if squashed
+        else _SquashedMean(specs, config, norm)
+    )
     return ProbabilisticActor(
         TensorDictModule(net, reads, ["_loc", "_scale"]),
         {"loc": "_loc", "scale": "_scale"},
@@ -60,48 +63,48 @@ def stochastic_actor(
     )
 
 
-def q_actor(
-    specs: EnvSpecs, config: AlgorithmConfig, *, dueling: bool = False
-) -> TensorDictSequential:
-    """Writes `"action_value"`, one for each choice, and the best legal one as `"action"`."""
-    _check(specs, "q_actor", discrete=True)
-    encoder, reads = features(specs, config), ["_features"]
-    modules, size = [TensorDictModule(encoder, specs.observation_keys, list(reads))], encoder.size
-    if memory := recurrent_layer(specs, config, size, "_features", "_memory"):
-        modules.append(memory)
-        reads, size = [*reads, "_memory"], size + memory._state_shape[-1]
-    net = (_Dueling if dueling else Joined)(mlp(size, specs.action_size + dueling, config))
-    choose = QValueModule("categorical", action_mask_key=specs.mask_key)
-    return TensorDictSequential(*modules, TensorDictModule(net, reads, ["action_value"]), choose)
-
-
 def q_critic(
-    specs: EnvSpecs, config: AlgorithmConfig, *, per_action: bool = False
+    specs: EnvSpecs,
+    config: AlgorithmConfig,
+    *,
+    per_action: bool = False,
+    outputs: int = 1,
+    norm: Norm = None,
 ) -> ValueOperator:
-    """Reads the observations and `"action"`, and writes `"state_action_value"`, [..., 1].
+    """Reads the observations and `"action"`, and writes `"state_action_value"`, [..., outputs].
 
     With `per_action`, it reads no action, and writes `"action_value"` for each discrete one.
     """
     _check(specs, "q_critic", specs.is_discrete or per_action)
     if per_action:
-        net = _Net(specs, config, specs.action_size)
+        net = _Net(specs, config, specs.action_size, critic=True, norm=norm)
         return ValueOperator(net, specs.observation_keys, ["action_value"])
-    return ValueOperator(_Critic(specs, config), [*specs.observation_keys, "action"])
+    return ValueOperator(_Critic(specs, config, outputs, norm), [*specs.observation_keys, "action"])
 
 
 def q_critics(
-    specs: EnvSpecs, config: AlgorithmConfig, count: int, *, per_action: bool = False
+    specs: EnvSpecs,
+    config: AlgorithmConfig,
+    count: int,
+    *,
+    per_action: bool = False,
+    outputs: int = 1,
+    norm: Norm = None,
 ) -> list[ValueOperator]:
     """`count` of `q_critic`, or as many as `loss_kwargs.num_qvalue_nets` asks for."""
     asked = config.loss_kwargs.get("num_qvalue_nets")
     count = asked if isinstance(asked, int) else count
-    refuse_too_large(specs.action_size, 1, config, networks=count * _WITH_TARGET)
-    return [q_critic(specs, config, per_action=per_action) for _ in range(count)]
+    refuse_too_large(specs.action_size, 1, config, networks=count * _WITH_TARGET, critic=True)
+    return [
+        q_critic(specs, config, per_action=per_action, outputs=outputs, norm=norm)
+        for _ in range(count)
+    ]
 
 
 def state_critic(specs: EnvSpecs, config: AlgorithmConfig) -> ValueOperator:
     """Reads the observations, and writes `"state_value"`, [..., 1]."""
-    return ValueOperator(_Net(specs, config, 1), specs.observation_keys, [specs.key("state_value")])
+    net = _Net(specs, config, 1, critic=True)
+    return ValueOperator(net, specs.observation_keys, [specs.key("state_value")])
 
 
 def _check(specs: EnvSpecs, name: str, discrete: bool) -> None:
@@ -116,19 +119,26 @@ class _Net(nn.Module):
     """From observations to `outputs` numbers."""
 
     def __init__(
-        self, specs: EnvSpecs, config: AlgorithmConfig, outputs: int, more_inputs: int = 0
+        self,
+        specs: EnvSpecs,
+        config: AlgorithmConfig,
+        outputs: int,
+        more_inputs: int = 0,
+        *,
+        critic: bool = False,
+        norm: Norm = None,
     ) -> None:
         super().__init__()
         self.features = features(specs, config)
-        self.net = mlp(self.features.size + more_inputs, outputs, config)
+        self.net = mlp(self.features.size + more_inputs, outputs, config, critic=critic, norm=norm)
 
     def forward(self, *observations: Tensor) -> Tensor:
         return self.net(self.features(*observations))
 
 
 class _Critic(_Net):
-    def __init__(self, specs: EnvSpecs, config: AlgorithmConfig) -> None:
-        super().__init__(specs, config, 1, specs.action_size)
+    def __init__(self, specs: EnvSpecs, config: AlgorithmConfig, outputs: int, norm: Norm) -> None:
+        super().__init__(specs, config, outputs, specs.action_size, critic=True, norm=norm)
         self.choices = specs.action_size if specs.is_discrete else None
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -150,19 +160,10 @@ class _Gaussian(_Net):
 
 
 class _SquashedMean(_Net):
-    def __init__(self, specs: EnvSpecs, config: AlgorithmConfig) -> None:
-        super().__init__(specs, config, specs.action_size)
+    def __init__(self, specs: EnvSpecs, config: AlgorithmConfig, norm: Norm) -> None:
+        super().__init__(specs, config, specs.action_size, norm=norm)
         self.log_scale = nn.Parameter(torch.zeros(specs.action_size))
 
     def forward(self, *observations: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         loc = super().forward(*observations).tanh()
         return loc, self.log_scale.clamp(-5, 2).exp().expand_as(loc)
-
-
-class _Dueling(Joined):
-    """The last output is the state's value, and the others advantages (Wang et al. 2016, eq. 9)."""
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        out = super().forward(*inputs)
-        advantage = out[..., :-1]
-        return out[..., -1:] + advantage - advantage.mean(-1, keepdim=True)

@@ -1,6 +1,7 @@
 """Replay buffers. `_table` is the core, and `_ring` explains how rows are numbered."""
 
 from canter.data.replay_buffers._buffer import ReplayBuffer
+from canter.data.replay_buffers._hindsight import Hindsight
 from canter.data.replay_buffers._multi_step import MultiStep
 from canter.data.replay_buffers._variants import (
     PrioritizedReplayBuffer,
@@ -26,6 +27,7 @@ from canter.data.replay_buffers.storages import (
 
 __all__ = [
     "CompressedListStorage",
+    "Hindsight",
     "LazyMemmapStorage",
     "LazyStackStorage",
     "LazyTensorStorage",

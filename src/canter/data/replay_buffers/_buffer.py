@@ -20,6 +20,7 @@ from canter._storage import objects
 from canter._storage.archive import materialize, read_archive, write_archive
 from canter._storage.raw import to_numpy
 from canter._trees import State
+from canter.data.replay_buffers._hindsight import Hindsight
 from canter.data.replay_buffers._indexing import integers
 from canter.data.replay_buffers._layout import stack_rows
 from canter.data.replay_buffers._multi_step import MultiStep
@@ -55,6 +56,7 @@ class ReplayBuffer:
         shared: `share` it at the first write.
         compilable: every buffer is; see the manual.
         multi_step: sample n-step transitions.
+        hindsight: give samples the goals that their episodes achieved.
         compact: keep each observation once, and rebuild "next" on the way out.
         frame_stacks: for `compact`, the entries that are stacks of frames, as `{key: frames}` or
             `{key: (frames, dim)}`. `dim` is a dimension of one row's entry, by default its first.
@@ -84,13 +86,18 @@ class ReplayBuffer:
         shared: bool = False,
         compilable: bool | None = None,
         multi_step: MultiStep | None = None,
+        hindsight: Hindsight | None = None,
         compact: bool = False,
         frame_stacks: Mapping[Key, int | tuple[int, int]] | None = None,
     ) -> None:
         storage = ListStorage(1000) if storage is None else storage
         sampler = RandomSampler() if sampler is None else sampler
-        parts = (storage, Storage), (sampler, Sampler), (multi_step, MultiStep | None)
-        for label, (part, kind) in zip(("storage", "sampler", "multi_step"), parts, strict=True):
+        for label, part, kind in (
+            ("storage", storage, Storage),
+            ("sampler", sampler, Sampler),
+            ("multi_step", multi_step, MultiStep | None),
+            ("hindsight", hindsight, Hindsight | None),
+        ):
             if not isinstance(part, kind):
                 raise TypeError(f"{label} must be one of canter's, not {part!r}")
         if storage._table is not None or sampler._in_use:
@@ -108,6 +115,7 @@ class ReplayBuffer:
             sampler,
             multi_step,
             stacks if compact else None,
+            hindsight=hindsight,
             any_object=isinstance(storage, LazyStackStorage)
             or (isinstance(storage, ListStorage) and not self._sample_keys),
             never_stored=self._sample_keys,

@@ -77,6 +77,16 @@ class Runs:
             window[others] = ((starts + np.minimum(offsets, (counts - 1) * self.num_envs)) % size).T
         return window, real
 
+    def remaining(self, slots: np.ndarray, written: int) -> np.ndarray:
+        """How many steps of its run are stored after each of `slots`, by bisection."""
+        age = self.age.array
+        low, high = np.zeros_like(slots), (written - 1 - slots) % len(age) // self.num_envs
+        while (low < high).any():
+            steps = (low + high + 1) // 2
+            inside = age.take(slots + steps * self.num_envs, mode="wrap") >= steps
+            low, high = np.where(inside, steps, low), np.where(inside, high, steps - 1)
+        return low
+
     def _arrays(self, written: int) -> dict[str, np.ndarray]:
         return {"age": self.age.array[:written], "last": self._last.array, "open": self._open.array}
 

@@ -144,6 +144,13 @@ class Successors:
             real += gap > 0
         return window, real
 
+    def walk(self, slots: np.ndarray, most: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """The slots that lie up to `most` steps after `slots`, and how many steps that is."""
+        gaps, steps = self.gaps.array, np.zeros_like(slots)
+        while (gap := gaps.take(slots) * (steps < most)).any():
+            slots, steps = (slots + gap) % len(gaps), steps + (gap > 0)
+        return slots, steps
+
     def state(self) -> dict[str, torch.Tensor | int]:
         digests = np.frombuffer(b"".join(self._waiting.values()), np.uint8)
         return {

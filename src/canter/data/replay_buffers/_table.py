@@ -22,6 +22,7 @@ from canter.data.replay_buffers._columns import (
     ZstdColumn,
 )
 from canter.data.replay_buffers._compact import Frames, find_stacks
+from canter.data.replay_buffers._hindsight import Hindsight
 from canter.data.replay_buffers._indexing import select
 from canter.data.replay_buffers._issued import Issued
 from canter.data.replay_buffers._layout import (
@@ -64,17 +65,23 @@ class Table:
         multi_step: MultiStep | None,
         frame_stacks: Mapping[Path, tuple[int, int]] | None,
         *,
+        hindsight: Hindsight | None,
         any_object: bool,
         never_stored: Collection[Path],
     ) -> None:
         self.storage = copy.copy(storage)  # the original points here, and a cycle would pin RAM
         self.sampler = sampler
-        self.multi_step = multi_step
+        self.multi_step, self.hindsight = multi_step, hindsight
+        self._looks_ahead = multi_step is not None or hindsight is not None
+        if hindsight and (multi_step or sampler._episode_keys):
+            raise UsageError("hindsight relabels single steps, so it takes no multi_step or slices")
         self.frame_stacks = frame_stacks
-        self.episode_keys = sampler._episode_keys or ((None, None) if multi_step else None)
+        self.episode_keys = sampler._episode_keys or ((None, None) if self._looks_ahead else None)
         indexed = self.episode_keys is not None or frame_stacks is not None
         if storage.max_size == UNBOUNDED and (indexed or isinstance(sampler, PrioritizedSampler)):
-            raise UsageError("priorities, slices, multi_step and compact need a max_size")
+            raise UsageError(
+                "priorities, slices, multi_step, hindsight and compact need a max_size"
+            )
         sampler._check_capacity(storage.max_size)
         self.any_object = any_object and not indexed
         self._never_stored = never_stored
@@ -135,7 +142,7 @@ class Table:
         overhead = self.sampler._bytes_per_row + Runs.BYTES_PER_ROW * (
             bool(self._rule) + len(stacks)
         )
-        is_flat_stream = self.multi_step is not None and storage.ndim == 1
+        is_flat_stream = self._looks_ahead and storage.ndim == 1
         overhead += Successors.BYTES_PER_ROW * is_flat_stream
         kept = [*fields.values(), *(each.frame for each in stacks)]
         storage._check_room(ring.capacity, kept, overhead, self.device)
@@ -219,6 +226,8 @@ class Table:
         rows, count, ring = self._checked(entries, batch), math.prod(batch), self.ring
         if not count:
             return 0, 0
+        if self.hindsight:
+            self.hindsight._check(rows)
         prepared = [column.prepare(rows[path]) for path, column in self.columns.items()]
         frames = [each.prepare(rows) for each in self.frames]
         evidence = self._rule.evidence(rows, count) if self._rule else []
@@ -341,7 +350,27 @@ class Table:
                 entries.update(self.multi_step._returns(entries, rewards, real))
             else:
                 entries = self._read(slots)
+                if self.hindsight:
+                    self._relabel(self.hindsight, entries, slots, noise)
         return self.to_device(entries), draw
+
+    def _relabel(self, rule: Hindsight, entries: Leaves, slots: np.ndarray, noise: Noise) -> None:
+        rows = np.flatnonzero(noise(len(slots)) < rule.share)
+        if not len(rows):
+            return
+        slots, ring, links = slots[rows], self.ring, self.successors
+        if links:
+            check_followed(links.unfollowed, len(ring))
+            ahead = rule._steps_ahead(links.walk(slots, ring.capacity)[1], noise(len(rows)))
+            later = links.walk(slots, ahead)[0]
+        else:
+            assert self.runs is not None
+            check_followed(self._breaks, ring.written)
+            ahead = rule._steps_ahead(self.runs.remaining(slots, ring.written), noise(len(rows)))
+            later = (slots + ahead * ring.num_envs) % ring.capacity
+        column = self.columns.get(rule._achieved)
+        goals = column.read(later) if column else self._read(later)[rule._achieved]
+        rule._relabel(entries, torch.from_numpy(rows).to(goals.device), goals)
 
     def _windows(self, slots: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The slots [rows, length] of the steps from each of `slots` on, and how many are real."""

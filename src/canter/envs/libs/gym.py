@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import AddRenderObservation
 from tensordict import TensorDictBase
 
-from canter._errors import MissingExtraError, UsageError, install_hint, nearest
+from canter._errors import MissingExtraError, UsageError, install_hint, nearest, require
 from canter._keys import Key, Path, show
 from canter.data import Composite
 from canter.data.specs import TensorSpec
@@ -27,6 +27,16 @@ from canter.envs.libs._gym_vector import VectorDriver
 __all__ = ["GymEnv", "GymWrapper", "set_gym_backend"]
 
 InfoKeys: TypeAlias = Sequence[Key] | Mapping[Any, TensorSpec] | None
+
+_ROBOTS = (
+    "Adroit",
+    "AntMaze_",
+    "Fetch",
+    "FrankaKitchen",
+    "HandManipulate",
+    "HandReach",
+    "PointMaze_",
+)
 
 
 class GymWrapper(Adapter):
@@ -214,6 +224,8 @@ def make(name: str, **kwargs: Any) -> gymnasium.Env:
     """`gymnasium.make`, with errors that say what to do."""
     if not re.fullmatch(r"([^:.][^:]*:)?[^:]*", name):
         raise UsageError(f'unknown env "{name}"; one from a module is named as module:Env-v0')
+    if name not in gymnasium.registry:
+        _register(name)
     try:
         return gymnasium.make(name, **({"disable_env_checker": True} | kwargs))
     except gymnasium.error.DependencyNotInstalled as error:
@@ -229,6 +241,14 @@ def make(name: str, **kwargs: Any) -> gymnasium.Env:
         if name.rpartition(":")[2] in gymnasium.registry:
             raise
         raise UsageError(f'unknown env "{name}"{nearest(name, gymnasium.registry)}') from None
+
+
+def _register(name: str) -> None:
+    """Some packages list their envs only when they are asked to."""
+    if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
+        require("minatar.gym", "minatar").register_envs()
+    elif name.startswith(_ROBOTS):
+        require("gymnasium_robotics", "robotics")
 
 
 def _missing(what: str, error: Exception) -> MissingExtraError:

@@ -19,6 +19,7 @@ from canter.envs.libs.dm_control import DMControlEnv, task_names
 from canter.envs.libs.envpool import MultiThreadedEnv, pool_names
 from canter.envs.libs.gym import GymEnv
 from canter.envs.libs.pettingzoo import PettingZooEnv, zoo_modules
+from canter.envs.libs.vmas import VmasEnv, scenario_names
 from canter.envs.native import CartPole, ConnectFour, Pendulum, TicTacToe
 from canter.envs.transforms import RenameTransform
 
@@ -47,6 +48,8 @@ def make_env(name: str, **kwargs: Any) -> EnvBase:
         return DMControlEnv(*_known(name, task_names()).split("-"), **kwargs)
     if family == "pettingzoo":
         return PettingZooEnv(_known(name, zoo_modules()), **kwargs)
+    if family == "vmas":
+        return _vmas(name, 1, kwargs.pop("device", None), kwargs)
     return _gym(name, kwargs)
 
 
@@ -58,7 +61,15 @@ def make_batched(
         return NATIVE[_known(name, NATIVE)](num_envs, device=device, **kwargs)
     if name.startswith("envpool/"):
         return _with_pixels(_pool(name, num_envs, device, kwargs))
+    if name.startswith("vmas/"):
+        return _vmas(name, num_envs, device, kwargs)
     return None
+
+
+def _vmas(name: str, count: int, device: Device, kwargs: Options) -> EnvBase:
+    """Many scenarios never end by themselves."""
+    kwargs = {"max_steps": 100, "seed": 0} | kwargs
+    return VmasEnv(_known(name, scenario_names()), num_envs=count, device=device, **kwargs)
 
 
 def _known(name: str, choices: Iterable[str]) -> str:
@@ -71,7 +82,7 @@ def _known(name: str, choices: Iterable[str]) -> str:
 
 def _gym(name: str, kwargs: Options) -> EnvBase:
     atari = is_atari(name)
-    if "/" in name:
+    if "/" in name and not name.startswith("MinAtar/"):
         _refuse_misspelt_family(name)
     kwargs = {"categorical_action_encoding": True, "atari_preprocessing": atari} | kwargs
     env = GymEnv(name, **kwargs)
