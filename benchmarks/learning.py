@@ -1,135 +1,169 @@
 """What each algorithm learns with its default settings.
 
-python benchmarks/learning.py [--results FILE] [WORD ...]
+python benchmarks/learning.py [--seeds N] [--cores N] [--page] [WORD ...]
 
-runs the rows whose names hold all the words. With `--results`, finished runs are kept in that
-file and not made again, so several processes can share the work.
+runs the rows whose names hold all the words. Finished runs are kept in benchmarks/learning.jsonl
+and not made again, so several processes can share the work: delete a line to repeat its run.
+`--page` trains nothing, and writes the tables and the picture of docs/learning.md from that file.
 """
 
 import argparse
+import functools
+import json
 import os
+import re
 import statistics
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
-import torch
-from common import header, remembered, row
+import numpy as np
+from common import remembered, replace_file, table
+from datasets_for_learning import DATASETS
+from learning_rows import ROWS
 
-from canter.collectors import Collector
-from canter.data import write_minari
-from canter.envs import GymEnv
-from canter.trainers import Trainer
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
-RECALL, DATASET = f"{EXAMPLES}/memory_env.py:Recall", "pendulum/mixed-v0"
-ROWS = [  # algorithm, env, the settings that are given, seeds, target
-    *((name, "CartPole-v1", {}, 3, 475) for name in ("ppo", "a2c", "reinforce", "dqn", "sac")),
-    *((name, "Pendulum-v1", {}, 3, -200) for name in ("sac", "td3", "ddpg", "redq")),
-    ("ppo", "Pendulum-v1", {}, 3, -250),
-    ("ppo", "LunarLander-v3", {"total_frames": 1_000_000}, 3, 200),
-    ("dqn", "LunarLander-v3", {}, 3, 200),
-    *(
-        (name, "Pendulum-v1", {"dataset": DATASET}, 3, "the dataset's mean")
-        for name in ("iql", "cql")
-    ),
-    ("ppo", RECALL, {"total_frames": 40_000}, 3, None),
-    *(
-        ("ppo", RECALL, {"recurrent": kind, "total_frames": 40_000}, 3, 0.95)
-        for kind in ("lstm", "gru")
-    ),
-    ("dqn", RECALL, {"recurrent": "gru", "total_frames": 10_000}, 3, 0.95),
-    ("ppo", f"{EXAMPLES}/my_env.py:MyEnv", {}, 3, None),
-    ("ppo", "Hopper-v5", {"total_frames": 1_000_000}, 1, 2000),
-    ("sac", "HalfCheetah-v5", {}, 1, 4000),
-]
-PUBLISHED = {  # RL Baselines3 Zoo's benchmark: return and frames
-    ("ppo", "CartPole-v1"): "500 at 100k",
-    ("a2c", "CartPole-v1"): "500 at 500k",
-    ("dqn", "CartPole-v1"): "500 at 50k",
-    ("sac", "Pendulum-v1"): "-157 at 20k",
-    ("td3", "Pendulum-v1"): "-152 at 20k",
-    ("ddpg", "Pendulum-v1"): "-152 at 20k",
-    ("ppo", "Pendulum-v1"): "-172 at 100k",
-    ("ppo", "LunarLander-v3"): "242 at 1M",
-    ("dqn", "LunarLander-v3"): "154 at 100k",
-    ("ppo", "Hopper-v5"): "2,410 at 1M",
-    ("sac", "HalfCheetah-v5"): "9,535 at 1M",
-}
+HERE = Path(__file__).parent
+RESULTS, DOCS = HERE / "learning.jsonl", HERE.parent / "docs"
+POINTS = 40  # of a curve
 
 
-def swing_up(observation):
-    """A controller for Pendulum: it pumps energy in, and balances near the top."""
-    cos, sin, speed = observation.unbind(-1)
-    pump = -speed.sign() * (speed.square() / 2 + 15 * (cos - 1))
-    hold = -10 * sin.atan2(cos) - 2 * speed
-    return hold.where(cos > 0.85, pump).clamp(-2, 2).unsqueeze(-1)
+def solved(trainer, env):
+    """The percentage of 100 episodes that end at their goal, where a step costs nothing."""
+    import torch
+
+    from canter._sources.env_source import EnvSource
+    from canter.envs import ExplorationType, set_exploration_type
+
+    with (
+        EnvSource(env, {}).one() as one,
+        set_exploration_type(ExplorationType.DETERMINISTIC),
+        torch.no_grad(),
+    ):
+        one.set_seed(10**6)
+        ends = [one.rollout(1000, trainer.policy)[-1]["next", "reward"] for _ in range(100)]
+    return sum(float(reward == 0) for reward in ends)
 
 
-def make_dataset():
-    """50 episodes each in which 100%, 60% and 10% of the controller's actions are random."""
-    torch.manual_seed(0)
-    batches = []
-    for seed, chance in enumerate((1.0, 0.6, 0.1)):
+def run(row, seed, cores, out=None):
+    from canter._config.text import parse_settings
+    from canter.trainers import Trainer
 
-        def policy(td, chance=chance):
-            random = torch.rand(()) < chance
-            action = 4 * torch.rand(1) - 2 if random else swing_up(td["observation"])
-            return td.set("action", action)
-
-        env = GymEnv("Pendulum-v1")
-        with Collector(env, policy, frames_per_batch=10_000, compile_policy=False) as collector:
-            collector.set_seed(seed)
-            batches.append(collector.next())
-    write_minari(DATASET, batches, env_id="Pendulum-v1")
-    return sum(batch["next", "reward"].sum().item() for batch in batches) / 150
-
-
-def run(algorithm, env, settings, seed):
-    began = time.process_time()
-    with Trainer(algorithm, env, seed=seed, eval_every=0, progress=False, **settings) as trainer:
-        trainer.train()
-        seconds = time.process_time() - began
-        score = trainer.evaluate(100).mean_return
-    return {"frames": trainer.frames, "seconds": seconds, "return": score}
+    settings, found = parse_settings(row.settings.split()), {}
+    if dataset := (row.start or row).dataset:
+        found["data"] = dataset_return(dataset)
+    with tempfile.TemporaryDirectory() as work:
+        if row.start:
+            run(row.start, seed, cores, out=f"{work}/start")
+            settings["init_from"] = f"{work}/start"
+        out = Path(out or f"{work}/run")
+        settings |= {
+            "seed": seed,
+            "num_threads": 1 if cores == 1 else "auto",
+            "checkpoint_every": 0,
+        }
+        began = time.perf_counter()
+        with Trainer(row.algorithm, row.env, out=out, progress=False, **settings) as trainer:
+            trainer.train()
+            found |= {"frames": trainer.frames, "seconds": round(time.perf_counter() - began, 1)}
+            score = solved(trainer, row.env) if row.goals else trainer.evaluate(100).mean_return
+        return found | {"cores": cores, "score": round(score, 3), "curve": curve_of(out)}
 
 
-def main(words, results):
-    columns = "Algorithm", "Env", "Frames", "Median", "Seeds", "Target", "Published", "CPU seconds"
-    header(*columns, packages=["torch"])
-    mean = None
-    for algorithm, env, settings, seeds, target in ROWS:
-        command = " ".join([algorithm, *(f"{key}={x}" for key, x in settings.items())])
-        label = env.rpartition(":")[2]
-        if not all(word in [label, *command.split()] for word in words):
-            continue
-        if "dataset" in settings:
-            target = mean = round(make_dataset()) if mean is None else mean
-        runs = [
-            remembered(
-                results, f"{command} {label} {seed}", partial(run, algorithm, env, settings, seed)
-            )
-            for seed in range(seeds)
-        ]
-        scores = [found["return"] for found in runs]
-        median = statistics.median(scores)
-        digits = 2 if max(map(abs, scores)) <= 1 else 0
-        row(
-            f"`{command}`",
-            label,
-            f"{runs[0]['frames']:,}",
-            f"{median:,.{digits}f}",
-            " / ".join(f"{score:.{digits}f}" for score in scores),
-            "" if target is None else f"{target:,}" + (" (missed)" if median < target else ""),
-            PUBLISHED.get((algorithm, label), ""),
-            f"{statistics.median(found['seconds'] for found in runs):.0f}",
-        )
+@functools.cache
+def dataset_return(name):
+    return round(DATASETS[name](name), 1)
+
+
+def curve_of(run):
+    """The mean training return in each stretch of the run, or an offline run's evaluations."""
+    from canter._runs.curves import read_curves
+
+    ((points,),) = read_curves([run], "frames", None)[0].values()
+    parts = np.array_split(points, min(POINTS, len(points)))
+    return [[int(part[-1, 0]), float(f"{part[:, 1].mean():.4g}")] for part in parts]
+
+
+def finished():
+    lines = RESULTS.read_text().splitlines() if RESULTS.exists() else []
+    known = dict(map(json.loads, lines))
+    return {row: [known[x] for n in range(3) if (x := f"{row} {n}") in known] for row in ROWS}
+
+
+def cells(row, runs):
+    if not runs:
+        return f"`{row.command}`", row.label, "", "not run", "", f"{row.target or ''}", "", ""
+    scores = [found["score"] for found in runs]
+    median, largest = statistics.median(scores), max(map(abs, scores))
+    digits = 2 if largest <= 5 and not row.goals else 1 if largest < 100 and not row.goals else 0
+    target = row.target
+    if row.of_data:
+        target = round(row.of_data * runs[0]["data"])
+    missed = target is not None and (median > target if row.at_most else median < target)
+    seconds = statistics.median(found["seconds"] for found in runs)
+    return (
+        f"`{row.command}`",
+        row.label,
+        f"{runs[0]['frames']:,}",
+        f"{median:,.{digits}f}{'%' * row.goals}",
+        " / ".join(f"{score:.{digits}f}" for score in scores),
+        "" if target is None else f"{'under ' * row.at_most}{target:,}{' (missed)' * missed}",
+        row.published,
+        f"{seconds:,.0f}" + f" ({runs[0]['cores']} cores)" * (runs[0]["cores"] > 1),
+    )
+
+
+def write_page():
+    runs, page = finished(), (DOCS / "learning.md").read_text("utf-8")
+    columns = "Algorithm", "Env", "Frames", "Median", "Seeds", "Target", "Published", "Seconds"
+    for job in dict.fromkeys(row.job for row in ROWS):
+        text = table(columns, [cells(row, runs[row]) for row in ROWS if row.job == job])
+        pattern = rf"(?s)(<!-- {job} -->\n).*?(<!-- end -->)"
+        page, count = re.subn(pattern, lambda m, text=text: f"{m[1]}{text.strip()}\n{m[2]}", page)
+        assert count == 1, job
+    replace_file(DOCS / "learning.md", page)
+    draw({row: own for row, own in runs.items() if own})
+
+
+def draw(runs):
+    """A panel for each env, and apart from it for each dataset."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    panels = {}
+    for row in runs:
+        panels.setdefault(row.label + ", offline" * bool(row.dataset), []).append(row)
+    height = -(-len(panels) // 3)
+    figure = Figure((11, 2.6 * height), 90, layout="constrained")
+    for place, (title, rows) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(height, 3, place, title=title)
+        for row in rows:
+            x = np.array(runs[row][0]["curve"])[:, 0]
+            y = np.array([np.interp(x, *np.array(own["curve"]).T) for own in runs[row]])
+            (line,) = axes.plot(x, np.median(y, 0), label=row.short)
+            axes.fill_between(x, y.min(0), y.max(0), color=line.get_color(), alpha=0.2, lw=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize=8)
+    figure.supxlabel("frames")
+    figure.supylabel("return")
+    figure.savefig(DOCS / "images" / "learning.png")
+
+
+def main(words, seeds, cores, page):
+    if page:
+        return write_page()
+    rows = [row for row in ROWS if all(word in [row.job, *str(row).split()] for word in words)]
+    for seed in range(seeds):
+        for row in rows:
+            found = remembered(RESULTS, f"{row} {seed}", functools.partial(run, row, seed, cores))
+            print(f"{row} seed={seed}: {found['score']} in {found['seconds']} s", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--results", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--cores", type=int, default=1)
+    parser.add_argument("--page", action="store_true")
     with tempfile.TemporaryDirectory() as os.environ["MINARI_DATASETS_PATH"]:
         main(**vars(parser.parse_args()))

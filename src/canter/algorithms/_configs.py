@@ -146,8 +146,8 @@ class AlgorithmConfig(RunConfig):
     A key is a typed attribute with a default, and the string below it says what it means. Declare
     an inherited key again to change its default. `env_defaults` has other defaults for kinds of
     env: "discrete" or "continuous" actions, "agents", "images", "boards" for images of at most 16
-    by 16, "goals" where hindsight can relabel, and "small" for at most four observed numbers. It
-    adds to the base class's.
+    by 16, "goals" where hindsight can relabel, "batched" for VMAS, which steps many envs as quickly
+    as one, and "small" for at most four observed numbers. It adds to the base class's.
 
     >>> from canter.algorithms import OffPolicyConfig
     >>> class Config(OffPolicyConfig):
@@ -252,6 +252,7 @@ class OnPolicyConfig(RecurrentKeys, AlgorithmConfig):
     16
     """
 
+    env_defaults: ClassVar[EnvDefaults] = {"batched": {"num_envs": 128}}
     least_steps: ClassVar[int] = 32  # from each env in a batch, unless the user chooses its size
 
     normalize_rewards: bool = True

@@ -86,6 +86,7 @@ class DQN(Algorithm):
                 "target_every": 500,
                 "replay": {"capacity": 100_000, "compact": True},
             },
+            "goals": {"total_frames": 100_000, "replay": {"hindsight": "future"}},
             "boards": {
                 "lr": 5e-4,
                 "num_envs": 16,

@@ -65,7 +65,7 @@ class PPO(Algorithm):
                 "entropy_coeff": 0.0,
             },
             # Such tasks tend to be cut off early, so a far horizon rests on the critic's guesses.
-            "agents": {"gamma": 0.9, "epochs": 8, "entropy_coeff": 0.01},
+            "agents": {"gamma": 0.97, "epochs": 8, "entropy_coeff": 0.01},
             "images": {
                 "total_frames": 1_000_000,
                 "hidden": (),

@@ -49,7 +49,7 @@ class PQN(Algorithm):
         """The share of the schedule over which that chance falls."""
 
         env_defaults = {
-            "agents": {"gamma": 0.9},
+            "agents": {"gamma": 0.97},
             "images": {"total_frames": 5_000_000, "lr": 5e-4, "epochs": 2, "lmbda": 0.65},
         }
 

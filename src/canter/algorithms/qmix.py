@@ -29,7 +29,7 @@ class QMIX(Algorithm):
 
     >>> from canter.algorithms import QMIX
     >>> from canter.trainers import Trainer
-    >>> env = "pettingzoo/simple_spread_v3"
+    >>> env = "pettingzoo/mpe2.simple_spread_v4"
     >>> Trainer(QMIX, env, total_frames=256, progress=False).train()["frames"]
     256
     """
@@ -43,7 +43,7 @@ class QMIX(Algorithm):
         minibatch_size: int = 128
         updates_per_frame: float = 0.125
         hidden: tuple[int, ...] = (128, 128)
-        gamma: float = 0.9
+        gamma: float = 0.97
         tau: float = 0.02
         max_grad_norm: float | None = 10.0
         normalize_observations: bool = True
@@ -59,6 +59,8 @@ class QMIX(Algorithm):
         """The chance of a random action in the end. It starts at 1."""
         exploration_fraction: float = Field(0.2, gt=0, le=1)
         """The share of the schedule over which that chance falls."""
+
+        env_defaults = {"batched": {"num_envs": 64}}
 
     config: Config
     data = TeamReplay

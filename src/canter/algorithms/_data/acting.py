@@ -22,6 +22,7 @@ from canter._sources.env_source import Env, EnvSource
 from canter._sources.episodes import EpisodeLog, ReturnScaler
 from canter._sources.evaluation import TRAINED_ON, Evaluation, evaluate, evaluation_env
 from canter._sources.normalizers import Statistics, own_part
+from canter._sources.preprocessed import innermost
 from canter._trees import Options
 from canter.algorithms._configs import AlgorithmConfig, allowed_cores
 from canter.algorithms._data import schedules
@@ -37,7 +38,7 @@ from canter.collectors import Collector, MultiSyncCollector
 from canter.collectors._ray import RayCollector
 from canter.collectors.base import BaseCollector
 from canter.data._moments import RunningMoments, moments_in
-from canter.envs import EnvBase
+from canter.envs import EnvBase, VmasWrapper
 from canter.modules.exploration import _Exploration
 from canter.objectives import LossModule
 
@@ -128,6 +129,7 @@ class EnvData(DataSource):
             "images": any(specs.images for specs in groups),
             "boards": bool(boards) and all(boards),
             "goals": has_goals(env) and not (self.source.transforms or self.source.normalizes),
+            "batched": isinstance(innermost(env), VmasWrapper),
             "small": all(specs.observation_size <= _FEW for specs in groups),
         }
         return {kind for kind, applies in kinds.items() if applies}

@@ -1,9 +1,10 @@
 """Gymnasium envs."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping, Sequence
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Self, TypeAlias
 
 import gymnasium
@@ -224,8 +225,7 @@ def make(name: str, **kwargs: Any) -> gymnasium.Env:
     """`gymnasium.make`, with errors that say what to do."""
     if not re.fullmatch(r"([^:.][^:]*:)?[^:]*", name):
         raise UsageError(f'unknown env "{name}"; one from a module is named as module:Env-v0')
-    if name not in gymnasium.registry:
-        _register(name)
+    _register(name)
     try:
         return gymnasium.make(name, **({"disable_env_checker": True} | kwargs))
     except gymnasium.error.DependencyNotInstalled as error:
@@ -245,10 +245,19 @@ def make(name: str, **kwargs: Any) -> gymnasium.Env:
 
 def _register(name: str) -> None:
     """Some packages list their envs only when they are asked to."""
+    spec = gymnasium.registry.get(name)
     if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
         require("minatar.gym", "minatar").register_envs()
-    elif name.startswith(_ROBOTS):
-        require("gymnasium_robotics", "robotics")
+    elif name.startswith(_ROBOTS) and (spec is None or "_robotics" in str(spec.entry_point)):
+        _import_robotics()
+
+
+@functools.cache
+def _import_robotics() -> None:
+    """Version 1.4.2 compares MuJoCo's joint types with numpy integers, which they never equal."""
+    utils = require("gymnasium_robotics.utils.mujoco_utils", "robotics")
+    joints = {name: int(kind) for name, kind in utils.mujoco.mjtJoint.__members__.items()}
+    utils.mujoco = SimpleNamespace(**vars(utils.mujoco) | {"mjtJoint": SimpleNamespace(**joints)})
 
 
 def _missing(what: str, error: Exception) -> MissingExtraError:
