@@ -26,7 +26,7 @@ class Row:
 
     @property
     def label(self):
-        return self.env.rpartition(":")[2].rpartition(".")[2]
+        return re.split(r"[:.]|MinAtar/", self.env)[-1]
 
     @property
     def dataset(self):

@@ -57,6 +57,8 @@ class FixedNoise(TorchDispatchMode):
             noise = torch.linspace(0.1, 0.8, out.shape[-1])
             if func._opname == "uniform_" and len(args) > 1:
                 noise = args[1] + ((args[2] if len(args) > 2 else 1) - args[1]) * noise
+            if func._opname == "normal" and torch.is_tensor(args[0]):
+                noise = args[0] + args[1] * noise
             out.copy_(noise)
         return out
 

@@ -52,7 +52,8 @@ SCRIPTS = {  # the script, its overrides, and the end of the name of the trainin
     "mappo": (
         "multiagent/mappo_ippo.py",
         "collector.frames_per_batch=6000 collector.n_iters=8 train.num_epochs=10 "
-        "train.minibatch_size=400 train.lr=3e-4 eval.evaluation_episodes=0",
+        "train.minibatch_size=400 train.lr=3e-4 "
+        "eval.evaluation_episodes=1 eval.evaluation_interval=1000",
         "episode_reward_mean",
     ),
 }

@@ -24,9 +24,10 @@ def __getattr__(name):
     """TRAINERS has those for an env, by name. Workers import this file, and need none."""
     if name != "TRAINERS":
         raise AttributeError(name)
+    from canter.algorithms.base import name_of
     from canter.trainers._named import TRAINERS
 
-    return {kind.__name__.lower(): x for kind, x in TRAINERS.items() if kind.__name__ != "GRPO"}
+    return {name_of(kind): x for kind, x in TRAINERS.items() if kind.__name__ != "GRPO"}
 
 
 class Counting(gymnasium.Env):

@@ -35,7 +35,7 @@ def compile_with_warmup(
     """`torch.compile(model, **options)`, but the first `warmup` calls run eagerly.
 
     Those give lazy layers their sizes, and an optimiser its state. Without `model` it is a
-    decorator. A [`Learner`](../learner.md) compiles sooner, and its updates are quicker.
+    decorator. A `Learner` compiles sooner, and its updates are quicker.
 
     >>> from canter.utils import compile_with_warmup
     >>> compile_with_warmup(abs, warmup=1)(-2)

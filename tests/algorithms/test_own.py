@@ -257,7 +257,7 @@ def test_sac_runs_without_a_target_network():
     assert trainer.learner.updates == 32
 
 
-@pytest.mark.parametrize("name", ["dqn", "sac", "td3", "ddpg", "redq", MINE])
+@pytest.mark.parametrize("name", ["dqn", "sac", "td3", "ddpg", "redq", "crossq", "tqc", MINE])
 def test_the_loss_discounts_by_the_runs_gamma(name):
     env = "CartPole-v1" if name == "dqn" else "Pendulum-v1"
     with Trainer(name, env, gamma=0.5, replay={"n_steps": 1}, hidden=4) as trainer:
@@ -292,10 +292,10 @@ def test_a_mistake_in_it_is_named(algorithm, settings, message):
 
 
 def test_a_refusal_names_only_algorithms_that_take_the_env_and_the_data():
-    with pytest.raises(UsageError, match=r"can handle it: iql$"):
-        TRAINERS["cql"]("CartPole-v1")
+    with pytest.raises(UsageError, match=r"can handle it: bc, iql, cql$"):
+        TRAINERS["td3_bc"]("CartPole-v1")
     with pytest.raises(
-        UsageError, match=r"MyAlgorithm needs Box.*: dqn, sac, ppo, a2c, reinforce$"
+        UsageError, match=r"MyAlgorithm needs Box.*: ppo, a2c, reinforce, pqn, dqn, sac$"
     ):
         Trainer(MINE, "CartPole-v1")
 

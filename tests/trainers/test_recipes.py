@@ -94,6 +94,9 @@ OFF = {"total_frames": 400, "minibatch_size": 64, "lr": 1e-2, "hidden": [32], "t
 DQN = {"total_frames": 1024, "updates_per_frame": 0.5, "exploration_fraction": 1}
 DQN |= {"schedule": {"lr": "constant"}}
 CQL = OFF | {"total_frames": 200, "dataset": "steer-v0", "penalty": 0.1, "num_random": 2}
+NO_TARGET = {key: x for key, x in OFF.items() if key != "tau"}
+RAINBOW = {"distribution": "categorical", "value_range": [-4, 0], "atoms": 9, "noisy": True}
+RAINBOW |= {"replay": {"prioritized": True}}
 CASES = {
     "ppo-kl": ("ppo", Steer, ON | {"objective": "kl", "total_frames": 2048}),
     "ppo-plain": ("ppo", Choose, ON | {"objective": "plain", "total_frames": 1024}),
@@ -126,6 +129,22 @@ CASES = {
     "redq": ("redq", Steer, OFF | {"updates_per_frame": 1.5, "policy_every": 2, "num_critics": 3}),
     "iql": ("iql", Steer, OFF | {"total_frames": 200, "dataset": "steer-v0", "temperature": 10}),
     "iql-discrete": ("iql", Choose, OFF | {"total_frames": 200, "dataset": "choose-v0"}),
+    "crossq": ("crossq", Steer, NO_TARGET | {"alpha": 0.1, "policy_every": 1, "lr": 3e-3}),
+    "tqc": ("tqc", Steer, OFF | {"alpha": 0.1, "quantiles": 5, "dropped_quantiles": 1}),
+    "simba-droq": (
+        "sac",
+        Steer,
+        OFF | {"alpha": 0.1, "architecture": "simba", "hidden": [8], "critic_dropout": 0.01},
+    ),
+    "pqn": ("pqn", Choose, ON | {"total_frames": 2048, "minibatch_size": 64, "epochs": 2}),
+    "rainbow": ("dqn", Choose, OFF | DQN | RAINBOW),
+    "qr-dqn": ("dqn", Choose, OFF | DQN | {"distribution": "quantile", "atoms": 5}),
+    "td3_bc": ("td3_bc", Steer, OFF | {"total_frames": 300, "dataset": "steer-v0", "alpha": 10}),
+    "cql-discrete": (
+        "cql",
+        Choose,
+        OFF | {"total_frames": 200, "dataset": "choose-v0", "penalty": 0.1},
+    ),
     "cql": ("cql", Steer, CQL),
     "cql-lagrange": (
         "cql",
@@ -145,7 +164,7 @@ def short(case, **changes):
     """A run with a few updates."""
     algorithm = CASES[case][0]
     frames = {"total_frames": 256}
-    if algorithm not in ("ppo", "a2c", "reinforce"):
+    if algorithm not in ("ppo", "a2c", "reinforce", "pqn"):
         frames = {"total_frames": 48, "frames_per_batch": 16, "updates_per_frame": 0.25}
     with make(case, **frames | changes) as trainer:
         trainer.train()
@@ -169,7 +188,9 @@ def test_a_captured_run_follows_the_eager_one(case, compiled):
     torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("case", ["reinforce", "dqn", "ddpg", "sac-discrete", "iql"])
+@pytest.mark.parametrize(
+    "case", ["reinforce", "dqn", "ddpg", "sac-discrete", "iql", "crossq", "rainbow", "pqn"]
+)
 def test_the_saved_policy_acts_as_the_trained_one(case, tmp_path):
     trainer = short(case, out=tmp_path)
     seen = GymWrapper(CASES[case][1](), categorical_action_encoding=True).observation_spec.rand([9])
@@ -395,10 +416,19 @@ class Broken(Steer):
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("dqn", {"env": Steer}, "needs one Discrete action, .* handle it: sac, td3, .*, ppo"),
-        ("td3", {"env": Choose}, "has discrete actions; these can handle it: dqn, sac, ppo"),
+        ("dqn", {"env": Steer}, "needs one Discrete action, .* handle it: ppo, .*, sac, .*, redq$"),
+        ("td3", {"env": Choose}, "has discrete actions; .*: ppo, a2c, reinforce, pqn, dqn, sac$"),
         ("sac", {"env": Both}, "Categorical action and a Bounded action; .*: ppo, a2c, reinforce"),
-        ("dqn", {"env": Squad}, "has several agents; these can handle it: ppo"),
+        ("dqn", {"env": Squad}, "a single agent .* has several agents.*: ppo, .*, pqn, qmix$"),
+        ("pqn", {"env": Steer}, "needs one Discrete action, but the env has continuous actions"),
+        ("qmix", {"env": Choose}, "needs one group of agents"),
+        ("crossq", {"tau": 0.1}, "no use for tau"),
+        ("cql-discrete", {"num_random": 2}, "no use for num_random"),
+        ("ppo", {"env": Choose, "central_critic": True}, "groups of agents"),
+        ("dqn", {"distribution": "categorical"}, "value_range=.* go together"),
+        ("sac", {"architecture": "simba", "hidden": [8, 16]}, "equal hidden sizes"),
+        ("sac", {"critic_dropout": 0.1, "network": nn.Linear}, "network replaces"),
+        ("dqn", {"replay": {"hindsight": "final"}}, "observes achieved_goal and desired_goal"),
         ("sac", {"warmup_frames": 400}, "leaves nothing"),
         ("sac", {"replay": {"capacity": 4}}, "cannot hold one batch"),
         ("redq", {"subset_size": 4}, "cannot exceed num_critics"),

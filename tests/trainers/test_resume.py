@@ -38,7 +38,7 @@ class Killed(BaseException):
 
 
 def new(out, algorithm="ppo", env="CartPole-v1", **settings):
-    sizes = ON_POLICY if algorithm == "ppo" else OFF_POLICY
+    sizes = ON_POLICY if algorithm in ("ppo", "pqn") else OFF_POLICY
     return TRAINERS[algorithm](env, out=out, **COMMON | sizes | settings)
 
 
@@ -124,7 +124,13 @@ NORMALIZED = {"transforms": [{"name": "VecNorm", "in_keys": ["observation"]}]}
         case("dqn", "CartPole-v1", **RANKED, recurrent="gru", sequence_length=4),
         case("sac", strict_in_workers(os.getpid()), **RANKED, num_workers=1, compile=True),
         case("td3", "Pendulum-v1", replay={"compact": True}),
-        case("ddpg", "Pendulum-v1"),
+        case("ddpg", "Pendulum-v1", architecture="simba", critic_dropout=0.1, compile=True),
+        case("crossq", "Pendulum-v1", compile=True),
+        case("tqc", "FetchReach-v4"),
+        case("pqn", "MinAtar/Breakout-v1", **EVALUATED),
+        case("dqn", f"{ROOT}/examples/bit_flipping.py:BitFlipping", noisy=True),
+        case("qmix", "vmas/balance", env_kwargs={"continuous_actions": False, "max_steps": 30}),
+        case("ppo", "vmas/navigation", central_critic=True, env_kwargs={"max_steps": 30}),
     ],
 )
 def test_a_resumed_run_ends_as_one_left_alone(tmp_path, algorithm, env, settings):
@@ -132,7 +138,7 @@ def test_a_resumed_run_ends_as_one_left_alone(tmp_path, algorithm, env, settings
     whole = new(tmp_path / "a", algorithm, env, **settings)
     whole.add_hook("batch", lambda t: t.frames == 384 and shutil.copytree(t.out, tmp_path / "b"))
     assert finish(whole).learner.captured == bool(settings.get("compile"))
-    trainer = again(tmp_path / "b", env=env if callable(env) else None)
+    trainer = again(tmp_path / "b", env=env if callable(env) else None, trust_code=True)
     assert trainer.frames == 256
     assert 0 < trainer.timings["update"] < whole.timings["update"]
     finish(trainer)

@@ -43,9 +43,9 @@ class PQN(Algorithm):
         """Passes over each batch."""
         lmbda: float = Field(0.9, ge=0, le=1)
         """How far a target follows the collected rewards before a value stands in."""
-        final_epsilon: float = Field(0.05, ge=0, le=1)
+        final_epsilon: float = Field(0.01, ge=0, le=1)
         """The chance of a random action in the end. It starts at 1."""
-        exploration_fraction: float = Field(0.2, gt=0, le=1)
+        exploration_fraction: float = Field(0.4, gt=0, le=1)
         """The share of the schedule over which that chance falls."""
 
         env_defaults = {

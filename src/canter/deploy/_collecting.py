@@ -91,7 +91,8 @@ def _episodes(policy: nn.Module, source: EnvSource, seed: int) -> Iterator[Tenso
     with limited(source.batch(1, exactly=False), _MAX_STEPS) as env:
         seed_all(seed)
         env.eval().set_seed(seed)
-        stream, acting, pieces = Stream(env), Acting(env, policy, None), []
+        stream, acting = Stream(env), Acting(env, policy, None)
+        pieces: list[TensorDictBase] = []
         stream.restart()
         while True:
             steps, ended = (
@@ -100,7 +101,7 @@ def _episodes(policy: nn.Module, source: EnvSource, seed: int) -> Iterator[Tenso
             )
             own = {p: x[0].clone() for p, x in steps.items() if isinstance(x, torch.Tensor)}
             batch, first = build(own, (_STEPS_AT_ONCE,)), 0
-            for last in ended[0].nonzero()[0].tolist():
+            for last in ended[0].nonzero().flatten().tolist():
                 yield torch.cat([*pieces, batch[first : last + 1]])
                 pieces, first = [], last + 1
             pieces.append(batch[first:])

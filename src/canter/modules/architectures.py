@@ -19,7 +19,8 @@ def _mlp(outputs: int, widths: list[int], given: GivenOptions | None) -> MLP:
     options: Options = {"out_features": outputs, "activation_class": nn.ELU, **(given or {})}
     depth = options.get("depth", len(widths))
     options.setdefault("num_cells", widths if depth == len(widths) else widths[0])
-    return MLP(**options | {"depth": depth if isinstance(options["num_cells"], int) else None})
+    options["depth"] = depth if isinstance(options["num_cells"], int) else None
+    return MLP(**options)
 
 
 def _convolutions(defaults: GivenOptions, given: GivenOptions | None) -> ConvNet:

@@ -19,7 +19,7 @@ class CrossQLoss(SoftLoss):
 
     This step and the next pass through the critics as one batch, so that both are normalised
     alike. Whatever the networks' modes, each uses the batch's statistics in its own term, and its
-    running ones elsewhere. The largest squared error is added to the batch as `"td_error"`.
+    running ones elsewhere. The largest absolute error is added to the batch as `"td_error"`.
 
     >>> from tensordict.nn import TensorDictModule
     >>> from torch import nn
@@ -35,6 +35,8 @@ class CrossQLoss(SoftLoss):
     >>> list(loss(GymEnv("Pendulum-v1").rollout(5)).keys())
     ['loss_qvalue', 'loss_actor', 'loss_alpha', 'alpha', 'entropy']
     """
+
+    _td_error_power = 1
 
     def __init__(
         self,

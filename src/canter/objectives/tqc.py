@@ -21,7 +21,7 @@ class TQCLoss(SACLoss):
 
     The target pools the quantiles of all critics, and drops the highest
     `top_quantiles_to_drop_per_net` for each. The actor follows the mean of all. `"td_error"` is the
-    largest distance of a critic's mean from the target's.
+    mean distance of a critic's quantiles from the target's, for the critic that is farthest.
 
     >>> from tensordict.nn import TensorDictModule
     >>> from torch import nn
@@ -104,5 +104,7 @@ class TQCLoss(SACLoss):
             target = self._atoms_returned(batch, atoms - self.alpha * log_prob)
         action = required(batch, self.tensor_keys.action).detach()
         quantiles = self._quantiles(self.qvalue_network, batch, action, self._actors_only)
-        self._write_errors((quantiles.detach().mean(-1) - target.mean(-1)).abs(), batch, out)
-        return self._term(quantile_huber_loss(quantiles, target).mean(0), batch)
+        self._write_errors(
+            (quantiles.detach()[..., None] - target[..., None, :]).abs().mean((-2, -1)), batch, out
+        )
+        return self._term(quantile_huber_loss(quantiles, target).sum(0), batch)

@@ -264,7 +264,7 @@ class LogValidationReward(TrainerHookBase):
         for part in self.environment.modules():
             if isinstance(part, VideoRecorder):
                 part.dump(self.suffix)
-        steps = torch.cat([own.rename(None).reshape(-1) for own in rollouts])
+        steps: TensorDictBase = torch.cat([own.rename(None).reshape(-1) for own in rollouts])
         steps = steps[real] if (real := steps.get(MASK, None)) is not None else steps
         out: dict[str, object] = {}
         for key in self.log_keys:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -84,7 +85,7 @@ class OpLoop(Loop):
         If `op` has a state, or is a method of something that has, that is saved with the trainer.
         """
         self._own_ops.register(dest, op, **kwargs)
-        owner = getattr(op, "__self__", op)
+        owner: Any = getattr(op, "__self__", op)
         if is_stateful(owner) and not any(owner is x for x in (self, *self._parts.values())):
             self.register_module(f"{dest} op {len(self._parts)}", owner)
 

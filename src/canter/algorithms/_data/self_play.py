@@ -106,7 +106,7 @@ class SelfPlay(SampledData):
         specs = GameSpecs(observed, {model.action: model.spec}, reward=model.reward, game=game)
         specs.image_layout, self.groups = self.config.image_layout, [specs]
 
-    def _kinds(self) -> set[str]:
+    def _kinds(self, env: EnvBase) -> set[str]:
         inputs = sum(shape.numel() for shape in self._model.shapes.values())
         return {"small"} if inputs <= _SMALL_INPUTS else set()
 

@@ -222,7 +222,7 @@ class ReplayBuffer:
         for transform in reversed(self._transforms):
             if getattr(transform, "_has_inverse", False):
                 rows = data if isinstance(data, list) else [data]
-                rows = [transform.inv(own) for own in rows]  # type: ignore[attr-defined]
+                rows = [transform.inv(own) for own in rows]
                 data = rows if isinstance(data, list) else rows[0]
         if not single and table.any_object:
             data = unstack(data)

@@ -1,0 +1,51 @@
+import pytest
+from toys import ROOT
+
+from canter._errors import UsageError
+from canter.trainers import Trainer
+
+BITS = f"{ROOT}/examples/bit_flipping.py:BitFlipping"
+
+
+@pytest.mark.parametrize(("hindsight", "solved"), [("future", True), (None, False)])
+def test_only_hindsight_learns_to_flip_bits(hindsight, solved):
+    settings = {"total_frames": 6000, "hidden": [64], "lr": 5e-3, "tau": 0.1, "progress": False}
+    replay, bits = {"hindsight": hindsight, "n_steps": 1}, {"bits": 10}
+    with Trainer("dqn", BITS, replay=replay, env_kwargs=bits, **settings) as trainer:
+        trainer.train()
+        share = sum(total > -10 for total in trainer.evaluate(50).returns) / 50
+    assert share > 0.8 if solved else share < 0.2
+
+
+@pytest.mark.parametrize(
+    ("given", "hindsight", "n_steps"),
+    [
+        ({}, "future", 1),
+        ({"replay": {"capacity": 5000}}, "future", 1),
+        ({"replay": {"n_steps": 2}}, None, 2),
+        ({"replay": {"hindsight": None}}, None, 3),
+        ({"recurrent": "gru"}, None, 3),
+    ],
+)
+def test_a_goal_env_gets_hindsight_unless_a_choice_rules_it_out(given, hindsight, n_steps):
+    with Trainer("dqn", BITS, **given) as trainer:
+        assert (trainer.config.replay.hindsight, trainer.config.replay.n_steps) == (
+            hindsight,
+            n_steps,
+        )
+
+
+def test_hindsight_that_is_asked_for_is_not_dropped():
+    with pytest.raises(UsageError, match=r"neither replay\.n_steps nor recurrent"):
+        Trainer("dqn", BITS, replay={"hindsight": "final", "n_steps": 2})
+
+
+def test_fetch_is_relabelled_by_its_own_rule():
+    settings = {"total_frames": 112, "hidden": [4], "reward_scale": 2, "updates_per_frame": 0.1}
+    with Trainer("sac", "FetchReach-v4", progress=False, **settings) as trainer:
+        trainer.train()
+        after = trainer.replay.sample(500)["next"]
+    is_far = (after["achieved_goal"] - after["desired_goal"]).norm(dim=-1, keepdim=True) > 0.05
+    assert after["reward"].equal(-2.0 * is_far)
+    assert 0.1 < is_far.float().mean() < 0.95
+    assert not after["terminated"].any()
