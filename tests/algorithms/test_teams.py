@@ -55,12 +55,17 @@ def test_only_a_mixer_that_reads_the_state_finds_the_best_of_the_two_step_game(m
     ("algorithm", "settings"),
     [
         ("ppo", {"central_critic": True, "frames_per_batch": 128, "num_envs": 4}),
-        ("pqn", {"share_params": False, "frames_per_batch": 128, "num_envs": 4}),
+        (
+            "pqn",
+            {"share_params": False, "frames_per_batch": 128, "num_envs": 4, "minibatch_size": 32},
+        ),
         ("qmix", {"recurrent": "gru", "sequence_length": 2, "updates_per_frame": 0.5}),
     ],
 )
 def test_each_agent_learns_its_cue(algorithm, settings, tmp_path):
-    score = trained(algorithm, Squad, total_frames=1024, lr=1e-2, gamma=0.5, out=tmp_path, **settings)
+    score = trained(
+        algorithm, Squad, total_frames=1024, lr=1e-2, gamma=0.5, out=tmp_path, **settings
+    )
     assert score == 3
     cues = torch.tensor([[1.0], [0], [1]])
     seen = TensorDict(agents=TensorDict(cue=cues, batch_size=[3]))

@@ -136,7 +136,7 @@ CASES = {
         Steer,
         OFF | {"alpha": 0.1, "architecture": "simba", "hidden": [8], "critic_dropout": 0.01},
     ),
-    "pqn": ("pqn", Choose, ON | {"total_frames": 2048, "minibatch_size": 64, "epochs": 2}),
+    "pqn": ("pqn", Choose, ON | {"total_frames": 2048, "minibatch_size": 32, "final_epsilon": 0.5}),
     "rainbow": ("dqn", Choose, OFF | DQN | RAINBOW),
     "qr-dqn": ("dqn", Choose, OFF | DQN | {"distribution": "quantile", "atoms": 5}),
     "td3_bc": ("td3_bc", Steer, OFF | {"total_frames": 300, "dataset": "steer-v0", "alpha": 10}),

@@ -170,9 +170,9 @@ class LossModule(Keyed):
             return
         weights = stacked_weights(module, expand_dim, constant)
         self._templates.append(vars(self).setdefault(module_name, module))
-        self.add_module(f"{module_name}_params", weights)
-        if create_target_params:
+        if create_target_params:  # first, since the name otherwise leads to the trained weights
             self.add_module(f"target_{module_name}_params", delayed_weights(weights))
+        self.add_module(f"{module_name}_params", weights)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         _WEIGHTS.pop(self, None)  # moving a module replaces its buffers

@@ -202,8 +202,22 @@ class BurnInTransform(_Stored):
         for key in self.out_keys:
             state = self._entry(last, ("next", key))
             if (stored := out.get(key, None)) is None:
-                stored = state.new_zeros(*out.shape, *state.shape[time:])
+                # Zeros that follow a state would mark a reset, so they wait for a real one.
+                each = state.unsqueeze(time).expand(*out.shape, *state.shape[time:])
+                stored = each.where(align(_in_first_episode(tensordict, self.burn_in), each), 0)
             if ends:
                 state = state.where(~align(any_row(ends, time), state), stored.select(time, 0))
             out.set(key, stored.select_scatter(state, time, 0))
         return out
+
+
+def _in_first_episode(steps: TensorDictBase, skipped: int) -> Tensor:
+    """For each step after the `skipped` ones, whether no episode has begun since those."""
+    starts = torch.zeros(steps.shape, dtype=torch.bool, device=steps.device)
+    for key, shift in ((("next", "done"), 1), ("is_init", 0)):
+        if (flag := steps.get(key, None)) is not None:
+            starts = starts.to(flag.device) | any_row([flag], steps.ndim).roll(shift, -1)
+    if (ids := steps.get(TRAJ_IDS, None)) is not None:
+        ids = ids.reshape(steps.shape)
+        starts = starts.to(ids.device) | (ids != ids.roll(1, -1))
+    return starts[..., skipped:].cumsum(-1) == 0
