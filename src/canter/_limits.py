@@ -16,6 +16,13 @@ def memory_limit() -> float:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits()])
 
 
+def memory_available() -> float:
+    """The bytes that further processes could have now."""
+    lines = _text(Path("/proc/meminfo")).splitlines()
+    free = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
+    return min([memory_limit() - memory_used(), *free])
+
+
 def memory_room() -> float:
     """The most bytes that this process could allocate, whatever it holds already."""
     return min(memory_limit(), ulimit_room("-v"), ulimit_room("-d"))

@@ -9,7 +9,7 @@ from PIL import Image
 from toys import ROOT
 
 from canter._runs.curves import read_curves
-from canter.record._plots import band
+from canter.experiments._plots import band
 
 TINY = ["total_frames=2", "num_envs=1", "frames_per_batch=2", "epochs=1", "eval_episodes=1"]
 RUN = ROOT / "tests/fixtures/run-v1"

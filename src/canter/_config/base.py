@@ -65,6 +65,20 @@ def _items(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, int) else value
 
 
+def _ranges(value: object) -> object:
+    """Among the items of a list, 0..9 stands for those ten numbers."""
+    items = _items(value[:1001] if isinstance(value, range) else value)
+    if not isinstance(items, list | tuple | range):
+        return items
+    found: list[object] = []
+    for item in items[:1001]:
+        ends = re.fullmatch(r"(\d{1,10}) ?\.\. ?(\d{1,10})", str(item))
+        if ends and int(ends[1]) > int(ends[2]):
+            raise ValueError("a range must rise, as in 0..9")
+        found += range(int(ends[1]), int(ends[2]) + 1)[:1001] if ends else [item]
+    return found
+
+
 def _or_auto(value: object) -> object:
     return value if value == "auto" else _FRAMES.validate_python(value)
 
@@ -214,7 +228,7 @@ def plain(value: object, is_code: bool = True) -> Any:
 class Seeds(Group):
     """Beside a config, the command line takes several seeds, and makes a run of each."""
 
-    seeds: Annotated[tuple[Annotated[Count, Field(ge=0, lt=2**32)], ...], BeforeValidator(_items)]
+    seeds: Annotated[tuple[Annotated[Count, Field(ge=0, lt=2**32)], ...], BeforeValidator(_ranges)]
 
     @pydantic.field_validator("seeds")
     @classmethod

@@ -20,7 +20,7 @@ def read_curves(
     folders: Sequence[Path], x: str, metric: str | None
 ) -> tuple[dict[str, list[np.ndarray]], str]:
     """For each label, the [points, 2] of each of its seeds. And the metric that was taken."""
-    tables = {file.parent: _columns(file) for folder in folders for file in _files(folder)}
+    tables = {file.parent: columns_of(file) for folder in folders for file in _files(folder)}
     if metric is None:  # an offline run has only evaluations
         lacking = [
             t
@@ -28,7 +28,7 @@ def read_curves(
             if any(t.get("eval_return", ())) and not any(t.get("return", ()))
         ]
         metric = "eval_return" if lacking else "return"
-    curves = {run: _curve(run, table, x, metric) for run, table in tables.items()}
+    curves = {run: curve_of(run, table, x, metric) for run, table in tables.items()}
     if not (runs := [run for run, curve in curves.items() if len(curve)]):
         raise UsageError(f'no run has a value of "{metric}" yet')
     for run in sorted(curves.keys() - runs):
@@ -71,7 +71,13 @@ def _name(seeds: list[Path]) -> Path:
     return Path(re.sub(r"/seed-\d*$|[-_]+\d*$", "", shared))
 
 
-def _columns(file: Path) -> dict[str, Sequence[str]]:
+def column_of(run: Path, name: str) -> list[float]:
+    """The values that a run has logged so far."""
+    file = run / "metrics.csv"
+    return [float(x) for x in columns_of(file).get(name, ()) if x] if file.exists() else []
+
+
+def columns_of(file: Path) -> dict[str, Sequence[str]]:
     if file.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{file} is larger than 256 MiB")
     try:
@@ -83,7 +89,7 @@ def _columns(file: Path) -> dict[str, Sequence[str]]:
         raise UsageError(f"{file} is no table of UTF-8 text with rows of one length") from None
 
 
-def _curve(run: Path, table: dict[str, Sequence[str]], x: str, metric: str) -> np.ndarray:
+def curve_of(run: Path, table: dict[str, Sequence[str]], x: str, metric: str) -> np.ndarray:
     for name in (x, metric):
         if table and name not in table:
             hint = nearest(name, table, f"it has {', '.join(table):.500}")

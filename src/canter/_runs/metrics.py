@@ -15,7 +15,7 @@ class MetricsFile:
 
     def __init__(self, file: Path, columns: Sequence[str], frames: int) -> None:
         self.file = file
-        header, *rows = self._rows() or [list(map(_label, columns))]
+        header, *rows = self._rows() or [list(map(as_label, columns))]
         self.columns = header
         self._rewrite(row for row in rows if row and row[0].isdecimal() and int(row[0]) <= frames)
 
@@ -36,7 +36,7 @@ class MetricsFile:
             file.write(_as_csv([self.columns, *padded]))
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        cells = {_label(k): f"{x:.7g}" if isinstance(x, float) else x for k, x in metrics.items()}
+        cells = {as_label(k): f"{x:.7g}" if isinstance(x, float) else x for k, x in metrics.items()}
         if new := [name for name in cells if name not in self.columns]:
             self.columns += new
             self._rewrite(self._rows()[1:])
@@ -45,7 +45,7 @@ class MetricsFile:
 
     def rows_after(self, frames: int) -> Iterator[tuple[int, dict[str, float]]]:
         """The frames of each later row, and its other numbers."""
-        names = [x[1:] if x[:1] == "'" and _label(x[1:]) == x else x for x in self.columns[1:]]
+        names = [x[1:] if x[:1] == "'" and as_label(x[1:]) == x else x for x in self.columns[1:]]
         for first, *cells in self._rows()[1:]:
             if int(first) > frames:
                 with contextlib.suppress(ValueError):  # a row that was written into by hand
@@ -56,7 +56,7 @@ class MetricsFile:
             sync(file.fileno())
 
 
-def _label(name: str) -> str:
+def as_label(name: str) -> str:
     """A spreadsheet would run a name that starts like a formula."""
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 

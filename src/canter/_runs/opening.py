@@ -94,10 +94,10 @@ def refuse_to_repeat(file: Path) -> None:
 
 
 def resume_command(folder: Path) -> str:
-    """The command that goes on with a run, or with a folder of seeds."""
+    """The command that goes on with a run, a folder of seeds or a study."""
     command = f"canter resume {shlex.quote(str(folder))}"
     try:
-        for run in runs_in(folder):
+        for run in runs_in(folder) or [x.parent for x in folder.glob("*/seed-*/config.yaml")][:100]:
             refuse_links(RunFolder(run).entered())
             open_config(run, trust_code=False)
     except UsageError:

@@ -26,6 +26,7 @@ from canter._trees import GivenOptions
 from canter.algorithms.base import POLICY_FORMAT
 
 CONFIG_VERSION = 2
+STUDY = "study.yaml"
 # What a resumed run may change.
 CHANGEABLE = (
     *("micro_batch_size", "gradient_checkpointing"),  # GRPO's, for a run that ran out of memory
@@ -42,9 +43,14 @@ def refuse_if_taken(folder: Path) -> None:
         return
     # A run that was killed before it had a config has left nothing of value.
     if not folder.is_dir() or any(
-        not re.fullmatch(r"\.lock|\.config\.yaml\.\w+\.tmp", file.name) for file in folder.iterdir()
+        not re.fullmatch(r"\.lock|\.(config|study)\.yaml\.\w+\.tmp", file.name)
+        for file in folder.iterdir()
     ):
-        hint = ", or go on with `canter resume`" if runs_in(folder) else ""
+        hint = (
+            ", or go on with `canter resume`"
+            if runs_in(folder) or (folder / STUDY).exists()
+            else ""
+        )
         raise UsageError(
             f"{folder} already exists, and a run is never overwritten: choose another{hint}"
         )
@@ -99,7 +105,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, folder: Path, settings: GivenOptions) -> "RunFolder":
-        data, run = _config_text(settings), cls(folder)
+        data, run = config_text(settings), cls(folder)
         refuse_if_taken(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with run.locked():
@@ -147,18 +153,18 @@ class RunFolder:
         """Remove what a run writes before its first batch, so that another can start here."""
         for name in ("checkpoints", "tensorboard", "wandb"):
             shutil.rmtree(self.path / name, ignore_errors=True)
-        for name in ("metrics.csv", "config.yaml"):
+        for name in ("metrics.csv", "failure.json", "config.yaml"):
             (self.path / name).unlink(missing_ok=True)
 
     def write_config(self, settings: GivenOptions) -> None:
-        data = _config_text(settings)
+        data = config_text(settings)
         with atomic_write(self.path / "config.yaml") as file:
             file.write(data)
 
     def go_back(self, frames: int) -> None:
         """Remove the checkpoints after `frames`, and the drafts that a kill left."""
         self.checkpoints.go_back(frames)
-        for kind in ("yaml", "csv", "safetensors"):
+        for kind in ("yaml", "csv", "json", "safetensors"):
             for draft in self.path.glob(f".*.{kind}.*.tmp"):
                 draft.unlink()
 
@@ -169,7 +175,7 @@ def read_policy(file: Path) -> dict[str, Any]:
     return load_tree(file, POLICY_FORMAT)
 
 
-def _config_text(settings: GivenOptions) -> bytes:
+def config_text(settings: GivenOptions) -> bytes:
     try:
         data = as_yaml({"version": CONFIG_VERSION, **settings}).encode()
         settings_in(data, "config.yaml")

@@ -30,11 +30,15 @@ Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
 # Settings by kind of env, as `AlgorithmConfig` lists them. Later ones win.
 EnvDefaults: TypeAlias = Mapping[str, Mapping[str, object]]
 
+_GAMMAS = "choice(0.9,0.95,0.98,0.99,0.995,0.999)"
 _IMAGES = {"hidden": (), "lr": 2.5e-4, "minibatch_size": 64}
 
 
 class RunConfig(Group):
     """The settings that every run has."""
+
+    # What `canter sweep --trials` tries unless it is told. A subclass's adds to its base's.
+    search_space: ClassVar[Mapping[str, str]] = {"lr": "log(1e-5,1e-2)"}
 
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the envs' randomness and every random draw."""
@@ -253,6 +257,7 @@ class OnPolicyConfig(RecurrentKeys, AlgorithmConfig):
     """
 
     env_defaults: ClassVar[EnvDefaults] = {"batched": {"num_envs": 128}}
+    search_space: ClassVar[Mapping[str, str]] = {"gamma": _GAMMAS}
     least_steps: ClassVar[int] = 32  # from each env in a batch, unless the user chooses its size
 
     normalize_rewards: bool = True
@@ -306,6 +311,12 @@ class OffPolicyConfig(SampledConfig):
             "warmup_frames": 1000,
             "replay": {"hindsight": "future"},
         },
+    }
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log(1e-4,3e-3)",
+        "gamma": _GAMMAS,
+        "minibatch_size": "choice(64,128,256)",
     }
 
     warmup_frames: int = Field(5000, ge=0)

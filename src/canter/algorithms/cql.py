@@ -46,6 +46,8 @@ class CQL(Algorithm):
         num_random: int = Field(4, ge=1, le=1000)
         """Actions that the penalty draws from each of its three sources, for each frame."""
 
+        search_space = {"penalty": "log(0.1,10)"}
+
     data = Dataset
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:

@@ -97,6 +97,11 @@ class DQN(Algorithm):
             },
         }
 
+        search_space = {
+            "exploration_fraction": "uniform(0.05,0.5)",
+            "final_epsilon": "log(1e-3,0.2)",
+        }
+
         @model_validator(mode="after")
         def _check_range(self) -> Self:
             if (self.distribution == "categorical") != (self.value_range is not None):

@@ -45,6 +45,8 @@ class IQL(Algorithm):
         temperature: float = Field(3.0, ge=0)
         """How strongly the policy prefers actions of high advantage. With 0 it imitates all."""
 
+        search_space = {"expectile": "uniform(0.6,0.95)", "temperature": "log(0.5,10)"}
+
     data = Dataset
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:

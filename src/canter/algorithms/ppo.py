@@ -78,6 +78,12 @@ class PPO(Algorithm):
             "boards": {"total_frames": 5_000_000, "lr": 1e-3, "epochs": 2, "clip_epsilon": 0.2},
         }
 
+        search_space = {
+            "epochs": "int(2,12)",
+            "lmbda": "uniform(0.8,1)",
+            "entropy_coeff": "log(1e-4,5e-2)",
+        }
+
     config: Config
     data = Rollouts
 

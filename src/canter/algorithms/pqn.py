@@ -53,6 +53,8 @@ class PQN(Algorithm):
             "images": {"total_frames": 5_000_000, "lr": 5e-4, "epochs": 2, "lmbda": 0.65},
         }
 
+        search_space = {"epochs": "int(1,6)", "lmbda": "uniform(0.3,0.95)"}
+
     config: Config
     data = Rollouts
     actions = ("discrete",)

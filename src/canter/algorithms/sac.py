@@ -62,6 +62,8 @@ class SAC(Algorithm):
             },
         }
 
+        search_space = {"tau": "log(2e-3,5e-2)"}
+
     data = Replay
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:

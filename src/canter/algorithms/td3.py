@@ -39,6 +39,8 @@ class TD3(Algorithm):
         policy_every: int = Field(2, ge=1)
         """Updates of the critics for each one of the policy and the targets."""
 
+        search_space = {"tau": "log(2e-3,5e-2)", "exploration_noise": "uniform(0.05,0.5)"}
+
     data = Replay
     actions = ("continuous",)
 

@@ -42,6 +42,8 @@ class TD3BC(Algorithm):
         policy_every: int = Field(2, ge=1)
         """Updates of the critics for each one of the policy and the targets."""
 
+        search_space = {"alpha": "log(0.5,10)"}
+
     data = Dataset
     actions = ("continuous",)
 

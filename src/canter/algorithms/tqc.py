@@ -44,6 +44,8 @@ class TQC(Algorithm):
         target_entropy: float | None = None
         """The entropy to aim at: by default -(action dimensions)."""
 
+        search_space = {"dropped_quantiles": "int(0,5)"}
+
         @model_validator(mode="after")
         def _check_dropped(self) -> Self:
             if self.dropped_quantiles >= self.quantiles:

@@ -8,7 +8,7 @@ import typer
 
 import canter
 from canter._errors import MissingExtraError, NonFiniteError, UsageError, WorkerError
-from canter.cli import _results, _training
+from canter.cli import _results, _studies, _training
 
 app = typer.Typer(
     help="Train reinforcement-learning agents.",
@@ -32,6 +32,7 @@ def _options(
 
 
 _training.register(app)
+_studies.register(app)
 _results.register(app)
 
 

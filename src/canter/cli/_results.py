@@ -4,15 +4,20 @@ import contextlib
 import dataclasses
 import json
 import re
+import statistics
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from canter.cli._common import Trust, import_library, summary
+from canter._errors import UsageError
+from canter.cli._common import Trust, import_library, over_seeds, summary
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
+Seed = Annotated[
+    int | None, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the episodes.")
+]
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy, not the latest.")]
 
 
@@ -24,10 +29,11 @@ def register(app: typer.Typer) -> None:
 
 
 def evaluate_run(
-    folder: Folder,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, or a folder of seeds.")],
     episodes: Annotated[
         int, typer.Option(min=1, max=1_000_000, metavar="N", help="Episodes to play.")
     ] = 10,
+    seed: Seed = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
@@ -39,22 +45,40 @@ def evaluate_run(
     import_library()
     import torch
 
+    from canter._runs.run_folder import runs_in
     from canter._sources.evaluation import evaluate, evaluation_env, evaluation_seed
     from canter.deploy._filming import film
     from canter.deploy._loading import open_run
     from canter.envs.libs._adapter import allow_headless
 
+    runs = runs_in(folder := folder.expanduser()) or [folder]
     if video is not None:
+        if runs != [folder]:
+            raise UsageError(f"a video shows one run: choose one of the seeds, such as {runs[0]}")
         allow_headless()  # before a simulator is imported
+    results = {}
     with contextlib.redirect_stdout(sys.stderr):  # an env's prints must not spoil the JSON
-        policy, source, config = open_run(folder, None, best, trust_code)
-        torch.set_num_threads(min(config._torch_threads, torch.get_num_threads()))
-        if video is not None:
-            film(policy, source, evaluation_seed(config.seed), video.expanduser())
-            print(f"wrote {video}")
-        with source.freeze(evaluation_env(source, episodes)) as env:
-            result = evaluate(policy, env, episodes, seed=evaluation_seed(config.seed))
-    print(json.dumps(dataclasses.asdict(result)) if as_json else summary(result))
+        for run in runs:
+            policy, source, config = open_run(run, None, best, trust_code)
+            torch.set_num_threads(min(config._torch_threads, torch.get_num_threads()))
+            own = evaluation_seed(config.seed) if seed is None else seed
+            if video is not None:
+                film(policy, source, own, video.expanduser())
+                print(f"wrote {video}")
+            with source.freeze(evaluation_env(source, episodes)) as env:
+                results[run.name] = evaluate(policy, env, episodes, seed=own)
+    fields = {name: dataclasses.asdict(result) for name, result in results.items()}
+    scores = [result.mean_return for result in results.values()]
+    if runs == [folder]:
+        print(json.dumps(fields[folder.name]) if as_json else summary(results[folder.name]))
+    elif as_json:
+        print(json.dumps({"mean_return": statistics.fmean(scores), "runs": fields}))
+    else:
+        print(
+            *(f"{name}: {summary(own)}" for name, own in results.items()),
+            over_seeds(scores),
+            sep="\n",
+        )
 
 
 def collect(
@@ -65,9 +89,7 @@ def collect(
     dataset: Annotated[
         str | None, typer.Option(metavar="ID", help="A new one. [default: canter/DIR-v0]")
     ] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Of the episodes.")
-    ] = None,
+    seed: Seed = None,
     explore: Annotated[
         bool, typer.Option("--explore", help="Let a stochastic policy draw its actions.")
     ] = False,
@@ -121,10 +143,10 @@ def plot(
         str, typer.Option(metavar="NAME", help="The column along the bottom, such as seconds.")
     ] = "frames",
 ) -> None:
-    """Draw learning curves, with a band across seeds."""
+    """Draw learning curves, with a confidence band across seeds."""
     import_library()
     from canter._runs.curves import read_curves
-    from canter.record._plots import draw
+    from canter.experiments._plots import draw
 
     curves, metric = read_curves(folders, against, metric)
     draw(curves, against, metric, out.expanduser())

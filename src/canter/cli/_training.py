@@ -1,16 +1,16 @@
 """The commands that train: `train`, `resume`, and `config` to start from."""
 
 import contextlib
-import statistics
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from canter._errors import UsageError, score_text
+from canter._errors import UsageError
 from canter._trees import Options
-from canter.cli._common import Trust, import_library, summary
+from canter.cli._common import Ray, Trust, Workers, import_library, over_seeds, sorted_out, summary
+from canter.cli._studies import go_on_with_seeds, go_on_with_study
 
 if TYPE_CHECKING:
     from canter.trainers import Trainer
@@ -47,10 +47,11 @@ def train(
         Path | None,
         typer.Option(metavar="DIR", help="A new folder for the run. By default, under runs/."),
     ] = None,
+    workers: Workers = None,
     trust_code: Trust = False,
 ) -> None:
-    """Train an agent, save it, and evaluate it. seeds=[0,1,2] trains one for each."""
-    algorithm, env, words = _sorted_out(algorithm, env, words)
+    """Train an agent, save it, and evaluate it. seeds=0..4 trains one for each, on all cores."""
+    algorithm, env, words = sorted_out(algorithm, env, words)
     if file is None and env is None:
         raise UsageError("Missing argument: give ALGO and ENV, as in `train ppo CartPole-v1`")
 
@@ -87,12 +88,14 @@ def train(
             run_folder.refuse_if_taken(out)
             with Trainer(kind, env, chosen, seed=seeds[0]) as trainer:
                 resolved = trainer._settings()
-            _train_seeds(resolved, seeds, out)
+            _train_seeds(resolved, seeds, out, workers)
         else:
             _train(Trainer(kind, env, chosen, out=out), out)
 
 
-def _train_seeds(settings: dict[str, object], seeds: tuple[int, ...], out: Path) -> None:
+def _train_seeds(
+    settings: dict[str, object], seeds: tuple[int, ...], out: Path, workers: int | None
+) -> None:
     from canter import _ranks
     from canter._runs import run_folder
 
@@ -100,47 +103,46 @@ def _train_seeds(settings: dict[str, object], seeds: tuple[int, ...], out: Path)
     # Every folder is there from the start, so that `resume` finds those that have not begun.
     with _ranks.together():
         pairs = () if _ranks.rank() else zip(seeds, folders, strict=True)
-        runs = [
-            run_folder.RunFolder.create(folder, settings | {"seed": seed}) for seed, folder in pairs
-        ]
-    try:
-        _go_on(out, folders, True, {})
-    except Exception:
-        if all(run.is_blank() for run in runs):  # the corrected command can have the same folder
-            for run in runs:
-                with run.locked():
-                    run.discard()
-                run_folder.remove_if_empty(run.path)
-        raise
+        for seed, folder in pairs:
+            run_folder.RunFolder.create(folder, settings | {"seed": seed})
+    _go_on(out, folders, True, {}, workers, is_new=True)
 
 
 def resume(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, or a folder of seeds.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run, a folder of seeds, or a study.")
+    ],
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="KEY=VALUE", help="total_frames=N extends the run."),
     ] = None,
+    workers: Workers = None,
+    ray: Ray = None,
     trust_code: Trust = False,
 ) -> None:
-    """Go on with a run from its newest checkpoint."""
+    """Go on with a run from its newest checkpoint, or finish a study."""
     import_library()
     from canter._config.text import parse_settings
-    from canter._runs.run_folder import refuse_links, runs_in
+    from canter._runs.run_folder import STUDY, refuse_links, runs_in
 
     settings = parse_settings(words or [])
     if taken := settings.keys() & {"folder", "trust_code", "progress"}:
         raise UsageError(f'unknown key "{min(taken)}"')
     if not isinstance(settings.get("env", ""), str):
         raise UsageError(f"env cannot be {settings['env']}: it must be a name")
-    runs = runs_in(folder := folder.expanduser()) or [folder]
+    if ((folder := folder.expanduser()) / STUDY).is_file():
+        return go_on_with_study(folder, settings, workers, ray, trust_code)
+    if ray is not None:
+        raise UsageError("--ray is for a study; a run's own workers follow ray.address")
+    runs = runs_in(folder) or [folder]
     if not trust_code:
         refuse_links(run for run in runs if run != folder)
-    _go_on(folder, runs, trust_code, settings)
+    return _go_on(folder, runs, trust_code, settings, workers)
 
 
 def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) -> None:
     """Print every setting as commented YAML. With ENV, the defaults fit it."""
-    algorithm, env, words = _sorted_out(algorithm, env, words)
+    algorithm, env, words = sorted_out(algorithm, env, words)
     if algorithm is None:
         raise UsageError(f"Missing argument ALGO, which is {_ALGORITHMS}")
 
@@ -164,22 +166,20 @@ def config(algorithm: Algorithm = None, env: Env = None, words: Words = None) ->
     print(commented(chosen), end="")
 
 
-def _sorted_out(
-    algorithm: str | None, env: str | None, words: list[str] | None
-) -> tuple[str | None, str | None, list[str]]:
-    """ALGO and ENV may be left out, and the parser then takes settings for them."""
-    rest = [word for word in (algorithm, env, *(words or ())) if word is not None]
-    names: list[str | None] = []
-    for _ in range(2):
-        is_name = rest and not ("=" in rest[0] and "/" not in rest[0].partition("=")[0])
-        names.append(rest.pop(0) if is_name else None)
-    return names[0], names[1], rest
-
-
-def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: Options) -> None:
+def _go_on(
+    whole: Path,
+    folders: list[Path],
+    trust_code: bool,
+    settings: Options,
+    workers: int | None = None,
+    is_new: bool = False,
+) -> None:
+    from canter import _ranks
     from canter.trainers._progress import say
     from canter.trainers._resuming import resume
 
+    if folders != [whole] and _ranks.join() == 1:
+        return go_on_with_seeds(whole, folders, trust_code, settings, workers, is_new)
     scores = []
     for folder in folders:
         trainer = resume(folder, trust_code=trust_code, **settings)
@@ -188,12 +188,7 @@ def _go_on(whole: Path, folders: list[Path], trust_code: bool, settings: Options
         else:
             say(f"{folder} has finished; a larger total_frames=N extends it")
         scores.append(_train(trainer, whole))
-    if len(scores) > 1:
-        mean, deviation = statistics.fmean(scores), statistics.stdev(scores)
-        _print(
-            f"mean return {score_text(mean)} over {len(scores)} seeds, "
-            f"with deviation {score_text(deviation)}"
-        )
+    return _print(over_seeds(scores)) if len(scores) > 1 else None
 
 
 def _train(trainer: "Trainer", whole: Path) -> float:

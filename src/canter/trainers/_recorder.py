@@ -13,7 +13,7 @@ from canter import _ranks
 from canter._clock import counted_as
 from canter._config.text import read_settings
 from canter._errors import UsageError
-from canter._runs import run_folder
+from canter._runs import outcomes, run_folder
 from canter._runs.checkpoints import machine
 from canter._runs.metrics import MetricsFile
 from canter._runs.sinks import open_logger
@@ -96,6 +96,8 @@ class Recorder:
         stack.callback(lambda: setattr(self, "checkpoints", folder.checkpoints.frames()))
         if is_new:
             stack.enter_context(self._discarding_a_false_start(folder))
+        if frames < self.data.config.total_frames or outcomes.failure_of(folder.path):
+            outcomes.forget(folder.path)
         self.write_config(settings)
         folder.go_back(frames)
         self._file = MetricsFile(folder.path / "metrics.csv", _COLUMNS, frames)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, SupportsFloat, overload
@@ -14,7 +15,7 @@ from canter import _ranks
 from canter._clock import counted_as
 from canter._config.base import plain
 from canter._errors import UsageError
-from canter._runs import run_folder
+from canter._runs import outcomes, run_folder
 from canter._sources.env_source import Env
 from canter._sources.evaluation import Evaluation, evaluation_seed
 from canter._storage.generators import forked
@@ -237,10 +238,25 @@ class Trainer(OpLoop):
         return _watchdog.watching([type(self), self._run.kind], timeout, sigterm=sigterm)
 
     def evaluate(self, episodes: int | None = None) -> Evaluation:
-        """Evaluate the policy on envs of its own, with the same seed each time."""
-        seed = evaluation_seed(self._run.config.seed)
-        with forked(seed), _setup.threads(self._run.config):
-            return self._run.evaluate(self.policy, episodes, seed)
+        """Evaluate the policy on envs of its own, with the same seed each time.
+
+        Without `episodes`, that of a finished run is saved in its folder.
+        """
+        config, folder = self._run.config, self._recorder.folder
+        with forked(seed := evaluation_seed(config.seed)), _setup.threads(config):
+            found = self._run.evaluate(self.policy, episodes, seed)
+        is_final = episodes is None and self.frames >= config.total_frames and not self._training
+        is_own = folder and folder.checkpoints.frames() == self._recorder.checkpoints
+        if (
+            is_final
+            and folder
+            and is_own
+            and (folder.path / "config.yaml").exists()
+            and not _ranks.rank()
+        ):
+            final = outcomes.FinalEvaluation(self.frames, **dataclasses.asdict(found))
+            outcomes.save(folder.path, final)
+        return found
 
     def _settings(self) -> Options:
         return {**self._names, **plain(self._run.config)}
