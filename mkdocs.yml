@@ -42,6 +42,7 @@ nav:
       - commands.md
       - configs.md
       - runs.md
+      - experiments.md
       - logging.md
       - deploying.md
       - cluster.md

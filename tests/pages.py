@@ -82,5 +82,6 @@ def _short_runs(frames):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "_open_run", start_short)
+        patch.setattr("canter.experiments._running.usable_cores", lambda: 1)
         patch.setenv("MINARI_DATASETS_PATH", str(Path("datasets").absolute()))
         yield

@@ -46,7 +46,23 @@ RUNS = {
     "sac-discrete": ("CartPole-v1", STORED),
     "td3": ("Pendulum-v1", STORED),
 }
-OF_VERSION_2 = ("a2c", "alphazero", "dqn", "iql")  # one for each source of data
+OF_VERSION_1 = tuple(RUNS)
+RUNS |= {
+    "bc": ("Pendulum-v1", SAMPLED | {"dataset": "saved-v0"}),
+    "crossq": ("Pendulum-v1", STORED),
+    "pqn": ("CartPole-v1", {"num_envs": 2}),
+    "qmix": (
+        "pettingzoo/mpe2.simple_spread_v4",
+        STORED | {"mixer_size": 2, "env_kwargs": {"N": 1}},
+    ),
+    "td3_bc": ("Pendulum-v1", SAMPLED | {"dataset": "saved-v0"}),
+    "tqc": (
+        "Pendulum-v1",
+        STORED | {"quantiles": 3, "architecture": "simba", "critic_dropout": 0.1},
+    ),
+}
+# The newer algorithms, and an older one for each source of data.
+OF_VERSION_2 = ("a2c", "alphazero", "dqn", "iql", *(x for x in RUNS if x not in OF_VERSION_1))
 BUFFERS = {
     "epochs": lambda: (cd.LazyTensorStorage(6), cd.SamplerWithoutReplacement()),
     "objects": lambda: (cd.ListStorage(6), cd.RandomSampler()),
@@ -90,6 +106,9 @@ def actions(run):
     """What the policy makes of some observations, one after another."""
     if run.name == "alphazero":  # its search draws random numbers
         return []
+    if run.name == "qmix":
+        seen = np.sin(np.arange(32.0)).reshape(8, 4) * 3
+        return [int(load_policy(run).act({"agent_0": own})["agent_0"]) for own in seen[:3]]
     policy, size = load_policy(run), 4 if "CartPole" in RUNS[run.name][0] else 3
     seen = np.sin(np.arange(8.0 * size)).reshape(8, size) * 3
     return [np.asarray(policy.act(observation)).item() for observation in seen]
@@ -142,7 +161,10 @@ def test_every_recipe_has_a_saved_run():
 @pytest.mark.filterwarnings("ignore:.*perhaps not bit for bit")
 @pytest.mark.parametrize(
     ("name", "version"),
-    [pytest.param(x, 1, marks=[pytest.mark.processes] * x.endswith("workers")) for x in RUNS]
+    [
+        pytest.param(x, 1, marks=[pytest.mark.processes] * x.endswith("workers"))
+        for x in OF_VERSION_1
+    ]
     + [(x, 2) for x in OF_VERSION_2],
 )
 def test_a_saved_run_acts_as_it_did_and_goes_on(name, version, tmp_path, monkeypatch):

@@ -100,7 +100,16 @@ def test_every_command_takes_it(name, key, tmp_path, capsys):
         status, text = command(capsys, use[0], tmp_path / "a", *use[1:])
         assert (status, "--trust-code" in text, name.partition(":")[0] in text) == (2, True, True)
         assert command(capsys, use[0], tmp_path / "a", *use[1:], "--trust-code")[0] == 0
-    again = ["train", "--config", tmp_path / "a/config.yaml", "seeds=1,2", "--out", tmp_path / "b"]
+    again = [
+        "train",
+        "--config",
+        tmp_path / "a/config.yaml",
+        "seeds=1,2",
+        "--workers",
+        "1",
+        "--out",
+        tmp_path / "b",
+    ]
     assert command(capsys, *again)[0] == 2
     assert "over 2 seeds" in command(capsys, *again, "--trust-code")[1]
 

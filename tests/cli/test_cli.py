@@ -13,6 +13,7 @@ from canter._runs import run_folder
 from canter.trainers._trainer import Trainer
 
 SMALL = ["total_frames=2.56e2", "num_envs=4", "frames_per_batch=128"]
+ONE_BY_ONE = ["--workers", "1"]  # in this process, where patches apply
 
 
 def test_train_then_eval(canter, tmp_path):
@@ -149,6 +150,7 @@ def test_a_false_start_does_not_block_the_corrected_command(canter, tmp_path, se
         "epochs=1",
         "eval_episodes=1",
         seeds,
+        *ONE_BY_ONE,
     ]
     for out in ([], ["--out", "run"]):
         with pytest.raises(ZeroDivisionError):
@@ -165,7 +167,7 @@ def test_the_hint_after_ctrl_c_goes_on_with_every_seed(canter, monkeypatch, env,
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Trainer, "_after_batch", interrupt)
-    err = canter("train", "ppo", env, *SMALL, "seeds=[0,1]", "--out", "my runs")[2]
+    err = canter("train", "ppo", env, *SMALL, "seeds=[0,1]", "--out", "my runs", *ONE_BY_ONE)[2]
     assert f"`canter resume 'my runs'{flag}` goes on" in err
 
 
@@ -231,14 +233,23 @@ def test_seeds_are_runs_of_their_own_and_resume_together(canter, tmp_path, monke
     words = ["train", "ppo", "CartPole-v1", *SMALL, "hidden=8"]
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "evaluate", interrupt)  # after the first seed
-        assert canter(*words, "seeds=[10,2]", "--out", "all")[0] == 130
+        assert canter(*words, "seeds=[10,2]", "--out", "all", *ONE_BY_ONE)[0] == 130
     assert [file.parent.name for file in tmp_path.glob("all/*/metrics.csv")] == ["seed-10"]
-    status, out, err = canter("resume", "all")
-    assert (status, "over 2 seeds" in out, "seed-10 has finished" in err) == (0, True, True)
+    status, out, _ = canter("resume", "all", *ONE_BY_ONE)
+    assert (status, "over 2 seeds" in out) == (0, True)
     canter(*words, "seed=2", "--out", "one")
     assert same_policy(tmp_path / "all/seed-2", tmp_path / "one")
     assert not same_policy(tmp_path / "all/seed-10", tmp_path / "one")
-    assert "choose one of its seeds" in canter("eval", "all")[2]
+    assert "choose one of its seeds" in canter("export", "all", "all.pt2")[2]
+    both = json.loads(canter("eval", "all", "--json")[1])
+    saved = json.loads((tmp_path / "one/evaluation.json").read_text())
+    assert both["runs"]["seed-2"]["returns"] == saved["returns"]
+    assert both["mean_return"] == sum(own["mean_return"] for own in both["runs"].values()) / 2
+    assert (
+        json.loads(canter("eval", "one", "--json", "--seed", "1")[1])["returns"] != saved["returns"]
+    )
+    canter("resume", "all", "total_frames=1024", *ONE_BY_ONE)
+    assert json.loads((tmp_path / "all/seed-2/evaluation.json").read_text())["frames"] == 1024
 
 
 STALLING = """

@@ -281,7 +281,7 @@ def test_mistakes_are_explained():
     assert collector.env.is_closed
     with pytest.raises(UsageError, match="shut down"):
         collector.next()
-    with pytest.raises(TypeError, match="use_buffers"):
-        Collector(counting, frames_per_batch=1, use_buffers=True)
+    with pytest.raises(TypeError, match="reset_when_done"):
+        Collector(counting, frames_per_batch=1, reset_when_done=False)
     with pytest.raises(ValueError, match="total_frames"):
         Collector(counting, frames_per_batch=1, total_frames=0)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from dm_control import suite
 from tensordict.nn import TensorDictModuleBase
 
 from canter.collectors import Collector
@@ -73,10 +72,10 @@ def test_reshaped_entries_fit_their_specs():
 
 
 def test_a_wrapped_task_is_the_one_of_that_name():
-    wrapped, named = (
-        DMControlWrapper(suite.load("cartpole", "swingup")),
-        DMControlEnv("cartpole", "swingup"),
-    )
+    named = DMControlEnv("cartpole", "swingup")
+    from dm_control import suite  # after canter has chosen how it draws without a display
+
+    wrapped = DMControlWrapper(suite.load("cartpole", "swingup"))
     wrapped.set_seed(3), named.set_seed(3)
     assert wrapped.reset()["position"].equal(named.reset()["position"])
 

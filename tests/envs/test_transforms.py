@@ -83,6 +83,14 @@ TRANSFORMS = {
         envs.RenameTransform(["step_count", "action_mask"], ["t", ("a", "b")], "action", "move"),
     ),
     "ExcludeTransform": lambda: envs.ExcludeTransform("pixels"),
+    "SelectTransform": lambda: envs.SelectTransform("observation", "action_mask"),
+    "SqueezeTransform": lambda: Compose(
+        envs.UnsqueezeTransform(-1, in_keys=OBS), envs.SqueezeTransform(-1, in_keys=OBS)
+    ),
+    "PermuteTransform": lambda: envs.PermuteTransform((-1, -3, -2), ["pixels"]),
+    "DTypeCastTransform": lambda: envs.DTypeCastTransform(torch.uint8, torch.float32),
+    "CenterCrop": lambda: Compose(envs.ToTensorImage(), envs.CenterCrop(3, 4)),
+    "TensorDictPrimer": lambda: envs.TensorDictPrimer(note=Unbounded((5,)), default_value=2.0),
     "ActionMask": envs.ActionMask,
     "FrameSkipTransform": lambda: Compose(
         envs.RewardSum(), envs.FrameSkipTransform(3), envs.CatFrames(2, -1)
@@ -102,7 +110,8 @@ PLACES = {
 
 def test_every_public_transform_is_covered():
     names = set(envs.transforms.__all__) - {"Transform", "Compose", "TransformedEnv"}
-    assert names == TRANSFORMS.keys()
+    stored = {"DoneTransform", "Reward2GoTransform", "RandomCropTensorDict", "BurnInTransform"}
+    assert names - stored - {"EndOfLifeTransform"} == TRANSFORMS.keys()  # those have their own
 
 
 @EACH

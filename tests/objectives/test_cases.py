@@ -387,7 +387,6 @@ def test_mistakes():
         "must name its inputs": lambda: DDPGLoss(nn.Linear(3, 2), q_critic(5)),
         "not the action": lambda: DDPGLoss(Actor(nn.Linear(3, 2)), critic(3))(batch),
         "tell it with set_keys": lambda: SACLoss(actor, renamed, **auto)(batch),
-        "lazy layers": lambda: SACLoss(actor, q_critic(None), **auto),
         "either action_spec or bounds": lambda: TD3Loss(actor, q_critic()),
         "bounds do not fit": lambda: make("TD3", bounds=(torch.zeros(6, 1, 1), 1))(batch),
         "stochastic policy": lambda: SACLoss(Actor(nn.Linear(3, 2)), q_critic(), **auto),

@@ -46,7 +46,8 @@ def test_videos_hold_their_frames(tmp_path, kind, size, video):
     [
         (lambda log: log.log_scalar("../out", 1), "cannot name a file"),
         (lambda log: log.log_scalar("x", "=1+1"), "must be a number"),
-        (lambda log: log.log_metrics({"x": 1, "y": torch.ones(2)}), r'"y" has shape \[2\]'),
+        (lambda log: log.log_metrics({"x": 1, "y": "two"}), "must be a number"),
+        (lambda log: log.log_scalar("y", torch.ones(2)), r'"y" has shape \[2\]'),
         (lambda log: log.log_video("v", GREYS.movedim(1, -1)), r"is \[3, 15, 21, 3\]"),
         (lambda log: log.log_video("v", GREYS.float()), "goes from 0 to 240"),
         (lambda log: log.log_video("v", GREYS, fsp=3), "fsp"),

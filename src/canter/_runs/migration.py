@@ -16,7 +16,7 @@ def migrate_settings(settings: Options) -> None:
     """Version 1 knew fewer images and masks, and no hindsight. Its runs go on as they were."""
     if settings.get("algorithm") != "grpo":
         settings.setdefault("image_layout", "v1")
-    if isinstance(replay := settings.get("replay"), dict):
+    if isinstance(replay := settings.get("replay"), dict) and "n_steps" in replay:
         replay.setdefault("hindsight", None)
 
 

@@ -96,7 +96,8 @@ class Maker:
         return {key: loaded(given[key]) for key in named if given[key] is not None}
 
     def seeds(self, name: str, label: str, more: Options) -> Iterator[Trial]:
-        folder = self._folder / name
+        """With `more`, they are those of the tuned setting."""
+        folder, name = self._folder / name, self.cell.name + " tuned" * bool(more)
         if not self._trust_code:
             run_folder.refuse_links([folder])
         settings = self._resolve(more)[0] if more else self._resolved

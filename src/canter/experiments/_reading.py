@@ -95,7 +95,7 @@ def _run(folder: Path, config: Options, metrics: Sequence[str], against: str) ->
     table = columns_of(file) if (file := folder / "metrics.csv").exists() else {}
     table = table if table.get("frames") else {}
     curves, finals = {}, {}
-    for name in metrics:
+    for name in (own for own in metrics if own in table or own == metrics[0]):
         if len(points := curve_of(folder, table, against, name)):
             if not np.isfinite(points).all():
                 raise UsageError(f'{file} has a value of "{name}" that is not finite')

@@ -170,10 +170,10 @@ class _Study:
             self.progress.planned[cell.name] = len(plan.seeds)
             if plan.trials:
                 self.progress.planned[f"{cell.name} search"] = plan.trials
+                self.progress.planned[f"{cell.name} tuned"] = len(plan.seeds)
                 self._rounds[maker] = maker.search(-(-at_once // len(makers)))
             else:
                 self._rounds[maker] = iter([list(maker.seeds(cell.name, cell.label, {}))])
-        self._seeds = len(plan.seeds)
 
     def due(self) -> list[Trial]:
         """The first seeds of all cells come first, so that an early report has every setting."""
@@ -186,7 +186,6 @@ class _Study:
                 self._open[maker] = [trial.folder for trial in trials]
                 for index, trial in enumerate(trials):
                     self.order[trial.folder] = len(self.order)
-                    self.progress.planned.setdefault(trial.group, self._seeds)
                     self.progress.envs[trial.group] = short(maker.cell.env)
                     if trial.is_due:
                         found.append((index, trial))

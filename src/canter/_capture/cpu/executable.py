@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +24,10 @@ from canter._capture.cpu.products import product_kernel
 from canter._capture.cpu.statements import InTorch, Product
 from canter._capture.graph import Op, Trace, View, found_in, mapped
 from canter._llvm import Target, host, load
+from canter._llvm.machine import Library
 
 _MOST_THREADS = 8
+_KEPT = 64  # graphs
 _TRUE = np.ones(1, np.uint8)
 ALWAYS = _TRUE.ctypes.data  # for a script: the address of a byte that never stops it
 
@@ -34,6 +36,9 @@ class Compiled(NamedTuple):
     tasks: list[Kernel | InTorch]
     sizes: list[int]  # of the buffers, in bytes
     errors: list[Exception]
+
+
+RECENT: dict[Hashable, tuple[Compiled, Library]] = {}  # the latest comes last
 
 
 def compile_trace(trace: Trace, target: Target) -> Compiled:
@@ -49,6 +54,22 @@ def compile_trace(trace: Trace, target: Target) -> Compiled:
         else:
             tasks.append(product_kernel(task, target) if isinstance(task, Product) else task)
     return Compiled(tasks, emitter.sizes, emitter.errors)
+
+
+def _loaded(trace: Trace, target: Target) -> tuple[Compiled, Library]:
+    """The runs of a study have equal graphs on other weights, and so share their code."""
+    key = trace.form(), tuple(_outer_buffers(trace)), target, torch.get_default_dtype()
+    if (found := RECENT.pop(key, None)) is None:
+        compiled = compile_trace(trace, target)
+        found = (
+            compiled,
+            load([x.function for x in compiled.tasks if isinstance(x, Kernel)], target),
+        )
+    if not trace.unhoisted:  # or its tasks would name this trace's own generators
+        RECENT[key] = found
+        for old in list(RECENT)[:-_KEPT]:
+            RECENT.pop(old, None)
+    return found
 
 
 def _outer_buffers(trace: Trace) -> list[int]:
@@ -72,10 +93,9 @@ class Executable:
 
     def __init__(self, trace: Trace, target: Target | None = None) -> None:
         self._trace, target = trace, target or host()
-        self._tasks, sizes, self._errors = compile_trace(trace, target)
+        (self._tasks, sizes, self._errors), self._library = _loaded(trace, target)
         kernels = {i: x for i, x in enumerate(self._tasks) if isinstance(x, Kernel)}
         self._kernels = kernels
-        self._library = load([kernel.function for kernel in kernels.values()], target)
         self._code = dict(zip(kernels, self._library.addresses, strict=True))
         self._left = {i: x.op for i, x in enumerate(self._tasks) if isinstance(x, InTorch)}
         self.in_torch = [str(op.func) for op in self._left.values()]
