@@ -121,7 +121,7 @@ def report(work):
 
 
 def kills(work):
-    """A search, since its later trials depend on the earlier ones. It exits with 1 if any differs."""
+    """A search, whose later trials depend on the earlier ones. It fails if any file differs."""
     words = ["sweep", "ppo", "native/CartPole-v1", "--trials", "12", "--workers", "2", "seeds=0..2"]
     words += ["total_frames=1e5", "checkpoint_every=2e4", "eval_episodes=2"]
     timed([*CANTER, *words, "--out", work / "alone"])

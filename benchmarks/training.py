@@ -227,6 +227,17 @@ def sac():
     return Workload(64, found, {"Stable-Baselines3": 4, "SBX": 1.8})
 
 
+def crossq():
+    """As SAC's, with batch renormalisation in all networks, and the actor in every third update."""
+    ours = {"frames_per_batch": 16, "minibatch_size": 256, "updates_per_frame": 1, "num_envs": 1}
+    ours |= {"hidden": (256, 256), "policy_every": 3, "warmup_frames": 1024}
+    theirs = {"train_freq": 16, "gradient_steps": 16, "batch_size": 256, "learning_starts": 1024}
+    theirs |= {"policy_delay": 3, "policy_kwargs": {"net_arch": [256, 256]}}
+    found = canters("CrossQ", "HalfCheetah-v5", 96, ours)
+    found["SBX"] = partial(baselines, "sbx", "CrossQ", "HalfCheetah-v5", 1, 96, theirs)
+    return Workload(96, found, {"SBX": 1.5})
+
+
 def dqn():
     """One env, an update of 128 rows for each 4 frames, and a plain 64x64 ReLU network."""
     ours = {"frames_per_batch": 64, "minibatch_size": 128, "updates_per_frame": 0.25}
@@ -311,6 +322,7 @@ WORKLOADS = {
     "PPO, CartPole-v1": ppo(),
     "PPO, native/CartPole-v1": native_ppo(),
     "SAC, HalfCheetah-v5": sac(),
+    "CrossQ, HalfCheetah-v5": crossq(),
     "DQN, CartPole-v1": dqn(),
     "Small PPO, Pendulum-v1": small_ppo(),
     "Small SAC, Pendulum-v1": small_sac(),

@@ -107,8 +107,8 @@ def actions(run):
     if run.name == "alphazero":  # its search draws random numbers
         return []
     if run.name == "qmix":
-        seen = np.sin(np.arange(32.0)).reshape(8, 4) * 3
-        return [int(load_policy(run).act({"agent_0": own})["agent_0"]) for own in seen[:3]]
+        policy, seen = load_policy(run), np.sin(np.arange(48.0)).reshape(8, 1, 6) * 3
+        return [policy.act({"agent": {"observation": x}})["agent"]["action"].item() for x in seen]
     policy, size = load_policy(run), 4 if "CartPole" in RUNS[run.name][0] else 3
     seen = np.sin(np.arange(8.0 * size)).reshape(8, size) * 3
     return [np.asarray(policy.act(observation)).item() for observation in seen]

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn
 from toys import ROOT, TRAINERS, Squad
+from without_canter import open_export
 
 from canter._errors import UsageError
 from canter.collectors import Collector
@@ -17,7 +18,7 @@ from canter.data import write_minari
 from canter.envs import GymWrapper
 from canter.modules import set_recurrent_mode
 from canter.objectives import ClipPPOLoss, SACLoss, TD3Loss
-from canter.trainers import load_policy
+from canter.trainers import export_policy, load_policy
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 RECALL = f"{ROOT}/examples/memory_env.py:Recall"
@@ -196,6 +197,14 @@ def test_the_saved_policy_acts_as_the_trained_one(case, tmp_path):
     seen = GymWrapper(CASES[case][1](), categorical_action_encoding=True).observation_spec.rand([9])
     loaded = load_policy(tmp_path, env=CASES[case][1])
     assert loaded(seen.copy())["action"].equal(trainer.policy(seen.copy())["action"])
+    if case in ("crossq", "rainbow"):  # batch statistics and noise must be off in the file too
+        export_policy(tmp_path, file := tmp_path / "policy.pt2", env=CASES[case][1])
+        observation = CASES[case][1]().reset(seed=0)[0]
+        described, exported = open_export(str(file))
+        inputs = {
+            k: np.asarray([observation[k]], x["dtype"]) for k, x in described["inputs"].items()
+        }
+        assert exported(inputs)["action"][0] == pytest.approx(loaded.act(observation), abs=1e-5)
 
 
 @pytest.mark.parametrize("recurrent", ["lstm", "gru", None])

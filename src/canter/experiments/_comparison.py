@@ -166,6 +166,7 @@ class Comparison:
         what = "the mean return of its final evaluation"
         what = what if self._evaluated else f'the mean of "{self.metric}" over its last tenth'
         note(f"A run's score is {what}. IQM is the mean of the middle half of the runs.")
+        note(f'A curve is the mean of "{self.metric}" as training logged it.')
         note("Brackets hold 95% bootstrap intervals, each for its own comparison alone.")
         if self.overall:
             note("Across envs, scores are scaled so that each env's runs go from 0 to 1.")

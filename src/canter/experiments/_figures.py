@@ -23,7 +23,9 @@ def picture(comparison: Comparison, against: str, form: str) -> bytes:
     styles = {label: index for index, label in enumerate(dict.fromkeys(shown))}
     settings = {(own.env, own.label): own for own in comparison.settings}
     with figure(10, 3.2 * rows) as page:
-        grid = iter(page.subplots(rows, 2, squeeze=False, width_ratios=[3, 2]))
+        grid = iter(
+            page.subplots(rows, 2, squeeze=False, width_ratios=[3, 2], gridspec_kw={"hspace": 0.08})
+        )
         if comparison.overall:
             (left, right), thresholds = next(grid), np.linspace(0, 1, 101)
             estimates = dict([*comparison.overall.items()][:MAX_SETTINGS])
