@@ -75,6 +75,8 @@ def _module(module: ModuleType, homes: dict[int, str]) -> Iterator[str]:
             yield f"Another name for {_link(homes[id(thing)])}."
         elif typing.get_origin(thing):
             yield f"Short for `{_type(thing)}`."
+        elif not callable(thing):
+            yield f"A `{type(thing).__module__}.{type(thing).__name__}`."
         elif not _is_ours(thing):
             yield f"This is `{thing.__name__}` from {thing.__module__.partition('.')[0]}."
         elif inspect.isclass(thing):

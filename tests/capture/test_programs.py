@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from canter._capture import Capture, Queue, Tape, require
+from canter._capture.cpu import executable
 from canter._errors import UsageError
 from canter._llvm import machine
 
@@ -144,6 +145,7 @@ def test_a_tensor_that_is_given_other_memory_is_followed(compiled):
 
 def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
     def run(start):
+        executable.RECENT.clear()
         total, generator = torch.full((3,), start), torch.Generator().manual_seed(1)
         left, right, result = torch.randn(64, 24), torch.randn(32, 24), torch.zeros(64, 32)
         norm = torch.nn.BatchNorm1d(1, momentum=0.5)
@@ -179,6 +181,15 @@ def test_compiled_code_is_cached_and_holds_no_values(tmp_path, monkeypatch):
 
     monkeypatch.setenv("CANTER_CACHE_DIR", str(file))  # no folder can be made there
     run(8.0)
+
+
+def test_only_equal_graphs_share_their_code_and_each_has_its_own_tensors():
+    def program(weight, shift):
+        return Capture("it").program(lambda: {"out": weight * 2 + shift}, [], None)
+
+    programs = [program(torch.full((3,), w), s) for w, s in ((1.0, 1), (5.0, 1), (1.0, 1.5))]
+    assert [own([])["out"][0] for own in programs] == [3, 11, 3.5]
+    assert len(executable.RECENT) == 2
 
 
 def test_writing_one_of_two_views_shows_in_the_other():

@@ -30,6 +30,7 @@ def test_train_then_eval(canter, tmp_path):
     assert run.name in out
     assert all(word in err for word in ("return", "frames/s", "left"))
     names = {"config.yaml", "metrics.csv", "policy.safetensors", "best.safetensors", "checkpoints"}
+    names.add("evaluation.json")
     assert {file.name for file in run.glob("[!.]*")} == names
     config = yaml.safe_load((run / "config.yaml").read_text())
     assert (config["hidden"], config["lr"], config["total_frames"]) == ([8, 8], 3e-4, 256)

@@ -213,10 +213,14 @@ def test_a_saved_study_of_version_1_opens_and_grows(tmp_path, trained):
 def test_workers_that_are_killed_and_stopped_end_with_the_same_weights(tmp_path, monkeypatch):
     """First one worker dies by itself. Then Ctrl-C stops the study, and it is resumed."""
     monkeypatch.setenv("LEVER_MARK", str(mark := tmp_path / "mark"))
-    settings = TINY | {"total_frames": 1024, "checkpoint_every": 16, "compile": False, "epochs": 1}
+    settings = TINY | {"total_frames": 512, "checkpoint_every": 64, "compile": False, "epochs": 1}
     words = [f"{key}={x}" for key, x in settings.items()] + ["env_kwargs.fault=once", "seeds=0..3"]
     command = ["sweep", "ppo", LEVER, *words, "--out", out := tmp_path / "a", "--workers", "2"]
-    process = subprocess.Popen([sys.executable, "-m", "canter", *command], stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "canter", *command],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while process.poll() is None and not any(out.glob("*/seed-2/checkpoints/*[1-9]*")):
         time.sleep(0.02)
     process.send_signal(signal.SIGINT)

@@ -141,7 +141,7 @@ class Trace:
 
     def form(self) -> Hashable:
         """Equal for traces that do the same to their buffers, whatever memory those are."""
-        errors = tuple((text, type(error), str(error)) for text, error in self.errors.items())
+        errors = tuple((text, repr(error)) for text, error in self.errors.items())
         return tuple(map(_text, self.ops)), tuple(self.sizes), errors
 
     def _sources(self) -> tuple[object, ...]:

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pydantic
 
@@ -53,7 +54,7 @@ def read_json(file: Path, kind: type[_Record]) -> _Record | None:
         raise UsageError(f"{file} is not as canter wrote it, so move it away") from None
 
 
-_reader = functools.cache(pydantic.TypeAdapter)
+_reader: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
 
 
 def save(run: Path, outcome: FinalEvaluation | Failure) -> None:

@@ -71,7 +71,7 @@ def sweep(
 
     settings = parse_settings(words)
     if taken := settings.keys() & {
-        *experiments.sweep.__kwdefaults__,
+        *(experiments.sweep.__kwdefaults__ or ()),
         "out",
         "algorithms",
         "envs",

@@ -56,7 +56,8 @@ class Maker:
                     self._kind.Config(**merged(self._given, nested({key: value})))
 
     def _resolve(self, more: Options) -> tuple[Options, Needs]:
-        with Trainer(self._kind, self.cell.env, progress=False, **merged(self._given, more)) as own:
+        config = self._kind.Config(**merged(self._given, more))
+        with Trainer(self._kind, self.cell.env, config, progress=False) as own:
             run_folder.config_text(own._settings())
             return own._settings(), Needs.of(own)
 

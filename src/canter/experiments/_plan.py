@@ -19,7 +19,7 @@ from canter._errors import UsageError, nearest
 from canter._runs.run_folder import STUDY
 from canter._storage.atomic import atomic_write
 from canter._trees import Options
-from canter.algorithms._registry import ALGORITHMS, is_code
+from canter.algorithms._registry import ALGORITHMS
 
 VERSION = 1
 MAX_TRIALS = 100_000
@@ -112,8 +112,10 @@ class Plan:
     def over(self, under: "Plan") -> "Plan":
         """A command's words over its file's."""
         own = {key: value for key, value in vars(self).items() if value}
-        joined = {k: merged(vars(under)[k], vars(self)[k]) for k in ("settings", "grid", "search")}
-        return dataclasses.replace(under, **own | joined)
+        joined: dict[str, Any] = {
+            k: merged(vars(under)[k], vars(self)[k]) for k in ("settings", "grid", "search")
+        }
+        return Plan(**vars(under) | own | joined)
 
     def added_to(self, old: "Plan") -> "Plan":
         """The study `old`, with these algorithms, envs, seeds, values and trials too."""
@@ -203,7 +205,7 @@ def _saved_value(value: object) -> object:
 def _absolute(name: object) -> object:
     if not (isinstance(name, str) or callable(name)):
         raise UsageError(f"an algorithm or an env is a name or a class, not {name!r:.60}")
-    return str(Reference(name)) if is_code(name) and ".py:" in str(name) else name
+    return str(Reference(name)) if isinstance(name, str) and ".py:" in name else name
 
 
 def _listed(names: object) -> list[object]:

@@ -50,9 +50,9 @@ def read(
     """The settings, and apart from them the trials of searches."""
     found: dict[Path, Path] = {}
     for folder in folders:
-        if not (own := list(_runs_under(folder.expanduser(), _DEPTH))):
+        if not (runs := list(_runs_under(folder.expanduser(), _DEPTH))):
             raise UsageError(f"there is no run in {folder}, or in a folder inside it")
-        found |= {run.resolve(): run for run in own}
+        found |= {run.resolve(): run for run in runs}
         if len(found) > MAX_RUNS:
             raise UsageError(f"a report takes at most {MAX_RUNS:,} runs")
     settings: dict[object, Setting] = {}
