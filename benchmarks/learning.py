@@ -121,7 +121,7 @@ def write_page():
         page, count = re.subn(pattern, lambda m, text=text: f"{m[1]}{text.strip()}\n{m[2]}", page)
         assert count == 1, job
     replace_file(DOCS / "learning.md", page)
-    draw({row: own for row, own in runs.items() if own})
+    draw({row: own for row, own in runs.items() if own and all("curve" in x for x in own)})
 
 
 def draw(runs):

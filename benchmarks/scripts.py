@@ -57,6 +57,15 @@ SCRIPTS = {  # the script, its overrides, and the end of the name of the trainin
         "episode_reward_mean",
     ),
 }
+# That script always films an evaluation, which TorchRL can write only with torchcodec and FFmpeg.
+WITHOUT_VIDEO = """
+import os, runpy, sys
+from {}.record.loggers.csv import CSVLogger
+CSVLogger.log_video = lambda *arguments, **options: None
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def converted(folder, target):
@@ -67,10 +76,12 @@ def converted(folder, target):
     return target
 
 
-def run(folder, name):
+def run(folder, name, library):
     """The seconds of the whole process, and the mean return in the first and the last quarter."""
     script, overrides, log = SCRIPTS[name]
     command = [sys.executable, folder / script, "logger.backend=csv", *overrides.split()]
+    if name == "mappo":
+        command[1:1] = ["-c", WITHOUT_VIDEO.format(library)]
     with tempfile.TemporaryDirectory() as work:
         began = time.perf_counter()
         done = subprocess.run(command, cwd=work, capture_output=True, text=True)
@@ -109,7 +120,7 @@ def main(folder, names, results, imports):
         folders = {"torchrl": folder.absolute(), "canter": converted(folder, Path(work, "canter"))}
         for name in names or SCRIPTS:
             theirs, ours = (
-                remembered(results, f"{name} {library}", lambda: run(own, name))  # noqa: B023
+                remembered(results, f"{name} {library}", lambda: run(own, name, library))  # noqa: B023
                 for library, own in folders.items()
             )
             times = (f"{own['seconds']:.0f}" for own in (theirs, ours))

@@ -8,6 +8,7 @@ python benchmarks/studies.py [seeds] [overhead] [report] [kills] [coverage] [rli
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -37,9 +38,15 @@ def timed(command, cores=None, **options):
         )
         env = os.environ | {"CANTER_CACHE_DIR": cache}
         process = subprocess.Popen(command, env=env, preexec_fn=pinned, **quiet, **options)
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+        peak = 0  # the kernel's own figure would count this process's memory in
+        while process.poll() is None:
+            if found := re.search(
+                r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()
+            ):
+                peak = int(found[1]) / 1024
+            time.sleep(0.05)
+    assert process.returncode == 0, command
+    return time.perf_counter() - began, peak
 
 
 def like_rejax():
@@ -54,7 +61,7 @@ def seeds(work):
     header("16 seeds of PPO, 500k frames each", "Seconds", packages=["torch", "rejax"])
     for cores in (2, 1):
         seconds, _ = timed([*command, f"total_frames={FRAMES}", "--out", work / str(cores)], cores)
-        row(f"canter, {cores} cores", f"{seconds:.1f}")
+        row(f"canter, {cores} of 2 cores", f"{seconds:.1f}")
     row(
         "rejax with vmap, 2 cores",
         f"{timed([sys.executable, '-c', REJAX], 2, cwd=Path(__file__).parent)[0]:.1f}",
