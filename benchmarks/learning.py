@@ -91,7 +91,16 @@ def finished():
 
 def cells(row, runs):
     if not runs:
-        return f"`{row.command}`", row.label, "", "not run", "", f"{row.target or ''}", "", ""
+        return (
+            f"`{row.command}`",
+            row.label,
+            "",
+            "not run",
+            "",
+            f"{row.target:,}" if row.target else "",
+            "",
+            "",
+        )
     scores = [found["score"] for found in runs]
     median, largest = statistics.median(scores), max(map(abs, scores))
     digits = 2 if largest <= 5 and not row.goals else 1 if largest < 100 and not row.goals else 0
@@ -118,7 +127,9 @@ def write_page():
     for job in dict.fromkeys(row.job for row in ROWS):
         text = table(columns, [cells(row, runs[row]) for row in ROWS if row.job == job])
         pattern = rf"(?s)(<!-- {job} -->\n).*?(<!-- end -->)"
-        page, count = re.subn(pattern, lambda m, text=text: f"{m[1]}{text.strip()}\n{m[2]}", page)
+        page, count = re.subn(
+            pattern, lambda m, text=text: f"{m[1]}\n{text.strip()}\n\n{m[2]}", page
+        )
         assert count == 1, job
     replace_file(DOCS / "learning.md", page)
     draw({row: own for row, own in runs.items() if own and all("curve" in x for x in own)})

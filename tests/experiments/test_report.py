@@ -80,6 +80,22 @@ def test_a_failed_run_counts_as_the_worst_and_an_unfinished_one_is_told(tmp_path
     assert sum("runs" in note and ": 1." in note for note in found.notes) == 2
 
 
+def test_what_is_not_finite_has_diverged_and_stops_no_report(tmp_path):
+    write(tmp_path / "a", [5, "a NaN", float("nan")])
+    (tmp_path / "a/seed-1/metrics.csv").write_text("frames,return\n50,nan\n")
+    write(tmp_path / "b", ["a NaN"], env="B-v0")
+    found = report(tmp_path, out=tmp_path / "all.png")
+    assert found.scores == {"A-v0": {"ppo": [5, 5, 5]}, "B-v0": {"ppo": []}}
+    assert any(note.startswith("Not compared across envs") for note in found.notes)
+
+
+def test_a_run_alone_joins_the_seeds_of_a_study(tmp_path):
+    write(tmp_path / "a", [1, 2])
+    (tmp_path / "a/group.json").write_text('{"version": 1, "label": "mine", "env": "A-v0"}')
+    (tmp_path / "a/seed-1").rename(tmp_path / "b")
+    assert report(tmp_path).scores == {"A-v0": {"mine": [1, 2]}}
+
+
 def test_evaluations_and_training_returns_are_never_mixed(tmp_path):
     write(tmp_path / "a", [10], lr=0.1)
     write(tmp_path / "b", [20], lr=0.2, evaluated=False)

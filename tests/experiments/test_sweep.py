@@ -1,9 +1,11 @@
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -13,8 +15,11 @@ import yaml
 from gymnasium import spaces
 
 from canter._errors import UsageError
+from canter._runs.opening import open_file
 from canter.algorithms._registry import ALGORITHMS
 from canter.experiments import _running, _trial, report, resume_study, sweep
+from canter.experiments._cells import Maker
+from canter.experiments._plan import Plan
 from canter.experiments._running import Needs, lanes
 from canter.experiments._search import space_of
 from canter.trainers import Trainer
@@ -114,6 +119,7 @@ def test_failures_are_recorded_and_only_crashes_are_tried_again(tmp_path, traine
         ({"search": {"lr": "log(0,1)"}, "trials": 2}, "two rising numbers above 0"),
         ({"search": {"gamma": "uniform(0,2)"}, "trials": 2}, "gamma cannot be 2"),
         ({"search": {"lr": "1e-3"}, "trials": 2}, "write log"),
+        ({"search": {"epochs": "log(2,64)"}, "trials": 2}, "epochs cannot be 21.7"),
         ({"workers": 0}, "workers must be from 1"),
     ],
 )
@@ -143,6 +149,50 @@ def test_a_studys_code_needs_trust_and_a_function_must_be_passed_again(tmp_path)
     file.write_text(yaml.dump(plan | {"envs": ["CartPole-v1"], "settings": {"network": "this:s"}}))
     with pytest.raises(UsageError, match="would import this"):
         resume_study(tmp_path / "b")
+
+
+def test_a_changed_trial_and_the_best_config_get_no_trust_of_their_own(tmp_path, trained):
+    sweep("ppo", LEVER, seeds=[0], trials=1, out=tmp_path, **HERE, **TINY)
+    with pytest.raises(UsageError, match="would import"):
+        open_file(next(tmp_path.glob("*-best.yaml")), None, None, {}, False)
+    (run := tmp_path / "ppo-Lever/seed-0").joinpath("evaluation.json").unlink()
+    assert report(tmp_path).scores["Lever"]["ppo"] == []
+    config = run / "config.yaml"
+    config.write_text(
+        config.read_text()
+        .replace("gamma: ", "network: this:s\ngamma: ")
+        .replace("network: null\n", "")
+    )
+    results = sweep("ppo", LEVER, out=tmp_path, **HERE)
+    assert "would import" in next(own for own in results if own.folder == run).message
+
+
+def test_more_trials_keep_the_size_of_a_round_and_one_setting_is_the_tuned(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/study-v1", out := tmp_path / "study")
+    final = out / "search/ppo-CartPole-v1/trial-0/evaluation.json"
+    final.write_text(json.dumps(json.loads(final.read_text()) | {"mean_return": -1}))
+    sweep(out=out, trials=3, **HERE)
+    assert sorted(report(out).scores["CartPole-v1"]) == ["ppo", "ppo trial 0", "ppo tuned"]
+    maker = Maker(
+        (plan := replace(Plan.read(out / "study.yaml"), trials=100)).cells()[0],
+        plan,
+        out,
+        False,
+        False,
+    )
+    rounds = maker.search(at_once=16)
+    assert [len(next(rounds)) for _ in range(3)] == [1, 2, 4]
+
+
+def test_paths_are_saved_whole():
+    plan = Plan.of(
+        {
+            "settings": {"init_from": "a", "env_kwargs": {"x": "b.py:C"}},
+            "grid": {"network": ["b.py:C"]},
+        }
+    )
+    assert plan.settings == {"init_from": str(Path("a").absolute()), "env_kwargs": {"x": "b.py:C"}}
+    assert plan.grid == {"network": [f"{Path('b.py').resolve()}:C"]}
 
 
 def test_a_search_prunes_confirms_and_is_the_same_after_a_stop(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from canter.objectives import CrossQLoss
 
 
 class CrossQ(Algorithm):
-    """SAC without target networks, which learns from far fewer frames at the same cost for each.
+    """SAC with batch statistics in place of target networks, for learning from few frames.
 
     Every layer has batch renormalisation. (s, a) and (s', a') pass through the critics as one
     batch, so that the statistics fit both:

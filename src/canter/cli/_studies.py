@@ -154,10 +154,13 @@ def _telling_how_to_go_on(folder: Path) -> Iterator[None]:
 
 def _conclude(folder: Path, results: Sequence["Result"]) -> None:
     from canter import experiments
+    from canter._config.text import read_settings
+    from canter._runs.trust import may_name_code
 
     experiments.report(folder).show()
     for file in sorted(folder.glob("*-best.yaml")):
-        print(f"`canter train --config {shlex.quote(str(file))}` trains the best setting")
+        flag = " --trust-code" * may_name_code(read_settings(file).values)
+        print(f"`canter train --config {shlex.quote(str(file))}{flag}` trains the best setting")
     print(f"`canter report {shlex.quote(str(folder))} --out report.html` has the curves")
     if any(result.state == "crashed" for result in results):
         raise typer.Exit(1)

@@ -21,6 +21,7 @@ from canter.experiments._trial import Trial, record_failure, result_of
 from canter.trainers import Trainer
 
 GROUP, SEARCH = "group.json", "search"
+_LEAST_ROUND = 4
 _SEARCH_SEEDS = 2**31  # and up, apart from those that confirm
 
 
@@ -52,7 +53,7 @@ class Maker:
         if plan.trials:
             self.space = _search.space_of(self._kind.Config, plan.search, dotted(self._given))
             for key, own in self.space.items():
-                for value in own.values:
+                for value in own.examples():
                     self._kind.Config(**merged(self._given, nested({key: value})))
 
     def _resolve(self, more: Options) -> tuple[Options, Needs]:
@@ -68,7 +69,7 @@ class Maker:
             run_folder.refuse_links(self._inside(folder))
         if (folder / "config.yaml").exists():
             saved = run_folder.read_config(folder).values
-            keys = [key for key in saved if trust.may_name_code(saved[key]) or key == "env_kwargs"]
+            keys = [key for key in saved if key not in run_folder.CHANGEABLE or key == "ray"]
             trusted = trusted or all(saved[key] == settings.get(key) for key in keys)
             if not self._trust_code:
                 run_folder.refuse_links(run_folder.RunFolder(folder).entered())
@@ -96,15 +97,20 @@ class Maker:
         named = [k for k in given if trust.may_name_code(settings[k]) or settings[k] is None]
         return {key: loaded(given[key]) for key in named if given[key] is not None}
 
+    def _name(self, folder: Path, label: str) -> None:
+        if not self._trust_code:
+            run_folder.refuse_links([folder])
+        folder.mkdir(exist_ok=True)
+        if outcomes.read_json(folder / GROUP, Group) != (
+            group := Group(label, short(self.cell.env))
+        ):
+            outcomes.write_json(folder / GROUP, dataclasses.asdict(group))
+
     def seeds(self, name: str, label: str, more: Options) -> Iterator[Trial]:
         """With `more`, they are those of the tuned setting."""
         folder, name = self._folder / name, self.cell.name + " tuned" * bool(more)
-        if not self._trust_code:
-            run_folder.refuse_links([folder])
         settings = self._resolve(more)[0] if more else self._resolved
-        folder.mkdir(exist_ok=True)
-        if not (folder / GROUP).exists():
-            outcomes.write_json(folder / GROUP, {"label": label, "env": short(self.cell.env)})
+        self._name(folder, label)
         for seed in self._plan.seeds:
             run = folder / f"seed-{seed}"
             if result_of(run).state in ("unfinished", "crashed"):
@@ -122,11 +128,13 @@ class Maker:
         if not self._trust_code:
             run_folder.refuse_links(self._inside(folder))
         folder.mkdir(parents=True, exist_ok=True)
+        size = max(_LEAST_ROUND, min(at_once, self._plan.trials // 4))
         while (first := len(history)) < self._plan.trials:
             if (saved := outcomes.read_json(file := folder / f"from-{first}.json", _Round)) is None:
-                count = min(max(4, min(at_once, self._plan.trials // 4)), self._plan.trials - first)
+                count = min(size, self._plan.trials - first)
                 saved = _Round(_search.draw(self.space, history, count))
                 outcomes.write_json(file, dataclasses.asdict(saved))
+            size = size if first else max(_LEAST_ROUND, len(saved.drawn))  # on any machine
             runs = [folder / f"trial-{first + index}" for index in range(len(saved.drawn))]
             floors, pairs = _search.floors(history), list(zip(runs, saved.drawn, strict=True))
             yield [
@@ -143,6 +151,10 @@ class Maker:
             best = max(scores, key=scores.__getitem__)
             chosen = self._chosen(history[best].drawn)
             self._write_best(chosen)
+            for number in scores:  # one that more trials have beaten gives up the name
+                if (group_file := self._folder / f"{name}-trial-{number}" / GROUP).exists():
+                    label = f"{self.cell.label} {'tuned' if number == best else f'trial {number}'}"
+                    self._name(group_file.parent, label)
             trials += self.seeds(f"{name}-trial-{best}", f"{self.cell.label} tuned", chosen)
         yield trials
 
@@ -171,4 +183,4 @@ class Maker:
             k: plain(x, not k.endswith("kwargs")) for k, x in merged(self._given, chosen).items()
         }
         with atomic_write(self._folder / f"{self.cell.name}-best.yaml") as file:
-            file.write(as_yaml(names | values).encode())
+            file.write(as_yaml({"version": run_folder.CONFIG_VERSION} | names | values).encode())

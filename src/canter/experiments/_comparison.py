@@ -170,8 +170,9 @@ class Comparison:
         note("Brackets hold 95% bootstrap intervals, each for its own comparison alone.")
         if self.overall:
             note("Across envs, scores are scaled so that each env's runs go from 0 to 1.")
-            if absent := sorted({own.label for own in self.settings} - self.overall.keys()):
-                note(f"That leaves out what has no score on some env: {_some(absent)}.")
+        absent = sorted({own.label for own in self.settings} - self.overall.keys())
+        if absent and len(self.scores) > 1:
+            note(f"Not compared across envs, for lack of a score on some: {_some(absent)}.")
         if few := {
             k for own in self.scores.values() for k, x in own.items() if not _is_enough([x])
         }:
@@ -183,6 +184,8 @@ class Comparison:
         if searched:
             states = ", ".join(f"{n} {x}" for x, n in Counter(x.state for x in searched).items())
             note(f"Left out, as they chose the setting, are the search's trials: {states}.")
+        if crash := next((own for own in searched if own.state == "crashed"), None):
+            note(printable(f"The first of them to crash, {crash.folder.name}: {crash.message}"))
 
 
 def _has_failed(run: Run) -> bool:

@@ -81,8 +81,11 @@ class Plan:
             _distinct(map(_absolute, _listed(given.get("algorithms")))),
             _distinct(map(_absolute, _listed(given.get("envs")))),
             [] if seeds is None else list(Seeds(seeds=seeds).seeds),
-            dict(given.get("settings") or {}),
-            {k: _distinct(_values(k, x)) for k, x in dotted(given.get("grid") or {}).items()},
+            {k: _anchored(k, x) for k, x in (given.get("settings") or {}).items()},
+            {
+                k: _distinct(_anchored(k, own) for own in _values(k, x))
+                for k, x in dotted(given.get("grid") or {}).items()
+            },
             {key: str(x) for key, x in dotted(given.get("search") or {}).items()},
             trials,
         )
@@ -206,6 +209,19 @@ def _absolute(name: object) -> object:
     if not (isinstance(name, str) or callable(name)):
         raise UsageError(f"an algorithm or an env is a name or a class, not {name!r:.60}")
     return str(Reference(name)) if isinstance(name, str) and ".py:" in name else name
+
+
+def _anchored(key: str, value: object) -> object:
+    """With absolute paths, so that the study can go on from any working folder."""
+    if key.partition(".")[0].endswith("kwargs"):
+        return value
+    if isinstance(value, list):
+        return [_anchored(key, own) for own in value]
+    if isinstance(value, dict):
+        return {name: _anchored(key, own) for name, own in value.items()}
+    if key == "init_from" and isinstance(value, str | Path):
+        return str(Path(value).expanduser().absolute())
+    return _absolute(value) if isinstance(value, str) else value
 
 
 def _listed(names: object) -> list[object]:

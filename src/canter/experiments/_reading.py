@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from canter._config.user_code import UNNAMED
 from canter._errors import UsageError
 from canter._runs import outcomes, run_folder
 from canter._runs.curves import columns_of, curve_of
@@ -71,13 +72,14 @@ def read(
         }
         named = outcomes.read_json(whole.parent / GROUP, Group)
         group = named or Group(short(keys["algorithm"]), short(config["env"] or "env from Python"))
-        key, seed = (group, *sorted(keys.items())), str(config.get("seed"))
+        is_unnamed = config["env"] is None or any(UNNAMED in text for text in keys.values())
+        key, seed = (is_unnamed and group, *sorted(keys.items())), str(config.get("seed"))
         while (
             seed in (own := settings.setdefault(key, Setting(group.label, group.env, keys))).seeds
         ):
             key = (*key, "again")  # a repeated seed would narrow the intervals
         own.seeds.add(seed)
-        own.runs.append(_run(run, config, metrics, against))
+        own.runs.append(_run(run, config, metrics, against, is_trial=named is not None))
     _tell_apart(list(settings.values()))
     return list(settings.values()), searched
 
@@ -91,7 +93,12 @@ def _runs_under(folder: Path, depth: int) -> Iterator[Path]:
             yield from _runs_under(own, depth - 1)
 
 
-def _run(folder: Path, config: Options, metrics: Sequence[str], against: str) -> Run:
+def _run(
+    folder: Path, config: Options, metrics: Sequence[str], against: str, is_trial: bool
+) -> Run:
+    """A trial is not complete before its evaluation. Another run may never get one."""
+    if (result := result_of(folder)).state in ("crashed", "diverged"):
+        return Run(result, False, {}, {})
     table = columns_of(file) if (file := folder / "metrics.csv").exists() else {}
     table = table if table.get("frames") else {}
     curves, finals = {}, {}
@@ -108,7 +115,9 @@ def _run(folder: Path, config: Options, metrics: Sequence[str], against: str) ->
             )
     frames = curve_of(folder, table, "frames", "frames")
     is_complete = bool(len(frames)) and frames[-1, 0] >= config.get("total_frames", 0)
-    return Run(result_of(folder), bool(is_complete), curves, finals)
+    return Run(
+        result, bool(is_complete) and (result.state == "finished" or not is_trial), curves, finals
+    )
 
 
 def differing(settings: Sequence[Setting]) -> list[str]:

@@ -5,6 +5,7 @@ order in which trials end changes what is tried.
 """
 
 import dataclasses
+import math
 import re
 import statistics
 import warnings
@@ -41,6 +42,12 @@ class Range:
         if key in ("total_frames", "eval_every", "eval_episodes") or key.startswith("env_kwargs"):
             raise UsageError(f"trials with different {key} cannot be compared: use a grid")
         return cls(kind, values)
+
+    def examples(self) -> list[object]:
+        """Values that a config must take: also a fraction, if the range has any."""
+        if self.kind in ("choice", "int"):
+            return self.values
+        return [*self.values, self.values[0] + (self.values[1] - self.values[0]) / math.pi]
 
     def distribution(self, optuna: Any) -> object:
         kinds = optuna.distributions

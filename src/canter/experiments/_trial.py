@@ -1,6 +1,7 @@
 """One trial: a run's folder, which is trained to its end and evaluated, wherever that happens."""
 
 import dataclasses
+import math
 import tempfile
 import time
 import traceback
@@ -49,6 +50,8 @@ def result_of(folder: Path) -> Result:
     if failure := outcomes.failure_of(folder):
         return Result(folder, failure.cause, None, failure.message)
     if evaluation := outcomes.evaluation_of(folder):
+        if not math.isfinite(evaluation.mean_return):
+            return Result(folder, "diverged", None, "its final evaluation is not finite")
         return Result(folder, "finished", evaluation.mean_return)
     return Result(folder, "unfinished")
 
