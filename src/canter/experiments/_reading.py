@@ -73,7 +73,8 @@ def read(
         named = outcomes.read_json(whole.parent / GROUP, Group)
         group = named or Group(short(keys["algorithm"]), short(config["env"] or "env from Python"))
         is_unnamed = config["env"] is None or any(UNNAMED in text for text in keys.values())
-        key, seed = (is_unnamed and group, *sorted(keys.items())), str(config.get("seed"))
+        key: tuple[object, ...] = (is_unnamed and group, *sorted(keys.items()))
+        seed = str(config.get("seed"))
         while (
             seed in (own := settings.setdefault(key, Setting(group.label, group.env, keys))).seeds
         ):
