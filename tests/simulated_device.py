@@ -112,6 +112,7 @@ TINY = {"num_envs": 2, "frames_per_batch": 16, "total_frames": 32, "hidden": 4, 
 STORED = {"minibatch_size": 4, "updates_per_frame": 0.25}
 RANKED = STORED | {"replay": {"prioritized": True, "n_steps": 2}}
 NORMALIZED = {"transforms": [{"name": "VecNorm", "in_keys": "observation"}]}
+RAINBOW = {"distribution": "categorical", "value_range": [0, 9], "noisy": True}
 RUNS = {
     "ppo": ("Pendulum-v1", NORMALIZED | {"objective": "kl"}),
     "ppo-native": ("native/CartPole-v1", NORMALIZED),
@@ -124,6 +125,13 @@ RUNS = {
     "redq": ("Pendulum-v1", STORED | {"num_critics": 3}),
     "iql": ("Pendulum-v1", STORED | {"dataset": "random-v0", "num_envs": 1, "eval_every": 0}),
     "cql": ("Pendulum-v1", STORED | {"dataset": "random-v0", "num_envs": 1, "eval_every": 0}),
+    "bc": ("Pendulum-v1", STORED | {"dataset": "random-v0", "num_envs": 1, "eval_every": 0}),
+    "td3_bc": ("Pendulum-v1", STORED | {"dataset": "random-v0", "num_envs": 1, "eval_every": 0}),
+    "crossq": ("Pendulum-v1", STORED),
+    "tqc": ("Pendulum-v1", STORED | {"architecture": "simba", "critic_dropout": 0.1}),
+    "pqn": ("CartPole-v1", {}),
+    "dqn-rainbow": ("CartPole-v1", STORED | RAINBOW),
+    "qmix": ("pettingzoo/mpe2.simple_spread_v4", STORED | {"env_kwargs": {"max_cycles": 9}}),
     "alphazero": ("native/TicTacToe", STORED | {"simulations": 2}),
 }
 
@@ -132,7 +140,7 @@ def use(name, out):
     from canter.trainers import Trainer, load_policy, resume
 
     env, settings = RUNS[name]
-    settings = settings if "native/" in env else settings | {"env_kwargs": {"max_episode_steps": 9}}
+    settings = settings if "native/" in env else {"env_kwargs": {"max_episode_steps": 9}} | settings
     with Trainer(
         name.partition("-")[0], env, out=out, device=NAME, progress=False, **TINY | settings
     ) as first:
@@ -141,7 +149,7 @@ def use(name, out):
         assert trainer.train()["frames"] == 48
         assert np.isfinite(trainer.evaluate().mean_return)
         assert all(isinstance(x, OnDevice) for x in trainer.learner.loss.parameters())
-    if name != "alphazero":
+    if name not in ("alphazero", "qmix"):
         (spec,) = trainer.specs.observations.values()
         observation, info = np.zeros(spec.shape), {"action_mask": np.ones(6)}
         here, there = (load_policy(out, device=x).act(observation, info) for x in ("cpu", NAME))

@@ -239,10 +239,10 @@ def test_recurrent_ppo_rescores_its_own_actions_exactly(env, compiled):
 
 
 class Seen(Steer):
-    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (8, 8), np.uint8))
+    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (18, 18), np.uint8))
 
     def observe(self):
-        return {"camera": np.full((8, 8), 100 * self.goal + self.t, np.uint8)}
+        return {"camera": np.full((18, 18), 100 * self.goal + self.t, np.uint8)}
 
 
 def test_every_critic_learns_its_own_image_encoder():

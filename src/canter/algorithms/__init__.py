@@ -2,7 +2,6 @@
 
 from canter.algorithms._advantages import Advantages
 from canter.algorithms._configs import (
-    Activation,
     AlgorithmConfig,
     OfflineConfig,
     OffPolicyConfig,
@@ -53,7 +52,6 @@ __all__ = [
     "TD3",
     "TD3BC",
     "TQC",
-    "Activation",
     "Advantages",
     "Algorithm",
     "AlgorithmConfig",

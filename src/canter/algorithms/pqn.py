@@ -1,5 +1,7 @@
 """Parallelised Q-networks (Gallici et al. 2025)."""
 
+from typing import Literal
+
 from pydantic import Field
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -9,7 +11,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter.algorithms import networks
 from canter.algorithms._advantages import Advantages
-from canter.algorithms._configs import Activation, OnPolicyConfig
+from canter.algorithms._configs import OnPolicyConfig
 from canter.algorithms._data.rollouts import Rollouts
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics
@@ -35,7 +37,7 @@ class PQN(Algorithm):
 
         total_frames: int = 500_000
         hidden: tuple[int, ...] = (128, 128)
-        activation: Activation = "relu"
+        activation: Literal["tanh", "relu", "elu", "silu"] = "relu"
         max_grad_norm: float | None = 10.0
         minibatch_size: int = Field(128, ge=1)
         """Frames in each gradient step."""

@@ -2,7 +2,7 @@
 
 from canter.checkpoint._checkpoint import (
     Checkpoint,
-    CheckpointFormat,
+    CheckpointFormat,  # noqa: F401 - TorchRL's scripts annotate with it
     GlobalRNGState,
     save_render_checkpoint,
 )
@@ -15,7 +15,6 @@ from canter.checkpoint._rotation import (
 
 __all__ = [
     "Checkpoint",
-    "CheckpointFormat",
     "GlobalRNGState",
     "RunCheckpointer",
     "StopOnSignal",

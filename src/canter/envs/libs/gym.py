@@ -255,7 +255,9 @@ def _register(name: str) -> None:
 @functools.cache
 def _import_robotics() -> None:
     """Version 1.4.2 compares MuJoCo's joint types with numpy integers, which they never equal."""
+    known = dict(gymnasium.registry)
     utils: Any = require("gymnasium_robotics.utils.mujoco_utils", "robotics")
+    gymnasium.registry.update(known)  # it would replace the old MuJoCo tasks by its own
     joints = {name: int(kind) for name, kind in utils.mujoco.mjtJoint.__members__.items()}
     utils.mujoco = SimpleNamespace(**vars(utils.mujoco) | {"mjtJoint": SimpleNamespace(**joints)})
 
