@@ -95,3 +95,22 @@ def test_a_team_that_is_cut_off_keeps_its_value_and_has_the_mean_reward():
     assert not stored["terminated"].any()
     assert stored["agent", "mask"].all()
     torch.testing.assert_close(stored["reward"], batches[0]["next", "agent", "reward"].mean(-2))
+
+
+def test_the_mixer_starts_near_the_sum_of_the_values():
+    with Trainer("qmix", "vmas/navigation", env_kwargs={"continuous_actions": False}) as trainer:
+        steps = trainer.collector.next().reshape(-1)
+        steps["agents", "chosen_action_value"] = values = torch.rand(len(steps), 4, 1)
+        team = trainer.algorithm.loss.mixer_network(steps)["chosen_action_value"]
+    torch.testing.assert_close(team, values.sum(-2), rtol=0.1, atol=0)
+
+
+def test_a_mixer_that_reads_a_wide_state_keeps_its_values_among_the_returns():
+    settings = {"total_frames": 3200, "warmup_frames": 1280, "updates_per_frame": 0.25}
+    settings |= {"env_kwargs": {"continuous_actions": False}, "hidden": (32, 32)}
+    with Trainer("qmix", "vmas/navigation", progress=False, **settings) as trainer:
+        trainer.train()
+        with torch.no_grad():
+            steps = trainer.algorithm.loss.mixer_network(trainer.policy(trainer.replay[:]))
+    # An agent earns its distance from its goal, at most 2.9. Torch's first weights gave over 100.
+    assert steps["chosen_action_value"].abs().mean() < 5

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictSequential
 from torch.optim import Adam
 
 from canter._learner.learner import Learner
@@ -14,7 +14,6 @@ from canter.algorithms._configs import OffPolicyConfig, RecurrentKeys, ReplayCon
 from canter.algorithms._data.team import TeamReplay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
-from canter.modules import QMixer, VDNMixer
 from canter.objectives import QMixerLoss
 
 
@@ -70,18 +69,9 @@ class QMIX(Algorithm):
         self.policy = networks.q_actor(specs, config)
         self.epsilon_greedy = networks.epsilon_greedy(specs)
         self.exploration_policy = TensorDictSequential(self.policy, self.epsilon_greedy)
-        own, team, agents = specs.key("chosen_action_value"), "_team_value", specs.num_agents or 1
-        mixer = TensorDictModule(VDNMixer(agents), [own], [team])
-        if config.mixer == "qmix":
-            state = networks.state_features(specs, config)
-            mixer = TensorDictSequential(
-                TensorDictModule(state, specs.state_keys, ["_state"]),
-                TensorDictModule(
-                    QMixer([state.size], config.mixer_size, agents), [own, "_state"], [team]
-                ),
-            )
+        mixer = networks.mixer(specs, config, config.mixer_size if config.mixer == "qmix" else None)
         self.loss = self.make_loss(QMixerLoss, self.policy, mixer, double_dqn=True)
-        self.loss.set_keys(local_value=own, global_value=team)
+        self.loss.set_keys(local_value=specs.key("chosen_action_value"))
         optimizer = Adam(self.loss.parameters(), config.lr, fused=True)
         move_targets = soft_update(self.loss, config.tau)
         self.learner = Learner(

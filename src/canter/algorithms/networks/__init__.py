@@ -5,6 +5,7 @@ Actors and critics read and write TensorDicts. `features` and `mlp` take tensors
 
 from canter.algorithms.networks._games import policy_value
 from canter.algorithms.networks._layers import features, mlp, state_features
+from canter.algorithms.networks._mixer import mixer
 from canter.algorithms.networks._off_policy import (
     deterministic_actor,
     q_critic,
@@ -20,6 +21,7 @@ __all__ = [
     "deterministic_actor",
     "epsilon_greedy",
     "features",
+    "mixer",
     "mlp",
     "policy_value",
     "q_actor",
