@@ -473,6 +473,18 @@ def test_an_offline_run_goes_on_only_with_its_own_dataset():
         make("iql", reward_scale=2).load_state_dict(state)
 
 
+def test_the_temperature_of_iql_follows_the_rewards_unless_it_is_given():
+    def temperature(**changes):
+        with make("iql", **{"temperature": None} | changes) as trainer:
+            return trainer.algorithm.loss.temperature.item(), trainer.replay[:]["next", "reward"]
+
+    found, rewards = temperature()
+    assert found == pytest.approx(1.5 / rewards.square().mean().item() ** 0.5)
+    assert temperature(reward_scale=100)[0] == pytest.approx(found / 100)
+    assert temperature(temperature=0)[0] == 0
+    assert temperature(loss_kwargs={"temperature": 2})[0] == 2
+
+
 def test_a_policy_names_the_observation_that_it_lacks():
     with pytest.raises(KeyError, match="needs the observation 'goal'"):
         make("sac").policy(TensorDict(x=torch.zeros(1)))

@@ -39,14 +39,18 @@ class IQL(Algorithm):
     class Config(OfflineConfig):
         """IQL's settings."""
 
+        lr: float = 1e-3
+        tau: float = 0.05  # the paper's is a tenth, for ten times the updates
         schedule: Schedule = Schedule(lr="cosine")
         expectile: float = Field(0.7, gt=0, lt=1)
         """How far a state's value leans from the dataset's mean action, 0.5, to its best, 1."""
-        temperature: float = Field(3.0, ge=0)
-        """How strongly the policy prefers actions of high advantage. With 0 it imitates all."""
+        temperature: float | None = Field(None, ge=0)
+        """How strongly the policy prefers actions of high advantage. With 0 it imitates all. By
+        default it is 1.5 over the root mean square of the dataset's rewards."""
 
-        search_space = {"expectile": "uniform(0.6,0.95)", "temperature": "log(0.5,10)"}
+        search_space = {"expectile": "uniform(0.6,0.95)", "temperature": "log(0.1,10)"}
 
+    config: Config
     data = Dataset
 
     def __init__(self, config: Config, specs: EnvSpecs) -> None:
@@ -58,7 +62,7 @@ class IQL(Algorithm):
             networks.q_critics(specs, config, 2),
             networks.state_critic(specs, config),
             loss_function="l2",
-            temperature=config.temperature,
+            temperature=config.temperature or 0.0,
             expectile=config.expectile,
         )
         optimizer = Adam(self.loss.parameters(), config.lr, fused=True)
@@ -66,6 +70,13 @@ class IQL(Algorithm):
         self.learner = Learner(
             self.loss, [Phase(optimizer, max_grad_norm=config.max_grad_norm, after=move_targets)]
         )
+
+    def prepare(self, batch: TensorDictBase) -> TensorDictBase:
+        """Advantages grow with the rewards, which the paper rescales for each dataset."""
+        if self.config.temperature is None and "temperature" not in self.config.loss_kwargs:
+            scale = batch["next", "reward"].square().mean().sqrt()
+            self.loss.temperature = 1.5 / scale.where(scale > 0, 1)
+        return batch
 
     @stacked
     def update(self, minibatches: TensorDictBase) -> Metrics:

@@ -7,7 +7,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import OfflineConfig
+from canter.algorithms._configs import OfflineConfig, Schedule
 from canter.algorithms._data.dataset import Dataset
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
@@ -35,6 +35,9 @@ class TD3BC(Algorithm):
     class Config(OfflineConfig):
         """TD3+BC's settings."""
 
+        lr: float = 1e-3
+        tau: float = 0.05  # the paper's is a tenth, for ten times the updates
+        schedule: Schedule = Schedule(lr="cosine")
         alpha: float = Field(2.5, ge=0)
         """The weight of the critic's advice. With 0 the policy only imitates."""
         policy_noise: float = Field(0.2, ge=0)
