@@ -133,7 +133,7 @@ def go_on_with_seeds(
             else f"mean return {score_text(own.score)}"
         )
         print(printable(f"{run}: {what}"))
-    failed = sum(own.state in ("crashed", "diverged") for own in results)
+    failed = sum(own.failed for own in results)
     if scores := [own.score for own in results if own.score is not None]:
         print(over_seeds(scores) + f"; without the {failed} that failed" * bool(failed))
     if failed:

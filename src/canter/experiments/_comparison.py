@@ -67,7 +67,7 @@ class Comparison:
         }
         for own in self.settings:
             if (low := lowest[own.env]) is not None:
-                found[own.env][own.label] += [low] * sum(map(_has_failed, own.runs))
+                found[own.env][own.label] += [low] * sum(x.result.failed for x in own.runs)
             if scores := found[own.env][own.label]:
                 self.estimates[own.env, own.label] = interquartile_mean([scores])
         return {
@@ -101,7 +101,7 @@ class Comparison:
         for env, own in self.scores.items():
             for label, scores in own.items():
                 runs = by_name[env, label].runs
-                failed = sum(map(_has_failed, runs))
+                failed = sum(run.result.failed for run in runs)
                 waiting = sum(self._score(run) is None for run in runs) - failed
                 middle = [float(f(scores)) if scores else None for f in (np.mean, np.median)]
                 rows.append(
@@ -157,7 +157,7 @@ class Comparison:
         return Table("Keys that differ", ("Env", "Key", "Values"), rows)
 
     def _failures(self) -> Table:
-        results = [run.result for own in self.settings for run in own.runs if _has_failed(run)]
+        results = [run.result for own in self.settings for run in own.runs if run.result.failed]
         rows = [(printable(str(x.folder)), x.state, printable(x.message)) for x in results]
         return Table("Failed runs", ("Run", "How", "Cause"), rows)
 
@@ -186,10 +186,6 @@ class Comparison:
             note(f"Left out, as they chose the setting, are the search's trials: {states}.")
         if crash := next((own for own in searched if own.state == "crashed"), None):
             note(printable(f"The first of them to crash, {crash.folder.name}: {crash.message}"))
-
-
-def _has_failed(run: Run) -> bool:
-    return run.result.state in ("crashed", "diverged")
 
 
 def has_ended(run: Run) -> bool:

@@ -89,7 +89,7 @@ class Progress:
             table.add_column(name, justify="right")
         shown = sorted(ended, key=lambda x: (x not in best.values(), not running[x]))[:_ROWS]
         for group in (own for own in ended if own in shown):
-            failed = sum(own.state in ("crashed", "diverged") for own in ended[group])
+            failed = sum(own.failed for own in ended[group])
             table.add_row(
                 Text(printable(group)),
                 f"{len(ended[group]) - failed}/{self.planned[group]}",

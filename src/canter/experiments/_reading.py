@@ -98,7 +98,7 @@ def _run(
     folder: Path, config: Options, metrics: Sequence[str], against: str, is_trial: bool
 ) -> Run:
     """A trial is not complete before its evaluation. Another run may never get one."""
-    if (result := result_of(folder)).state in ("crashed", "diverged"):
+    if (result := result_of(folder)).failed:
         return Run(result, False, {}, {})
     table = columns_of(file) if (file := folder / "metrics.csv").exists() else {}
     table = table if table.get("frames") else {}

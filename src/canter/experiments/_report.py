@@ -16,8 +16,8 @@ from canter.experiments._plots import PICTURES
 from canter.experiments._reading import read
 from canter.experiments._statistics import Estimate
 from canter.record._files import check_place
+from canter.trainers._setup import Place
 
-Place = str | os.PathLike[str]
 _FORMS = (".html", *_writing.TEXTS, *PICTURES)
 _SHOWN = 40  # rows of a table on a terminal
 

@@ -1,7 +1,6 @@
 """Running a study, or the seeds of one run, and going on with either."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,8 +19,7 @@ from canter.experiments._running import Needs, Runner, lanes
 from canter.experiments._search import Range
 from canter.experiments._trial import Result, Trial, result_of
 from canter.trainers import resume
-
-Place = str | os.PathLike[str]
+from canter.trainers._setup import Place
 
 
 def sweep(

@@ -45,6 +45,11 @@ class Result:
     score: float | None = None
     message: str = ""
 
+    @property
+    def failed(self) -> bool:
+        """Whether it crashed or diverged."""
+        return self.state in ("crashed", "diverged")
+
 
 def result_of(folder: Path) -> Result:
     if failure := outcomes.failure_of(folder):
