@@ -3,6 +3,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 PEERS ?= .venv-peers
 export RLTOOLS_VENV ?= .venv-rltools
+BENCHMARL ?= .venv-benchmarl
 BIN := $(VENV)/bin
 # Many tests wait for other processes, so three at once keep two cores busy.
 ARGS ?= -n 3 --dist worksteal
@@ -11,7 +12,8 @@ ARGS ?= -n 3 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs stress
-.PHONY: bench bench-peers bench-page bench-training bench-commands bench-peak bench-compare peers rltools
+.PHONY: bench bench-peers bench-page bench-training bench-commands bench-peak bench-compare bench-teams
+.PHONY: peers rltools
 
 demo: $(VENV)/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -69,6 +71,10 @@ bench-peak: $(VENV)/.dev
 bench-compare: $(VENV)/.dev
 	set -f; $(BIN)/python benchmarks/compare.py '$(BASE)' --out benchmarks/report.md $(CHOICE)
 
+bench-teams: $(BENCHMARL)/.ready $(VENV)/.dev
+	$(BENCHMARL)/bin/python benchmarks/teams.py $(OPTIONS)
+	$(BIN)/python benchmarks/learning.py --page
+
 peers: $(PEERS)/.ready
 
 # The libraries that benchmarks/ measures beside canter. TorchRL's extension needs this torch.
@@ -84,6 +90,12 @@ rltools: $(RLTOOLS_VENV)/.ready
 $(RLTOOLS_VENV)/.ready:
 	$(PYTHON) -m venv $(RLTOOLS_VENV)
 	$(RLTOOLS_VENV)/bin/pip install --quiet "rltools[mkl]==2.2.1" gymnasium
+	touch $@
+
+# BenchMARL needs an older TorchRL, and a torchvision that fits its torch.
+$(BENCHMARL)/.ready:
+	$(PYTHON) -m venv $(BENCHMARL)
+	$(BENCHMARL)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 benchmarl==1.5.2 vmas mpe2
 	touch $@
 
 $(VENV)/.torch-$(TORCH):

@@ -20,10 +20,9 @@ from pathlib import Path
 import numpy as np
 from common import remembered, replace_file, table
 from datasets_for_learning import DATASETS
-from learning_rows import ROWS
+from learning_rows import RESULTS, ROWS
 
-HERE = Path(__file__).parent
-RESULTS, DOCS = HERE / "learning.jsonl", HERE.parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs"
 POINTS = 40  # of a curve
 
 
@@ -61,10 +60,12 @@ def run(row, seed, cores, out=None):
             "num_threads": 1 if cores == 1 else "auto",
             "checkpoint_every": 0,
         }
-        began = time.perf_counter()
+        # On one thread, CPU time is the wall time that the run takes with a core to itself.
+        clock = time.process_time if cores == 1 else time.perf_counter
+        began = clock()
         with Trainer(row.algorithm, row.env, out=out, progress=False, **settings) as trainer:
             trainer.train()
-            found |= {"frames": trainer.frames, "seconds": round(time.perf_counter() - began, 1)}
+            found |= {"frames": trainer.frames, "seconds": round(clock() - began, 1)}
             score = solved(trainer, row.env) if row.goals else trainer.evaluate(100).mean_return
         return found | {"cores": cores, "score": round(score, 3), "curve": curve_of(out)}
 
@@ -89,7 +90,11 @@ def finished():
     return {row: [known[x] for n in range(3) if (x := f"{row} {n}") in known] for row in ROWS}
 
 
-def cells(row, runs):
+def median_of(runs, name):
+    return statistics.median(found[name] for found in runs)
+
+
+def cells(row, runs, rivals):
     if not runs:
         return (
             f"`{row.command}`",
@@ -107,8 +112,12 @@ def cells(row, runs):
     target = row.target
     if row.of_data:
         target = round(row.of_data * runs[0]["data"])
+    seconds = median_of(runs, "seconds")
+    taken = f"{seconds:,.0f}" + f" ({runs[0]['cores']} cores)" * (runs[0]["cores"] > 1)
+    if rivals:
+        target, share = round(median_of(rivals, "score"), 2), seconds / median_of(rivals, "seconds")
+        taken += f", {share:.0%} of its{' (missed)' * (share > 1 / 3)}"
     missed = target is not None and (median > target if row.at_most else median < target)
-    seconds = statistics.median(found["seconds"] for found in runs)
     return (
         f"`{row.command}`",
         row.label,
@@ -117,7 +126,7 @@ def cells(row, runs):
         " / ".join(f"{score:.{digits}f}" for score in scores),
         "" if target is None else f"{'under ' * row.at_most}{target:,}{' (missed)' * missed}",
         row.published,
-        f"{seconds:,.0f}" + f" ({runs[0]['cores']} cores)" * (runs[0]["cores"] > 1),
+        taken,
     )
 
 
@@ -125,14 +134,16 @@ def write_page():
     runs, page = finished(), (DOCS / "learning.md").read_text("utf-8")
     columns = "Algorithm", "Env", "Frames", "Median", "Seeds", "Target", "Published", "Seconds"
     for job in dict.fromkeys(row.job for row in ROWS):
-        text = table(columns, [cells(row, runs[row]) for row in ROWS if row.job == job])
+        own = (row for row in ROWS if row.job == job)
+        text = table(columns, [cells(row, runs[row], runs.get(row.rival)) for row in own])
         pattern = rf"(?s)(<!-- {job} -->\n).*?(<!-- end -->)"
         page, count = re.subn(
             pattern, lambda m, text=text: f"{m[1]}\n{text.strip()}\n\n{m[2]}", page
         )
         assert count == 1, job
     replace_file(DOCS / "learning.md", page)
-    draw({row: own for row, own in runs.items() if own and all("curve" in x for x in own)})
+    drawn = {row: [x for x in own if "curve" in x] for row, own in runs.items()}
+    draw({row: own for row, own in drawn.items() if own})
 
 
 def draw(runs):
@@ -165,7 +176,7 @@ def main(words, seeds, cores, page):
         return write_page()
     rows = [row for row in ROWS if all(word in [row.job, *str(row).split()] for word in words)]
     for seed in range(seeds):
-        for row in rows:
+        for row in (row for row in rows if not row.peer):
             found = remembered(RESULTS, f"{row} {seed}", functools.partial(run, row, seed, cores))
             print(f"{row} seed={seed}: {found['score']} in {found['seconds']} s", flush=True)
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
+RESULTS = Path(__file__).parent / "learning.jsonl"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RECALL, BITS = f"{EXAMPLES}/memory_env.py:Recall", f"{EXAMPLES}/bit_flipping.py:BitFlipping"
 SPREAD, CHOICES = "pettingzoo/mpe2.simple_spread_v4", "env_kwargs.continuous_actions=false"
@@ -23,6 +24,8 @@ class Row:
     goals: bool = False  # the score is the percentage of goals that are reached
     of_data: float | None = None  # the target, as a multiple of the dataset's mean return
     start: "Row | None" = None  # whose policy it starts from
+    peer: str = ""  # the library that runs it, if that is not canter
+    rival: "Row | None" = None  # whose median is the target
 
     @property
     def label(self):
@@ -35,7 +38,7 @@ class Row:
     @property
     def command(self):
         start = f"init_from={self.start.algorithm}" if self.start else ""
-        return " ".join(f"{self.algorithm} {self.settings} {start}".split())
+        return " ".join(f"{self.peer} {self.algorithm} {self.settings} {start}".split())
 
     @property
     def short(self):
@@ -46,9 +49,24 @@ class Row:
         return f"{self.command} {self.label}"
 
 
-HOPPER = "dataset=hopper/half-v0 total_frames=3e4"
+PUSH = "total_frames=3e5 hidden=[128,128,128] updates_per_frame=0.5 tau=0.05"
+HOPPER = "dataset=hopper/half-v0 total_frames=2e4"
 CLONED = Row("datasets", "bc", "Hopper-v5", HOPPER, of_data=0.9)
-TEAMS = "total_frames=3e5"
+TEAM_FRAMES = 120_000
+
+
+def teams(env):
+    frames, choices = f"total_frames={TEAM_FRAMES}", CHOICES * (env != SPREAD)
+    mappo, qmix = (Row("teams", name, env, peer="BenchMARL") for name in ("mappo", "qmix"))
+    return [
+        Row("teams", "ppo", env, frames),
+        Row("teams", "ppo", env, f"{frames} central_critic=true", rival=mappo),
+        mappo,
+        Row("teams", "qmix", env, f"{frames} {choices}", rival=qmix),
+        qmix,
+    ]
+
+
 ROWS = [
     Row("control", "ppo", "CartPole-v1", "", 475, "500 at 100k"),
     Row("control", "a2c", "CartPole-v1", "", 475, "500 at 500k"),
@@ -86,16 +104,8 @@ ROWS = [
     Row("goals", "dqn", BITS, "", 90, goals=True),
     Row("goals", "dqn", BITS, "replay.hindsight=null", 10, goals=True, at_most=True),
     Row("goals", "tqc", "FetchReach-v4", "total_frames=2e4 hidden=[64,64]", 95, goals=True),
-    Row("goals", "tqc", "FetchPush-v4", "total_frames=3e5", 80, goals=True),
-    *(
-        Row("teams", algorithm, env, f"{TEAMS} {settings}")
-        for env in ("vmas/navigation", "vmas/balance", SPREAD)
-        for algorithm, settings in (
-            ("ppo", ""),
-            ("ppo", "central_critic=true"),
-            ("qmix", CHOICES * (env != SPREAD)),
-        )
-    ),
+    Row("goals", "tqc", "FetchPush-v4", PUSH, 80, goals=True),
+    *(row for env in ("vmas/navigation", "vmas/balance", SPREAD) for row in teams(env)),
     Row("datasets", "iql", "Pendulum-v1", "dataset=pendulum/mixed-v0", of_data=1),
     Row("datasets", "cql", "Pendulum-v1", "dataset=pendulum/mixed-v0", of_data=1),
     Row("datasets", "cql", "CartPole-v1", "dataset=cartpole/half-v0", of_data=1),

@@ -23,7 +23,8 @@ class CrossQ(Algorithm):
         critics: (Q_i(s, a) - r - gamma (min_j Q_j(s', a') - alpha log policy(a' | s')))^2
         actor and alpha: as in SAC, once in `policy_every` updates
 
-    No gradient passes through Q_j(s', a').
+    No gradient passes through Q_j(s', a'). By default r is the discounted sum of three rewards,
+    and s' lies that many steps on: the paper has one.
 
     >>> from canter.algorithms import CrossQ
     >>> from canter.trainers import Trainer
@@ -34,6 +35,7 @@ class CrossQ(Algorithm):
     class Config(OffPolicyConfig):
         """CrossQ's settings."""
 
+        minibatch_size: int = 128  # the critics see twice as many rows
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
         policy_every: int = Field(3, ge=1)
@@ -42,6 +44,8 @@ class CrossQ(Algorithm):
         """The weight of entropy at the start. It is then learned."""
         target_entropy: float | None = None
         """The entropy to aim at: by default -(action dimensions)."""
+
+        env_defaults = {"continuous": {"replay": {"n_steps": 3}}}
 
     data = Replay
     actions = ("continuous",)
