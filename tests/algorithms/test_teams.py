@@ -48,6 +48,7 @@ def trained(algorithm, env, **settings):
 @pytest.mark.parametrize(("mixer", "score"), [("qmix", 8), ("vdn", 7)])
 def test_only_a_mixer_that_reads_the_state_finds_the_best_of_the_two_step_game(mixer, score):
     settings = {"total_frames": 1280, "warmup_frames": 640, "updates_per_frame": 2, "lr": 1e-2}
+    settings |= {"replay": {"n_steps": 1}}  # as in the paper, since every action here is random
     assert trained("qmix", TwoSteps, mixer=mixer, final_epsilon=1, **settings) == score
 
 
@@ -84,17 +85,22 @@ def test_only_a_central_critic_sees_more_than_its_agent(env, key, central):
         assert "state" not in trainer.policy.in_keys
 
 
-def test_a_team_that_is_cut_off_keeps_its_value_and_has_the_mean_reward():
+@pytest.mark.parametrize("n_steps", [1, 5])
+def test_a_team_that_is_cut_off_keeps_its_value_and_has_the_mean_reward(n_steps):
     env, options = "pettingzoo/mpe2.simple_spread_v4", {"num_envs": 1, "frames_per_batch": 25}
+    options |= {"gamma": 0.5, "replay": {"n_steps": n_steps}}
     with Trainer("qmix", env, total_frames=25, progress=False, **options) as trainer:
         batches = []
         trainer.add_hook("batch", lambda own: batches.append(own.batch.clone()))
         trainer.train()
-        stored = trainer.replay[:]["next"]
+        stored, drawn = trainer.replay[:]["next"], trainer.replay.sample(100)
     assert stored["truncated"].flatten().tolist() == [False] * 24 + [True]
     assert not stored["terminated"].any()
     assert stored["agent", "mask"].all()
     torch.testing.assert_close(stored["reward"], batches[0]["next", "agent", "reward"].mean(-2))
+    rewards, times = stored["reward"].flatten().tolist(), drawn["index"].flatten().tolist()
+    sums = [sum(r / 2**k for k, r in enumerate(rewards[t : t + n_steps])) for t in times]
+    assert drawn["next", "reward"].flatten().tolist() == pytest.approx(sums, rel=1e-5)
 
 
 def test_the_mixer_starts_near_the_sum_of_the_values():

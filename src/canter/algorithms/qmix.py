@@ -26,6 +26,8 @@ class QMIX(Algorithm):
         Q(s, a) = mixer(Q_1(o_1, a_1), ..., Q_n(o_n, a_n); s)
         (Q(s, a) - r - gamma Q'(s', a'))^2, with a'_i = argmax Q_i(o'_i, .)
 
+    With `replay.n_steps`, r is a discounted sum, and s' lies that many steps on.
+
     >>> from canter.algorithms import QMIX
     >>> from canter.trainers import Trainer
     >>> env = "pettingzoo/mpe2.simple_spread_v4"
@@ -47,7 +49,7 @@ class QMIX(Algorithm):
         max_grad_norm: float | None = 10.0
         normalize_observations: bool = True
         schedule: Schedule = Schedule(lr="linear")
-        replay: ReplayConfig = ReplayConfig(capacity=100_000)
+        replay: ReplayConfig = ReplayConfig(capacity=100_000, n_steps=5)
         mixer: Literal["qmix", "vdn"] = "qmix"
         """A network with weights from the state, or the sum of the agents' values."""
         mixer_size: int = Field(32, ge=1, le=16_384)
