@@ -120,3 +120,12 @@ def test_a_mixer_that_reads_a_wide_state_keeps_its_values_among_the_returns():
             steps = trainer.algorithm.loss.mixer_network(trainer.policy(trainer.replay[:]))
     # An agent earns its distance from its goal, at most 2.9. Torch's first weights gave over 100.
     assert steps["chosen_action_value"].abs().mean() < 5
+
+
+@pytest.mark.parametrize("value", [-100.0, 0.0, 100.0])
+def test_the_mixer_passes_gradients_to_values_of_any_sign(value):
+    with Trainer("qmix", TwoSteps) as trainer:
+        step = TwoSteps().reset()
+        step["agents", "chosen_action_value"] = values = torch.full((2, 1), value).requires_grad_()
+        trainer.algorithm.loss.mixer_network(step)["chosen_action_value"].backward()
+    assert values.grad.min() >= 1
