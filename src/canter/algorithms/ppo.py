@@ -75,7 +75,15 @@ class PPO(Algorithm):
                 "clip_epsilon": 0.1,
                 "entropy_coeff": 0.01,
             },
-            "boards": {"total_frames": 5_000_000, "lr": 1e-3, "epochs": 2, "clip_epsilon": 0.2},
+            "boards": {
+                "total_frames": 3_000_000,
+                "num_envs": 64,
+                "frames_per_batch": 4096,
+                "lr": 2.5e-3,
+                "epochs": 2,
+                "clip_epsilon": 0.2,
+                "entropy_coeff": 0.05,
+            },
         }
 
         search_space = {
