@@ -115,7 +115,9 @@ def cells(row, runs, rivals):
     seconds = median_of(runs, "seconds")
     taken = f"{seconds:,.0f}" + f" ({runs[0]['cores']} cores)" * (runs[0]["cores"] > 1)
     if rivals:
-        target, share = round(median_of(rivals, "score"), 2), seconds / median_of(rivals, "seconds")
+        target = round(median_of(rivals, "score"), digits)
+    if rivals and row.rival.peer:
+        share = seconds / median_of(rivals, "seconds")
         taken += f", {share:.0%} of its{' (missed)' * (share > 1 / 3)}"
     missed = target is not None and (median > target if row.at_most else median < target)
     return (

@@ -9,6 +9,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 RECALL, BITS = f"{EXAMPLES}/memory_env.py:Recall", f"{EXAMPLES}/bit_flipping.py:BitFlipping"
 SPREAD, CHOICES = "pettingzoo/mpe2.simple_spread_v4", "env_kwargs.continuous_actions=false"
 RAINBOW = "distribution=categorical value_range=[0,25] noisy=true replay.prioritized=true"
+PLAIN = "double=false dueling=false replay.n_steps=1"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Row:
     @property
     def short(self):
         text = self.command.replace(RAINBOW, "as Rainbow").replace(CHOICES, "with choices")
+        text = text.replace(PLAIN, "plain").replace(PUSH, "")
         return re.sub(r" (total_frames|dataset|hidden|num_envs)=\S+", "", text)
 
     def __str__(self):
@@ -53,6 +55,11 @@ PUSH = "total_frames=3e5 hidden=[128,128,128] updates_per_frame=0.5 tau=0.05"
 HOPPER = "dataset=hopper/half-v0 total_frames=2e4"
 CLONED = Row("datasets", "bc", "Hopper-v5", HOPPER, of_data=0.9)
 TEAM_FRAMES = 120_000
+
+
+def rainbow(game):
+    plain = Row("minatar", "dqn", f"MinAtar/{game}-v1", PLAIN)
+    return [plain, Row("minatar", "dqn", plain.env, RAINBOW, rival=plain)]
 
 
 def teams(env):
@@ -96,10 +103,7 @@ ROWS = [
     Row("minatar", "dqn", "MinAtar/Breakout-v1", "", 9, "9"),
     Row("minatar", "dqn", "MinAtar/Freeway-v1", "", 48, "48"),
     Row("minatar", "dqn", "MinAtar/SpaceInvaders-v1", "", 33, "33"),
-    *(
-        Row("minatar", "dqn", f"MinAtar/{game}-v1", RAINBOW)
-        for game in ("Breakout", "Freeway", "SpaceInvaders")
-    ),
+    *(row for game in ("Breakout", "Freeway", "SpaceInvaders") for row in rainbow(game)),
     Row("minatar", "ppo", "MinAtar/Breakout-v1", "", 20, "23 at 10M"),
     Row("goals", "dqn", BITS, "", 90, goals=True),
     Row("goals", "dqn", BITS, "replay.hindsight=null", 10, goals=True, at_most=True),
