@@ -485,6 +485,15 @@ def test_the_temperature_of_iql_follows_the_rewards_unless_it_is_given():
     assert temperature(loss_kwargs={"temperature": 2})[0] == 2
 
 
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+def test_the_self_checks_jitter_trips_no_check_of_the_discount():
+    settings = {"compile": True, "warmup_frames": 1000, "total_frames": 1200}
+    with TRAINERS["crossq"]("Pendulum-v1", progress=False, **settings) as trainer:
+        assert trainer.config.replay.n_steps == 3
+        trainer.train()
+    assert trainer.learner.updates == 200
+
+
 def test_a_policy_names_the_observation_that_it_lacks():
     with pytest.raises(KeyError, match="needs the observation 'goal'"):
         make("sac").policy(TensorDict(x=torch.zeros(1)))

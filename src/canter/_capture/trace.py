@@ -181,6 +181,8 @@ class _Recorder(TorchDispatchMode):
                 return self._constant(args[0])
             if kind.is_special:
                 self._check(func, args)
+            if self.jitter and func is aten._assert_async.msg:
+                return None  # it has held for the true values, and may be stricter than the jitter
             return self._record(func, kind, args, kwargs)
 
     def _record(self, func: OpOverload, kind: _Kind, args: Any, kwargs: Options) -> Any:
