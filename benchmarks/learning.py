@@ -107,7 +107,7 @@ def cells(row, runs, rivals):
             "",
         )
     scores = [found["score"] for found in runs]
-    median, largest = statistics.median(scores), max(map(abs, scores))
+    median, largest = median_of(runs, "score"), max(map(abs, scores))
     digits = 2 if largest <= 5 and not row.goals else 1 if largest < 100 and not row.goals else 0
     target = row.target
     if row.of_data:
@@ -177,8 +177,9 @@ def main(words, seeds, cores, page):
     if page:
         return write_page()
     rows = [row for row in ROWS if all(word in [row.job, *str(row).split()] for word in words)]
+    rows = [row for row in rows if not row.peer]
     for seed in range(seeds):
-        for row in (row for row in rows if not row.peer):
+        for row in rows:
             found = remembered(RESULTS, f"{row} {seed}", functools.partial(run, row, seed, cores))
             print(f"{row} seed={seed}: {found['score']} in {found['seconds']} s", flush=True)
 
