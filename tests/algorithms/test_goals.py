@@ -1,7 +1,11 @@
+import gymnasium
+import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict
 from toys import ROOT
 
 from canter._errors import UsageError
+from canter.algorithms import SAC
 from canter.trainers import Trainer
 
 BITS = f"{ROOT}/examples/bit_flipping.py:BitFlipping"
@@ -49,3 +53,42 @@ def test_fetch_is_relabelled_by_its_own_rule():
     assert after["reward"].equal(-2.0 * is_far)
     assert 0.1 < is_far.float().mean() < 0.95
     assert not after["terminated"].any()
+
+
+class OneGoal(gymnasium.Env):
+    """A point on a line, whose goal is always at 3."""
+
+    action_space = Box(-1, 1, (1,))
+    observation_space = Dict(dict.fromkeys(("achieved_goal", "desired_goal"), Box(-99, 99, (1,))))
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (abs(achieved - desired)[..., 0] > 0.1)
+
+    def observe(self):
+        return {"achieved_goal": self.at, "desired_goal": np.float32([3])}
+
+    def reset(self, seed=None, options=None):
+        self.at, self.steps = np.float32([0]), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.at, self.steps = self.at + action, self.steps + 1
+        reward = float(self.compute_reward(self.at, 3, {}))
+        return self.observe(), reward, False, self.steps == 10, {}
+
+
+def test_other_goals_are_told_apart_where_the_envs_own_never_moves():
+    seen = []
+
+    class Watching(SAC):
+        def update(self, minibatch):
+            seen.append(minibatch.clone())
+            return {}
+
+    with Trainer(Watching, OneGoal, total_frames=320, hidden=[4], progress=False) as trainer:
+        trainer.train()
+    after = seen[-1]["next"]
+    gap = (after["achieved_goal"] - after["desired_goal"]).abs()
+    is_reached = after["reward"] == 0
+    assert after["desired_goal"].abs().max() < 10  # where standardised values are cut off
+    assert gap[is_reached].max() < gap[~is_reached].min()

@@ -22,6 +22,8 @@ from canter.envs._layout import LOST, Layout
 from canter.envs._masks import Mask, mask_paths
 from canter.search._models import PLAYER
 
+GOALS = ("achieved_goal",), ("desired_goal",)
+
 
 @dataclass
 class EnvSpecs:
@@ -151,7 +153,7 @@ def is_number(spec: object) -> bool:
 
 def has_goals(env: EnvBase) -> bool:
     """Whether it is a goal env, as those of Gymnasium-Robotics are."""
-    observed = env._step_layout.observations.keys() >= {("achieved_goal",), ("desired_goal",)}
+    observed = env._step_layout.observations.keys() >= set(GOALS)
     return observed and hasattr(innermost(env), "compute_reward")
 
 

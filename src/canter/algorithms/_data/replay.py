@@ -27,7 +27,7 @@ from canter.algorithms._data.sizes import (
     with_compile,
     with_sizes,
 )
-from canter.algorithms._specs import EnvSpecs, has_goals, refuse_names
+from canter.algorithms._specs import GOALS, EnvSpecs, has_goals, refuse_names
 from canter.algorithms.base import Algorithm
 from canter.data import (
     Hindsight,
@@ -227,6 +227,9 @@ class Replay(AdaptedData):
         return out
 
     def _observe_stored(self, entries: Leaves) -> None:
+        if self.config.replay.hindsight:  # achieved goals stand in for desired ones: one scale
+            both = torch.cat([entries[path] for path in GOALS])
+            entries = entries | {path: both.to(entries[path].dtype) for path in GOALS}
         self.adapter.observe(entries)
 
     def close(self) -> None:
