@@ -51,7 +51,7 @@ class Row:
         return f"{self.command} {self.label}"
 
 
-PUSH = "total_frames=3e5 hidden=[128,128,128] updates_per_frame=0.5 tau=0.05"
+PUSH = "total_frames=4e5 hidden=[128,128,128] updates_per_frame=0.5"
 HOPPER = "dataset=hopper/half-v0 total_frames=2e4"
 CLONED = Row("datasets", "bc", "Hopper-v5", HOPPER, of_data=0.9)
 TEAM_FRAMES = 120_000
@@ -108,7 +108,7 @@ ROWS = [
     Row("goals", "dqn", BITS, "", 90, goals=True),
     Row("goals", "dqn", BITS, "replay.hindsight=null", 10, goals=True, at_most=True),
     Row("goals", "tqc", "FetchReach-v4", "total_frames=2e4 hidden=[64,64]", 95, goals=True),
-    Row("goals", "tqc", "FetchPush-v4", PUSH, 80, goals=True),
+    Row("goals", "sac", "FetchPush-v4", PUSH, 80, goals=True),
     *(row for env in ("vmas/navigation", "vmas/balance", SPREAD) for row in teams(env)),
     Row("datasets", "iql", "Pendulum-v1", "dataset=pendulum/mixed-v0", of_data=1),
     Row("datasets", "cql", "Pendulum-v1", "dataset=pendulum/mixed-v0", of_data=1),

@@ -92,3 +92,25 @@ def test_other_goals_are_told_apart_where_the_envs_own_never_moves():
     is_reached = after["reward"] == 0
     assert after["desired_goal"].abs().max() < 10  # where standardised values are cut off
     assert gap[is_reached].max() < gap[~is_reached].min()
+
+
+class DenseGoal(OneGoal):
+    def compute_reward(self, achieved, desired, info):
+        return -abs(achieved - desired)[..., 0]
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "tqc", "crossq", "redq"])
+@pytest.mark.parametrize(
+    ("env", "given", "is_held"),
+    [
+        (OneGoal, {}, True),
+        (DenseGoal, {}, False),
+        (OneGoal, {"replay": {"hindsight": None}}, False),
+    ],
+)
+def test_entropy_keeps_a_weight_for_sparse_goals(algorithm, env, given, is_held):
+    settings = {"total_frames": 32, "hidden": [4], "minibatch_size": 16, "lr": 0.02, "alpha": 0.051}
+    with Trainer(algorithm, env, progress=False, compile=False, **settings, **given) as trainer:
+        trainer.train()
+        alpha = trainer.algorithm.loss.alpha.item()
+    assert alpha == pytest.approx(0.05) if is_held else alpha < 0.049

@@ -3,6 +3,7 @@
 from canter.algorithms._advantages import Advantages
 from canter.algorithms._configs import (
     AlgorithmConfig,
+    EntropyKeys,
     OfflineConfig,
     OffPolicyConfig,
     OnPolicyConfig,
@@ -58,6 +59,7 @@ __all__ = [
     "AlphaZero",
     "CrossQ",
     "Dataset",
+    "EntropyKeys",
     "EnvSpecs",
     "GameSpecs",
     "Metrics",

@@ -150,8 +150,9 @@ class AlgorithmConfig(RunConfig):
     A key is a typed attribute with a default, and the string below it says what it means. Declare
     an inherited key again to change its default. `env_defaults` has other defaults for kinds of
     env: "discrete" or "continuous" actions, "agents", "images", "boards" for images of at most 16
-    by 16, "goals" where hindsight can relabel, "batched" for VMAS, which steps many envs as quickly
-    as one, and "small" for at most four observed numbers. It adds to the base class's.
+    by 16, "goals" where hindsight can relabel, "sparse_goals" where it does and rewards are -1, 0
+    or 1, "batched" for VMAS, which steps many envs as quickly as one, and "small" for at most four
+    observed numbers. It adds to the base class's.
 
     >>> from canter.algorithms import OffPolicyConfig
     >>> class Config(OffPolicyConfig):
@@ -246,6 +247,30 @@ class RecurrentKeys(Group):
     """The size of that memory."""
     sequence_length: int = Field(16, ge=1, le=100_000)
     """Consecutive steps that a recurrent policy is trained on: how far back it learns to look."""
+
+
+class EntropyKeys(Group):
+    """The settings of a learned weight of entropy, as SAC has.
+
+    >>> from canter.algorithms import EntropyKeys, OffPolicyConfig
+    >>> class Config(EntropyKeys, OffPolicyConfig): ...
+    >>> Config(alpha=0.01, min_alpha=0.05).alpha_options
+    {'alpha_init': 0.01, 'min_alpha': 0.01}
+    """
+
+    # In most of hindsight's early samples nothing has moved, so the goal is kept by keeping away.
+    # With less entropy than this, a policy learns only that.
+    env_defaults: ClassVar[EnvDefaults] = {"sparse_goals": {"min_alpha": 0.05}}
+
+    alpha: float = Field(1.0, gt=0)
+    """The weight of entropy at the start. It is then learned."""
+    min_alpha: float = Field(0.0, ge=0)
+    """That weight does not fall below this, nor below `alpha` if it starts lower."""
+
+    @property
+    def alpha_options(self) -> dict[str, float]:
+        """Those two, as arguments of a loss."""
+        return {"alpha_init": self.alpha, "min_alpha": min(self.min_alpha, self.alpha)}
 
 
 class OnPolicyConfig(RecurrentKeys, AlgorithmConfig):

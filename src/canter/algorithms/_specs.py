@@ -13,7 +13,7 @@ from canter._keys import MASK, Key, Leaves, Path, align, as_key, leaves, show
 from canter._sources.preprocessed import innermost
 from canter._storage.generators import forked
 from canter.algorithms._images import ImageLayout, check_layout, image_layouts
-from canter.data import Bounded, NonTensor, Unbounded
+from canter.data import Bounded, Hindsight, NonTensor, Unbounded
 from canter.data.specs import TensorSpec
 from canter.data.specs.discrete import Choice
 from canter.data.specs.numeric import FAR
@@ -157,6 +157,20 @@ def has_goals(env: EnvBase) -> bool:
     return observed and hasattr(innermost(env), "compute_reward")
 
 
+def has_sparse_goals(env: EnvBase) -> bool:
+    """Whether a goal env's reward only tells if the goal is met. It resets `env` to look."""
+    first, dims = _first_step(env), len(env.batch_size)
+    goals = (x.reshape(-1, *x.shape[dims:]) for x in map(first.get, GOALS))
+    rewards = Hindsight(innermost(env))._rewards(*goals)
+    return set(rewards.tolist()) <= {-1, 0, 1}
+
+
+def _first_step(env: EnvBase) -> TensorDictBase:
+    with forked(0):
+        env.set_seed(0)
+        return env.reset()
+
+
 def is_far_from_zero(env: EnvBase, specs: EnvSpecs) -> bool:
     """Whether float32 would blur an observation that is not standardised, as it does a clock's.
 
@@ -177,9 +191,7 @@ def is_far_from_zero(env: EnvBase, specs: EnvSpecs) -> bool:
             unknown.append(path)
     if not unknown:
         return False
-    with forked(0):
-        env.set_seed(0)
-        first = env.reset()
+    first = _first_step(env)
     return any((first.get(path).double().abs() > FAR).any() for path in unknown)
 
 

@@ -7,7 +7,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import OffPolicyConfig
+from canter.algorithms._configs import EntropyKeys, OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, stacked
@@ -32,7 +32,7 @@ class CrossQ(Algorithm):
     32
     """
 
-    class Config(OffPolicyConfig):
+    class Config(EntropyKeys, OffPolicyConfig):
         """CrossQ's settings."""
 
         minibatch_size: int = 128  # the critics see twice as many rows
@@ -40,8 +40,6 @@ class CrossQ(Algorithm):
         """Critics, of which the lowest value counts."""
         policy_every: int = Field(3, ge=1)
         """Updates of the critics for each one of the policy."""
-        alpha: float = Field(1.0, gt=0)
-        """The weight of entropy at the start. It is then learned."""
         target_entropy: float | None = None
         """The entropy to aim at: by default -(action dimensions)."""
 
@@ -61,8 +59,8 @@ class CrossQ(Algorithm):
             networks.q_critics(specs, config, config.num_critics, norm="batch"),
             num_qvalue_nets=config.num_critics,
             loss_function="l2",
-            alpha_init=config.alpha,
             target_entropy=float(entropy),
+            **config.alpha_options,
         )
         weights, norm = list(self.loss.parameters()), config.max_grad_norm
         of_actor = {*self.policy.parameters(), self.loss.log_alpha}

@@ -9,7 +9,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import OffPolicyConfig
+from canter.algorithms._configs import EntropyKeys, OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
@@ -29,7 +29,7 @@ class REDQ(Algorithm):
     8
     """
 
-    class Config(OffPolicyConfig):
+    class Config(EntropyKeys, OffPolicyConfig):
         """REDQ's settings."""
 
         updates_per_frame: float = 20.0
@@ -68,9 +68,9 @@ class REDQ(Algorithm):
             num_qvalue_nets=config.num_critics,
             sub_sample_len=config.subset_size,
             loss_function="l2",
-            min_alpha=None,
             max_alpha=None,
             target_entropy=-float(specs.action_size),
+            **config.alpha_options,
         )
         weights = list(self.loss.parameters())
         of_actor = {*self.policy.parameters(), self.loss.log_alpha}

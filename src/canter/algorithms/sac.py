@@ -7,7 +7,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import OffPolicyConfig
+from canter.algorithms._configs import EntropyKeys, OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
@@ -37,13 +37,11 @@ class SAC(Algorithm):
     (32, 16)
     """
 
-    class Config(OffPolicyConfig):
+    class Config(EntropyKeys, OffPolicyConfig):
         """SAC's settings, beside those of `OffPolicyConfig`. `canter config sac` prints all."""
 
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
-        alpha: float = Field(1.0, gt=0)
-        """The weight of entropy at the start. It is then learned."""
         target_entropy: float | None = None
         """The entropy to aim at: by default -(action dimensions), or 0.3 log(legal actions)."""
 
@@ -85,7 +83,7 @@ class SAC(Algorithm):
             critics,
             num_qvalue_nets=config.num_critics,
             loss_function="l2",
-            alpha_init=config.alpha,
+            **config.alpha_options,
             **options,
         )
         optimizer = Adam(self.loss.parameters(), config.lr, fused=True)

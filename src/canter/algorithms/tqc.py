@@ -9,7 +9,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import OffPolicyConfig
+from canter.algorithms._configs import EntropyKeys, OffPolicyConfig
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, soft_update, stacked
@@ -30,7 +30,7 @@ class TQC(Algorithm):
     32
     """
 
-    class Config(OffPolicyConfig):
+    class Config(EntropyKeys, OffPolicyConfig):
         """TQC's settings."""
 
         num_critics: int = Field(2, ge=1, le=1000)
@@ -39,8 +39,6 @@ class TQC(Algorithm):
         """Quantiles that each critic learns."""
         dropped_quantiles: int = Field(2, ge=0)
         """How many of the highest a target leaves out, for each critic."""
-        alpha: float = Field(1.0, gt=0)
-        """The weight of entropy at the start. It is then learned."""
         target_entropy: float | None = None
         """The entropy to aim at: by default -(action dimensions)."""
 
@@ -65,8 +63,8 @@ class TQC(Algorithm):
             networks.q_critics(specs, config, config.num_critics, outputs=config.quantiles),
             num_qvalue_nets=config.num_critics,
             top_quantiles_to_drop_per_net=config.dropped_quantiles,
-            alpha_init=config.alpha,
             target_entropy=float(entropy),
+            **config.alpha_options,
         )
         optimizer = Adam(self.loss.parameters(), config.lr, fused=True)
         move_targets = soft_update(self.loss, config.tau)

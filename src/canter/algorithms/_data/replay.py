@@ -27,7 +27,7 @@ from canter.algorithms._data.sizes import (
     with_compile,
     with_sizes,
 )
-from canter.algorithms._specs import GOALS, EnvSpecs, has_goals, refuse_names
+from canter.algorithms._specs import GOALS, EnvSpecs, has_goals, has_sparse_goals, refuse_names
 from canter.algorithms.base import Algorithm
 from canter.data import (
     Hindsight,
@@ -168,6 +168,8 @@ class Replay(AdaptedData):
                     "replay.hindsight needs an env that observes achieved_goal and desired_goal, "
                     "and has compute_reward, with no transforms or normalisers around it"
                 )
+            if (sparse := config._defaults_for({"sparse_goals"})) and has_sparse_goals(env):
+                defaults = merged(defaults, sparse)
             return merged(defaults, {"replay": {"n_steps": 1}})
         if "hindsight" in chosen:
             raise UsageError("replay.hindsight takes neither replay.n_steps nor recurrent")

@@ -67,6 +67,9 @@ class Hindsight:
         self.strategy, self.share, self.reward_scale = strategy, share, reward_scale
         self._achieved, self._desired = ("next", *as_path(achieved_key)), as_path(desired_key)
 
+    def _rewards(self, achieved: Tensor, desired: Tensor) -> Tensor:
+        return _each(self._reward, achieved, desired)
+
     def _steps_ahead(self, remaining: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         if self.strategy == "final":
             return remaining
@@ -81,7 +84,7 @@ class Hindsight:
         achieved, desired, stored = rows[self._achieved], rows[self._desired], rows[REWARD]
         if achieved.shape != desired.shape or stored.numel() != len(stored):
             raise UsageError("hindsight needs goals of one shape, and one reward for each step")
-        found = _each(self._reward, achieved, desired).double() * self.reward_scale
+        found = self._rewards(achieved, desired).double() * self.reward_scale
         wrong = ~torch.isclose(found, stored.flatten().double(), rtol=1e-4, atol=1e-5)
         if wrong.any():
             raise UsageError(
@@ -99,7 +102,7 @@ class Hindsight:
     def _relabel(self, entries: Leaves, rows: Tensor, goals: Tensor) -> None:
         """Give those `rows` of a sample new `goals`."""
         achieved, reward = entries[self._achieved][rows], entries[REWARD]
-        found = _each(self._reward, achieved, goals) * self.reward_scale
+        found = self._rewards(achieved, goals) * self.reward_scale
         reward[rows] = found.reshape(-1, *reward.shape[1:]).to(reward.dtype)
         if self._ends is not None:
             flags = {x: entries[x].view(-1) for x in (DONE, TERMINATED, TRUNCATED) if x in entries}
