@@ -231,7 +231,7 @@ def crossq():
     """As SAC's, with batch renormalisation in all networks, and the actor in every third update."""
     ours = {"frames_per_batch": 16, "minibatch_size": 256, "updates_per_frame": 1, "num_envs": 1}
     ours |= {"hidden": (256, 256), "policy_every": 3, "warmup_frames": 1024}
-    ours |= {"replay": {"n_steps": 1}}
+    ours |= {"replay": {"n_steps": 1}, "schedule": {"lr": "constant"}}
     theirs = {"train_freq": 16, "gradient_steps": 16, "batch_size": 256, "learning_starts": 1024}
     theirs |= {"policy_delay": 3, "policy_kwargs": {"net_arch": [256, 256]}}
     found = canters("CrossQ", "HalfCheetah-v5", 96, ours)

@@ -7,7 +7,7 @@ from torch.optim import Adam
 from canter._learner.learner import Learner
 from canter._learner.phase import Phase
 from canter.algorithms import networks
-from canter.algorithms._configs import EntropyKeys, OffPolicyConfig
+from canter.algorithms._configs import EntropyKeys, OffPolicyConfig, Schedule
 from canter.algorithms._data.replay import Replay
 from canter.algorithms._specs import EnvSpecs
 from canter.algorithms.base import Algorithm, Metrics, stacked
@@ -24,7 +24,7 @@ class CrossQ(Algorithm):
         actor and alpha: as in SAC, once in `policy_every` updates
 
     No gradient passes through Q_j(s', a'). By default r is the discounted sum of three rewards,
-    and s' lies that many steps on: the paper has one.
+    and s' lies that many steps on: the paper has one. Nor does the paper's learning rate fall.
 
     >>> from canter.algorithms import CrossQ
     >>> from canter.trainers import Trainer
@@ -36,6 +36,8 @@ class CrossQ(Algorithm):
         """CrossQ's settings."""
 
         minibatch_size: int = 128  # the critics see twice as many rows
+        alpha: float = Field(0.1, gt=0)
+        schedule: Schedule = Schedule(final_lr=0.1)
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
         policy_every: int = Field(3, ge=1)
