@@ -92,8 +92,8 @@ def _datasets(tmp_path_factory):
 
 ON = {"total_frames": 4096, "frames_per_batch": 128, "lr": 1e-2, "hidden": [16]}
 OFF = {"total_frames": 400, "minibatch_size": 64, "lr": 1e-2, "hidden": [32], "tau": 0.1}
-DQN = {"total_frames": 1024, "updates_per_frame": 0.5, "exploration_fraction": 1}
-DQN |= {"schedule": {"lr": "constant"}}
+STEADY = {"schedule": {"lr": "constant"}}
+DQN = STEADY | {"total_frames": 1024, "updates_per_frame": 0.5, "exploration_fraction": 1}
 CQL = OFF | {"total_frames": 200, "dataset": "steer-v0", "penalty": 0.1, "num_random": 2}
 NO_TARGET = {key: x for key, x in OFF.items() if key != "tau"}
 RAINBOW = {"distribution": "categorical", "value_range": [-4, 0], "atoms": 9, "noisy": True}
@@ -130,7 +130,7 @@ CASES = {
     "redq": ("redq", Steer, OFF | {"updates_per_frame": 1.5, "policy_every": 2, "num_critics": 3}),
     "iql": ("iql", Steer, OFF | {"total_frames": 200, "dataset": "steer-v0", "temperature": 10}),
     "iql-discrete": ("iql", Choose, OFF | {"total_frames": 200, "dataset": "choose-v0"}),
-    "crossq": ("crossq", Steer, NO_TARGET | {"alpha": 0.1, "policy_every": 1, "lr": 3e-3}),
+    "crossq": ("crossq", Steer, NO_TARGET | STEADY | {"policy_every": 1, "lr": 3e-3}),
     "tqc": ("tqc", Steer, OFF | {"alpha": 0.1, "quantiles": 5, "dropped_quantiles": 1}),
     "simba-droq": (
         "sac",

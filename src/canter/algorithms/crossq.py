@@ -36,7 +36,7 @@ class CrossQ(Algorithm):
         """CrossQ's settings."""
 
         minibatch_size: int = 128  # the critics see twice as many rows
-        alpha: float = Field(0.1, gt=0)
+        alpha: float = 0.1
         schedule: Schedule = Schedule(final_lr=0.1)
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
