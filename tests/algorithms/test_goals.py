@@ -96,7 +96,7 @@ def test_other_goals_are_told_apart_where_the_envs_own_never_moves():
 
 class DenseGoal(OneGoal):
     def compute_reward(self, achieved, desired, info):
-        return -abs(achieved - desired)[..., 0]
+        return -abs(achieved - desired)[..., 0] / 3  # -1 at the start, as a sparse one is
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "tqc", "crossq", "redq"])
@@ -114,3 +114,23 @@ def test_entropy_keeps_a_weight_for_sparse_goals(algorithm, env, given, is_held)
         trainer.train()
         alpha = trainer.algorithm.loss.alpha.item()
     assert alpha == pytest.approx(0.05) if is_held else alpha < 0.049
+
+
+def test_a_later_entry_of_the_defaults_wins_over_that_for_sparse_goals():
+    class Own(SAC):
+        class Config(SAC.Config):
+            env_defaults = {"sparse_goals": {"lr": 0.1, "tau": 0.1}, "small": {"lr": 0.2}}  # noqa: RUF012
+
+    config = Trainer(Own, OneGoal, progress=False).config
+    assert (config.lr, config.tau) == (0.2, 0.1)
+
+
+def test_goals_of_two_shapes_are_refused():
+    class Unlike(OneGoal):
+        observation_space = Dict(achieved_goal=Box(-99, 99, (2,)), desired_goal=Box(-99, 99, (3,)))
+
+        def observe(self):
+            return {"achieved_goal": self.at.repeat(2), "desired_goal": np.float32([3, 3, 3])}
+
+    with pytest.raises(UsageError, match="goals of one shape"):
+        Trainer("sac", Unlike, total_frames=32, hidden=[4], progress=False).train()

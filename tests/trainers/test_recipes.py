@@ -17,7 +17,7 @@ from canter.collectors import Collector
 from canter.data import write_minari
 from canter.envs import GymWrapper
 from canter.modules import set_recurrent_mode
-from canter.objectives import ClipPPOLoss, SACLoss, TD3Loss
+from canter.objectives import ClipPPOLoss, REDQLoss, SACLoss, TD3Loss
 from canter.trainers import export_policy, load_policy
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -337,6 +337,13 @@ def test_a_term_of_the_users_loss_is_minimised(case, kind):
         return sum(weight.square().sum() for weight in trainer.policy.parameters())
 
     assert size(1e6) < 0.95 * size(0)
+
+
+def test_a_users_loss_may_choose_the_weight_of_entropy():
+    with_floor = short("sac", loss=lambda *nets, **own: SACLoss(*nets, min_alpha=0.1, **own))
+    assert with_floor.learner.loss.alpha.item() >= 0.1 - 1e-6
+    from_low = short("redq", loss=lambda *nets, **own: REDQLoss(*nets, alpha_init=1e-3, **own))
+    assert from_low.learner.loss.alpha < 0.01
 
 
 class Noisy(nn.Sequential):

@@ -269,8 +269,9 @@ class EntropyKeys(Group):
 
     @property
     def alpha_options(self) -> dict[str, float]:
-        """Those two, as arguments of a loss."""
-        return {"alpha_init": self.alpha, "min_alpha": min(self.min_alpha, self.alpha)}
+        """Those two as arguments of a loss, where they are not 1 and 0."""
+        start = {"alpha_init": self.alpha} if self.alpha != 1 else {}
+        return start | ({"min_alpha": min(self.min_alpha, self.alpha)} if self.min_alpha else {})
 
 
 class OnPolicyConfig(RecurrentKeys, AlgorithmConfig):

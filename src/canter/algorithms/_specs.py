@@ -13,7 +13,7 @@ from canter._keys import MASK, Key, Leaves, Path, align, as_key, leaves, show
 from canter._sources.preprocessed import innermost
 from canter._storage.generators import forked
 from canter.algorithms._images import ImageLayout, check_layout, image_layouts
-from canter.data import Bounded, Hindsight, NonTensor, Unbounded
+from canter.data import Bounded, NonTensor, Unbounded
 from canter.data.specs import TensorSpec
 from canter.data.specs.discrete import Choice
 from canter.data.specs.numeric import FAR
@@ -23,6 +23,7 @@ from canter.envs._masks import Mask, mask_paths
 from canter.search._models import PLAYER
 
 GOALS = ("achieved_goal",), ("desired_goal",)
+_PROBED_STEPS = 16
 
 
 @dataclass
@@ -158,17 +159,12 @@ def has_goals(env: EnvBase) -> bool:
 
 
 def has_sparse_goals(env: EnvBase) -> bool:
-    """Whether a goal env's reward only tells if the goal is met. It resets `env` to look."""
-    first, dims = _first_step(env), len(env.batch_size)
-    goals = (x.reshape(-1, *x.shape[dims:]) for x in map(first.get, GOALS))
-    rewards = Hindsight(innermost(env))._rewards(*goals)
-    return set(rewards.tolist()) <= {-1, 0, 1}
-
-
-def _first_step(env: EnvBase) -> TensorDictBase:
+    """Whether a goal env's reward only tells if the goal is met. It steps `env` to look."""
     with forked(0):
         env.set_seed(0)
-        return env.reset()
+        steps = leaves(env.rollout(_PROBED_STEPS, break_when_any_done=False))
+    rewards = (steps["next", *path].flatten().tolist() for path in env._step_layout.rewards)
+    return set().union(*rewards) <= {-1, 0, 1}
 
 
 def is_far_from_zero(env: EnvBase, specs: EnvSpecs) -> bool:
@@ -191,7 +187,9 @@ def is_far_from_zero(env: EnvBase, specs: EnvSpecs) -> bool:
             unknown.append(path)
     if not unknown:
         return False
-    first = _first_step(env)
+    with forked(0):
+        env.set_seed(0)
+        first = env.reset()
     return any((first.get(path).double().abs() > FAR).any() for path in unknown)
 
 

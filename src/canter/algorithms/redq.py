@@ -68,9 +68,8 @@ class REDQ(Algorithm):
             num_qvalue_nets=config.num_critics,
             sub_sample_len=config.subset_size,
             loss_function="l2",
-            max_alpha=None,
             target_entropy=-float(specs.action_size),
-            **config.alpha_options,
+            **{"min_alpha": None, "max_alpha": None} | config.alpha_options,
         )
         weights = list(self.loss.parameters())
         of_actor = {*self.policy.parameters(), self.loss.log_alpha}

@@ -83,7 +83,7 @@ class SAC(Algorithm):
             critics,
             num_qvalue_nets=config.num_critics,
             loss_function="l2",
-            **config.alpha_options,
+            **{"alpha_init": 1.0} | config.alpha_options,
             **options,
         )
         optimizer = Adam(self.loss.parameters(), config.lr, fused=True)

@@ -156,22 +156,35 @@ class Replay(AdaptedData):
             )
         self._decide_compile()
 
+    def _kinds(self, env: EnvBase) -> set[str]:
+        kinds, given = super()._kinds(env), self.config
+        config = given._with_defaults(given._defaults_for(kinds))
+        relabels = "goals" in kinds and config.replay.hindsight and self._samples_steps(config)
+        matters = given._defaults_for({"sparse_goals"}).keys() - given.model_fields_set
+        return kinds | {"sparse_goals"} if relabels and matters and has_sparse_goals(env) else kinds
+
+    def _is_chosen(self, replay_key: str) -> bool:
+        given = self.config
+        return "replay" in given.model_fields_set and replay_key in given.replay.model_fields_set
+
+    def _samples_steps(self, config: OffPolicyConfig) -> bool:
+        """Whether the user asks for neither sequences nor returns of several steps."""
+        sums_steps = self._is_chosen("n_steps") and config.replay.n_steps > 1
+        return not (config.sequence_steps or sums_steps)
+
     def _with_hindsight(self, env: EnvBase, defaults: Options) -> Options:
         """It relabels single steps. Its default gives way to a choice that it does not go with."""
-        config, own = self.config._with_defaults(defaults), self.config.replay
+        config = self.config._with_defaults(defaults)
         if config.replay.hindsight is None:
             return defaults
-        chosen = own.model_fields_set if "replay" in self.config.model_fields_set else set()
-        if not (config.sequence_steps or ("n_steps" in chosen and own.n_steps > 1)):
+        if self._samples_steps(config):
             if not has_goals(env) or self.source.transforms or self.source.normalizes:
                 raise UsageError(
                     "replay.hindsight needs an env that observes achieved_goal and desired_goal, "
                     "and has compute_reward, with no transforms or normalisers around it"
                 )
-            if (sparse := config._defaults_for({"sparse_goals"})) and has_sparse_goals(env):
-                defaults = merged(defaults, sparse)
             return merged(defaults, {"replay": {"n_steps": 1}})
-        if "hindsight" in chosen:
+        if self._is_chosen("hindsight"):
             raise UsageError("replay.hindsight takes neither replay.n_steps nor recurrent")
         return merged(defaults, {"replay": {"hindsight": None}})
 
