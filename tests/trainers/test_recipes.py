@@ -130,7 +130,7 @@ CASES = {
     "redq": ("redq", Steer, OFF | {"updates_per_frame": 1.5, "policy_every": 2, "num_critics": 3}),
     "iql": ("iql", Steer, OFF | {"total_frames": 200, "dataset": "steer-v0", "temperature": 10}),
     "iql-discrete": ("iql", Choose, OFF | {"total_frames": 200, "dataset": "choose-v0"}),
-    "crossq": ("crossq", Steer, NO_TARGET | STEADY | {"policy_every": 1, "lr": 3e-3}),
+    "crossq": ("crossq", Steer, NO_TARGET | STEADY | {"policy_every": 1, "lr": 3e-3, "alpha": 0.1}),
     "tqc": ("tqc", Steer, OFF | {"alpha": 0.1, "quantiles": 5, "dropped_quantiles": 1}),
     "simba-droq": (
         "sac",
@@ -495,8 +495,8 @@ def test_the_temperature_of_iql_follows_the_rewards_unless_it_is_given():
 @pytest.mark.filterwarnings("error:.*runs eagerly")
 def test_the_self_checks_jitter_trips_no_check_of_the_discount():
     settings = {"compile": True, "warmup_frames": 1000, "total_frames": 1200}
+    settings |= {"replay": {"n_steps": 3}, "minibatch_size": 128}
     with TRAINERS["crossq"]("Pendulum-v1", progress=False, **settings) as trainer:
-        assert trainer.config.replay.n_steps == 3
         trainer.train()
     assert trainer.learner.updates == 200
 

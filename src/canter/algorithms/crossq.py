@@ -23,8 +23,8 @@ class CrossQ(Algorithm):
         critics: (Q_i(s, a) - r - gamma (min_j Q_j(s', a') - alpha log policy(a' | s')))^2
         actor and alpha: as in SAC, once in `policy_every` updates
 
-    No gradient passes through Q_j(s', a'). By default r is the discounted sum of three rewards,
-    and s' lies that many steps on: the paper has one. Nor does the paper's learning rate fall.
+    No gradient passes through Q_j(s', a'). The defaults are the paper's, but the critics are
+    narrower, and the learning rate falls, since the last policy is the one that is kept.
 
     >>> from canter.algorithms import CrossQ
     >>> from canter.trainers import Trainer
@@ -35,8 +35,6 @@ class CrossQ(Algorithm):
     class Config(EntropyKeys, OffPolicyConfig):
         """CrossQ's settings."""
 
-        minibatch_size: int = 128  # the critics see twice as many rows
-        alpha: float = 0.1
         schedule: Schedule = Schedule(final_lr=0.1)
         num_critics: int = Field(2, ge=1, le=1000)
         """Critics, of which the lowest value counts."""
@@ -44,8 +42,6 @@ class CrossQ(Algorithm):
         """Updates of the critics for each one of the policy."""
         target_entropy: float | None = None
         """The entropy to aim at: by default -(action dimensions)."""
-
-        env_defaults = {"continuous": {"replay": {"n_steps": 3}}}
 
     data = Replay
     actions = ("continuous",)
