@@ -195,7 +195,7 @@ class _Reader(yaml.BaseLoader):
             raise _Mistake(self.line + 1, "an escape names no character") from None
         return node and self._plain(node, path, 0)
 
-    def resolve(self, kind: object, value: object, implicit: Any) -> object:
+    def resolve(self, kind: type[Any], value: Any, implicit: Any) -> str:
         is_bare = kind is yaml.ScalarNode and implicit[0]
         return "bare" if is_bare else super().resolve(kind, value, implicit)
 
