@@ -116,5 +116,6 @@ ROWS = [
     CLONED,
     Row("datasets", "td3_bc", "Hopper-v5", HOPPER, of_data=1),
     Row("datasets", "iql", "Hopper-v5", HOPPER, of_data=1),
+    Row("datasets", "iql", "Hopper-v5", "dataset=hopper/half-v0", of_data=1),
     Row("datasets", "ppo", "Hopper-v5", "total_frames=3e5", of_data=1, start=CLONED),
 ]
