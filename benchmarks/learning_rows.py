@@ -44,7 +44,7 @@ class Row:
     @property
     def short(self):
         text = self.command.replace(RAINBOW, "as Rainbow").replace(CHOICES, "with choices")
-        text = text.replace(PLAIN, "plain").replace(PUSH, "")
+        text = text.replace(PLAIN, "plain").replace(PUSH, "").replace(HOPPER, "in 20k updates")
         return re.sub(r" (total_frames|dataset|hidden|num_envs)=\S+", "", text)
 
     def __str__(self):
